@@ -1,89 +1,85 @@
-//! What an exit to user space costs under stent, beside a bare `KVM_RUN` loop and QEMU.
+//! The cases of `stent bench`, for criterion to track from one run to the next, and then the target
+//! for an exit to user space.
 //!
-//! `docs/performance.md` gives the method. The run fails if stent is clearly over its target.
+//! `docs/benchmarks.md` gives the method. The run fails if a case does, or if stent is clearly over
+//! its target.
 
-mod support;
-
-use std::path::Path;
+use std::env;
 use std::process::ExitCode;
 use std::time::Duration;
-use std::{env, fs};
 
-use criterion::{Criterion, Throughput};
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
-use stent_guests::BENCH_GUEST;
-use support::compare;
-use support::runners::{self, Runner};
-use tempfile::NamedTempFile;
+use criterion::{Criterion, SamplingMode};
+use stent_bench::{Bench, Case, MOST_SAMPLES, Options, Session, Verdict, Vmm};
 
-/// The most that stent may cost, as a multiple of the bare loop.
-const TARGET: f64 = 1.03;
-/// Enough to hide a request's own exits, and few enough that most rounds go undisturbed.
-const READS: u32 = 1000;
+/// Enough to tell whether a case exits.
+const TRIAL_SAMPLES: u32 = 200;
+/// The fifth from each end then bounds a median.
+const TARGET_BOOTS: u32 = 17;
 
 fn main() -> ExitCode {
-    if !stent_testkit::require_kvm() {
-        return ExitCode::FAILURE;
-    }
-    stay_on_this_cpu();
-    let kernel = NamedTempFile::new().unwrap();
-    fs::write(&kernel, BENCH_GUEST).unwrap();
-
-    track(kernel.path());
     // `cargo test --benches` and `--list` want no measurement.
     let given = |flag| env::args().any(|argument| argument == flag);
-    if !given("--bench") || given("--test") || given("--list") || meets_target(kernel.path()) {
+    if !given("--bench") || given("--test") || given("--list") {
+        return ExitCode::SUCCESS;
+    }
+    if stent_testkit::require_kvm() && track() & meets_target() {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE
     }
 }
 
-/// Threads and child processes inherit this, so every VMM runs on the same core.
-fn stay_on_this_cpu() {
-    let mut cpus = CpuSet::new();
-    cpus.set(sched_getcpu());
-    sched_setaffinity(None, &cpus).unwrap();
-}
+fn track() -> bool {
+    let options = Options {
+        samples: TRIAL_SAMPLES,
+        boots: 1,
+        kernel: env::var_os("STENT_BENCH_KERNEL").map(Into::into),
+        qemu: false,
+    };
+    let (bench, cases) = (Bench::new(options).unwrap(), Case::all());
+    let trial = bench.run(&cases, |_, _, _| ());
+    println!("A trial of each case on {trial}");
 
-/// TSC cycles for one read, as the guest counts them.
-fn cycles_per_read(runner: &mut dyn Runner) -> f64 {
-    let answer = runner.request(&format!("port-read {READS}"));
-    answer.parse::<f64>().expect(&answer) / f64::from(READS)
-}
-
-/// Wall-clock times, for criterion to compare from one run to the next.
-fn track(kernel: &Path) {
     let mut criterion = Criterion::default()
-        .warm_up_time(Duration::from_secs(1))
-        .measurement_time(Duration::from_secs(3))
+        .sample_size(20)
+        .nresamples(10_000)
+        .warm_up_time(Duration::from_millis(300))
+        .measurement_time(Duration::from_secs(1))
         .configure_from_args();
-    let mut group = criterion.benchmark_group("port-read");
-    group.throughput(Throughput::Elements(READS.into()));
-    for (name, mut runner) in runners::start(kernel) {
-        group.bench_function(name, |bencher| {
-            bencher.iter(|| cycles_per_read(&mut *runner))
-        });
+    let mut group = criterion.benchmark_group("exits");
+    group.sampling_mode(SamplingMode::Flat);
+    for case in &cases {
+        let entry = trial.find(&case.to_string(), Vmm::Stent);
+        if entry.and_then(|entry| entry.figures()).is_some() {
+            let mut session = None;
+            group.bench_function(case.to_string(), |bencher| {
+                let session = session.get_or_insert_with(|| bench.start(case, Vmm::Stent).unwrap());
+                bencher.iter_custom(|count| time(&bench, session, count));
+            });
+        }
     }
     group.finish();
     criterion.final_summary();
+    trial.failures().next().is_none()
 }
 
-fn meets_target(kernel: &Path) -> bool {
-    let outcomes = compare::interleaved(kernel, cycles_per_read);
-    println!("A ring 0 read of COM1's scratch register, interleaved:");
-    for compare::Outcome { name, cost, ratio } in &outcomes {
-        println!("  {name:<6}{cost:>8.0} cycles   {ratio}");
-    }
-    let stent = outcomes.iter().find(|outcome| outcome.name == "stent");
-    let ratio = &stent.expect("stent ran").ratio;
-    let verdict = if ratio.high <= TARGET {
-        "met"
-    } else if ratio.low > TARGET {
-        "MISSED"
-    } else {
-        "undecided; try a quieter machine"
+/// What `count` operations take at the guest's own p50. Criterion refuses a time of zero.
+fn time(bench: &Bench, session: &mut Session, count: u64) -> Duration {
+    let samples = count.min(MOST_SAMPLES.into()) as u32;
+    let [p50, ..] = session.measure(samples).unwrap().cycles;
+    Duration::from_secs_f64(bench.host.nanoseconds(p50).max(1.0) * count as f64 / 1e9)
+}
+
+fn meets_target() -> bool {
+    let options = Options {
+        boots: TARGET_BOOTS,
+        ..Options::default()
     };
-    println!("Target, at most {TARGET} times the bare loop: {verdict}");
-    ratio.low <= TARGET
+    let cases = Case::select("port-burst").unwrap();
+    let report = Bench::new(options).unwrap().run(&cases, |_, _, _| ());
+    println!("{report}");
+    let mut targets = report.results.iter().filter_map(|it| it.figures()?.target);
+    targets
+        .next()
+        .is_some_and(|it| it.verdict != Verdict::Missed)
 }

@@ -40,8 +40,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let printer = thread::spawn(|| print_lines(console));
 
     let deadline = Instant::now() + LIFETIME;
-    while let Some(event) = vm.next_event(deadline.saturating_duration_since(Instant::now())) {
-        match event {
+    let mut events = vm.events();
+    while let Some(notice) = events.next_timeout(deadline.saturating_duration_since(Instant::now()))
+    {
+        match notice.event {
             Event::Ended(_) => break,
             other => println!("event: {other:?}"),
         }

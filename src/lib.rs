@@ -30,8 +30,34 @@
 #![warn(missing_docs)]
 
 pub use stent_vmm::{
-    Bus, Cdrom, Config, ConfigBuilder, Cpu, CpuError, Crash, Disk, Display, Error, ErrorKind,
-    Event, Exit, HaltPoll, HugePages, Hyperv, HypervError, IdList, Net, OnReboot, Pmu, PmuError,
-    PmuEvents, Rtc, Serial, Size, Space, Stats, Topology, TopologyError, Unclaimed, UnknownMsrs,
-    Vm, Vnc, Xsave, XsaveError,
+    Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Config, ConfigBuilder, Consistency,
+    Cpu, CpuError, Crash, Credentials, Disk, DiskFormat, DiskStats, Display, DriveInfo, Error,
+    ErrorKind, Event, EventStream, Exit, Freeze, HaltPoll, HugePages, Hyperv, HypervError, IdList,
+    Incoming, Interface, IoPoll, IoThreads, Locked, Migrated, Migration, MigrationAddress, Net,
+    Notice, OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress,
+    RequestStats, Rtc, Sandbox, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats,
+    Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, VhostUserScsi, Vm, Vnc, Xsave,
+    XsaveError,
 };
+
+/// Both ends of a VM's control socket, with the `control` feature.
+///
+/// A [`Client`](control::Client) drives a VM that another process runs. A
+/// [`Control`](control::Control) lets `stent status`, `stent stop` and the others drive one of yours.
+///
+/// ```no_run
+/// use stent::control::Client;
+/// use stent::control::api::Happening;
+///
+/// let vm = Client::new("ehr1".as_ref())?;
+/// for event in vm.events()? {
+///     if event?.event == Happening::Crashed {
+///         std::fs::write("crash.png", vm.screenshot()?)?;
+///     }
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[cfg(feature = "control")]
+pub mod control {
+    pub use stent_control::{Client, ClientError, Control, Events, api};
+}

@@ -17,21 +17,28 @@ fn main() {
     compile("runtime", &["--crate-type=rlib", "-o", &runtime]);
 
     for guest in GUESTS {
-        println!("cargo::rerun-if-changed={guest}");
-        compile(
+        let runtime = format!("--extern=runtime={runtime}");
+        link(
             guest,
-            &[
-                "--crate-type=bin",
-                &format!("--extern=runtime={runtime}"),
-                "-Cstrip=debuginfo",
-                "-Clink-arg=-nostdlib",
-                "-Clink-arg=-static",
-                "-Clink-arg=-Wl,--build-id=none,-z,norelro,-T,runtime/link.ld",
-                "-o",
-                &format!("{out}/{guest}.elf"),
-            ],
+            &out,
+            &[&runtime, "-Clink-arg=-Wl,-T,runtime/link.ld"],
         );
     }
+    link("init", &out, &[]);
+}
+
+fn link(directory: &str, out: &str, arguments: &[&str]) {
+    println!("cargo::rerun-if-changed={directory}");
+    let common = [
+        "--crate-type=bin",
+        "-Cstrip=debuginfo",
+        "-Clink-arg=-nostdlib",
+        "-Clink-arg=-static",
+        "-Clink-arg=-Wl,--build-id=none,-z,norelro",
+        "-o",
+        &format!("{out}/{directory}.elf"),
+    ];
+    compile(directory, &[&common[..], arguments].concat());
 }
 
 fn compile(directory: &str, arguments: &[&str]) {

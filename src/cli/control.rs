@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use stent::Vm;
-use stent_control::api::Code;
-use stent_control::{Client, ClientError, Control};
+use stent::control::api::Code;
+use stent::control::{Client, ClientError, Control};
 
 use crate::failure::{Failure, Status};
+use crate::output;
 
 /// The VM that a command is about.
 #[derive(clap::Args)]
@@ -20,6 +21,27 @@ pub struct Target {
 impl Target {
     pub fn client(&self) -> Result<Client, Failure> {
         Ok(Client::new(&self.directory)?)
+    }
+}
+
+/// The same, for a command that reports.
+#[derive(clap::Args)]
+pub struct Question {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Question {
+    pub fn answer(&self, value: serde_json::Value, text: String) -> Result<(), Failure> {
+        let text = if self.json {
+            format!("{value:#}\n")
+        } else {
+            text
+        };
+        output::print(text.as_bytes())
     }
 }
 
@@ -49,17 +71,21 @@ fn without_secrets(mut arguments: impl Iterator<Item = String>) -> Vec<String> {
 impl From<ClientError> for Failure {
     fn from(error: ClientError) -> Self {
         let status = match &error {
-            ClientError::NotAVm(..) | ClientError::NoPermission(_) => Status::Usage,
             ClientError::NotRunning(_) => Status::NotRunning,
             ClientError::NoSocket(_) | ClientError::NoAnswer(..) => Status::Busy,
             ClientError::Refused(problem) => match problem.error {
                 Code::NotRunning => Status::NotRunning,
-                Code::KeyboardBusy
+                Code::Unsettled => Status::Unsettled,
+                Code::HostFailed => Status::Host,
+                Code::GuestFailed => Status::GuestCrash,
+                Code::Busy
+                | Code::KeyboardBusy
                 | Code::KeyboardNotRead
                 | Code::RequestTimeout
                 | Code::TooManyClients => Status::Busy,
                 _ => Status::Usage,
             },
+            _ => Status::Usage,
         };
         Self::new(status, error)
     }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use serde_json::json;
 use stent_doctor::{Facts, Finding, Observation, Probes, Verdict};
+use stent_text::printable;
 
 use crate::failure::{Failure, Status};
 use crate::output;
-use crate::running::{self, PATIENCE, printable};
+use crate::running::{self, PATIENCE};
 
 const WATCH: Duration = Duration::from_secs(1);
 const WIDTH: usize = 100;

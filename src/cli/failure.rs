@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use stent::ErrorKind;
 
-/// The exit statuses other than 0. `docs/configuration.md` promises them.
+/// The exit statuses other than 0. `docs/control.md` promises them.
 #[derive(Clone, Copy)]
 pub enum Status {
     /// The power was cut before the guest had shut down.
@@ -15,6 +15,8 @@ pub enum Status {
     GuestCrash = 4,
     Busy = 5,
     NotRunning = 6,
+    /// A migration's outcome is unknown.
+    Unsettled = 7,
 }
 
 pub struct Failure {
@@ -42,6 +44,7 @@ impl From<stent::Error> for Failure {
             ErrorKind::Config => Status::Usage,
             ErrorKind::Busy => Status::Busy,
             ErrorKind::Guest => Status::GuestCrash,
+            ErrorKind::Ended => Status::NotRunning,
             _ => Status::Host,
         };
         Self::new(status, error)

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, IsTerminal, Read};
 
 use rustix::termios::{self, LocalModes, OptionalActions};
-use stent_control::api::{Keys, MAX_KEYS};
+use stent::control::api::{Keys, MAX_KEYS};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};

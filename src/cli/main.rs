@@ -1,21 +1,36 @@
 //! The `stent` command.
 
+mod agent;
+mod backup;
+mod balloon;
+mod bench;
+mod buttons;
 mod control;
 mod cpu;
 mod create;
+mod disk;
 mod doctor;
+mod events;
 mod failure;
+mod generate;
 mod keys;
 mod log;
+mod metrics;
+mod migrate;
 mod output;
 mod profile;
+mod progress;
 mod report;
 mod run;
 mod running;
+mod sandbox;
+mod save;
 mod screenshot;
 mod settings;
 mod status;
 mod stop;
+mod svg;
+mod systemd;
 mod terminal;
 mod top;
 
@@ -37,32 +52,69 @@ enum Command {
     Run(Box<run::Arguments>),
     Status(status::Arguments),
     Stop(stop::Arguments),
+    #[command(flatten)]
+    Button(buttons::Button),
+    Save(save::Arguments),
+    Events(events::Arguments),
+    Migrate(migrate::Arguments),
     Screenshot(screenshot::Arguments),
     Keys(keys::Arguments),
+    Agent(agent::Arguments),
+    Backup(backup::Arguments),
+    Balloon(balloon::Arguments),
     Report(report::Arguments),
+    Disk(disk::Arguments),
     Cpu(cpu::Arguments),
     Doctor(doctor::Arguments),
     Top(top::Arguments),
+    Metrics(metrics::Arguments),
     Profile(profile::Arguments),
+    Bench(bench::Arguments),
+    Generate(generate::Arguments),
+}
+
+/// Describing every command to clap would take a tenth of a VM's start, and memory that stays.
+fn parse() -> Command {
+    #[derive(Parser)]
+    #[command(name = "stent")]
+    enum OnlyRun {
+        Run(Box<run::Arguments>),
+    }
+    if std::env::args_os().nth(1).is_none_or(|word| word != "run") {
+        return Cli::parse().command;
+    }
+    let OnlyRun::Run(arguments) = OnlyRun::parse();
+    Command::Run(arguments)
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let command = parse();
     log::to_standard_error();
-    let outcome = match cli.command {
+    let outcome = match command {
         Command::Create(arguments) => create::run(arguments),
         Command::Run(arguments) => run::run(*arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Stop(arguments) => stop::run(arguments),
+        Command::Button(button) => buttons::run(button),
+        Command::Save(arguments) => save::run(arguments),
+        Command::Events(arguments) => events::run(arguments),
+        Command::Migrate(arguments) => migrate::run(arguments),
         Command::Screenshot(arguments) => screenshot::run(arguments),
         Command::Keys(arguments) => keys::run(arguments),
+        Command::Agent(arguments) => agent::run(arguments),
+        Command::Backup(arguments) => backup::run(arguments),
+        Command::Balloon(arguments) => balloon::run(arguments),
         Command::Report(arguments) => report::run(arguments),
+        Command::Disk(arguments) => disk::run(arguments),
         Command::Cpu(arguments) => cpu::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Top(arguments) => top::run(arguments),
+        Command::Metrics(arguments) => metrics::run(arguments),
         Command::Profile(arguments) => profile::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+        Command::Generate(arguments) => generate::run(arguments),
     };
-    match outcome {
+    let status = match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             if !failure.message.is_empty() {
@@ -70,5 +122,7 @@ fn main() -> ExitCode {
             }
             ExitCode::from(failure.status as u8)
         }
-    }
+    };
+    log::flush();
+    status
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
 use stent::Config;
-use stent_control::Client;
+use stent::control::Client;
 use stent_control::record::{CRASH_SCREEN, LAST_SCREEN};
 use tempfile::NamedTempFile;
 
@@ -60,7 +60,7 @@ impl Output {
     /// A file appears whole or not at all, and only its owner can read it.
     pub fn write(&self, bytes: &[u8]) -> Result<(), Failure> {
         let Self::File(path) = self else {
-            return print(bytes);
+            return print_unchanged(bytes);
         };
         let write = || {
             let parent = parent(path)?;
@@ -131,8 +131,14 @@ fn parent(path: &Path) -> io::Result<PathBuf> {
     parent.canonicalize()
 }
 
+/// For text and JSON. Whatever in them would act on a terminal is spelt out, except for line feeds,
+/// so what must stay within its line goes through [`stent_text::printable`] first.
+pub fn print(text: &[u8]) -> Result<(), Failure> {
+    print_unchanged(stent_text::printable_lines(&String::from_utf8_lossy(text)).as_bytes())
+}
+
 /// A reader that has seen enough is no error.
-pub fn print(bytes: &[u8]) -> Result<(), Failure> {
+fn print_unchanged(bytes: &[u8]) -> Result<(), Failure> {
     let mut stdout = io::stdout();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::new(

@@ -1,7 +1,6 @@
 //! `stent run`.
 
 use std::sync::Arc;
-use std::time::Duration;
 use std::{fs, io, thread};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -11,34 +10,52 @@ use stent::{Exit, Vm};
 
 use crate::control;
 use crate::failure::{Failure, Status};
+use crate::log;
+use crate::migrate::incoming;
+use crate::sandbox;
+use crate::save;
 use crate::settings::Settings;
+use crate::systemd;
 use crate::terminal::{self, Keyboard};
+
+const LAST_USUAL_DESCRIPTOR: i32 = 1023;
 
 /// Run a VM until its guest powers off
 ///
-/// Flags describe a throwaway VM, or override DIR/vm.toml under the same names. SIGTERM presses
-/// the power button, and SIGQUIT cuts the power.
+/// Flags describe a throwaway VM, or override DIR/vm.toml under the same names. SIGTERM shuts
+/// the guest down as `stent stop` does, and SIGQUIT cuts the power.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     settings: Settings,
+    #[command(flatten)]
+    restore: save::Restore,
+    #[command(flatten)]
+    arrival: incoming::Arguments,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let mut config = arguments.settings.config()?;
+    allow_many_open_files();
+    let (mut config, policy) = sandbox::choose(arguments.settings.config()?)?;
+    let snapshot = arguments.restore.open()?;
     let mut keyboard = None;
     if config.wants_stdio() {
         let serial;
         (serial, keyboard) = terminal::connect().map_err(set_up_failure)?;
         config = config.into_builder().serial(serial).build();
     }
-    allow_many_open_files();
+    log::start_writer(policy).map_err(set_up_failure)?;
     // Before the start, so that no signal kills the process with disks open.
     let hangup = (!runs_under_nohup()).then_some(SIGHUP);
     let wanted = [SIGTERM, SIGINT, SIGQUIT].into_iter().chain(hangup);
     let mut signals = Signals::new(wanted).map_err(set_up_failure)?;
 
-    let vm = Arc::new(Vm::start(config)?);
+    let vm = Arc::new(match (snapshot, &arguments.arrival.incoming) {
+        (Some(snapshot), _) => save::restore(config, snapshot, &mut signals)?,
+        (_, Some(address)) => arguments.arrival.receive(address, config, &mut signals)?,
+        _ => Vm::start(config)?,
+    });
+    sandbox::enter(policy)?;
     let _control = control::serve(&vm)?;
     for note in vm.notes() {
         tracing::info!("note: {note}");
@@ -57,12 +74,13 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 
     let listening = signals.handle();
     let exit = thread::scope(|scope| {
-        scope.spawn(|| {
-            _ = vm.wait();
+        spawn(scope, "events", || {
+            vm.events().for_each(|notice| systemd::show(&notice.event));
             listening.close();
-        });
+        })?;
+        systemd::ready();
         obey(&mut signals, &vm, scope);
-        vm.wait()
+        Ok::<_, Failure>(vm.wait()?)
     });
     match exit? {
         Exit::Stopped => Err(Failure::new(
@@ -73,6 +91,10 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             Status::GuestCrash,
             format_args!("the guest ended after a crash with {crash}"),
         )),
+        Exit::Migrated => {
+            tracing::info!("the guest has moved to another VM");
+            Ok(())
+        }
         _ => Ok(()),
     }
 }
@@ -85,10 +107,28 @@ fn obey<'scope>(signals: &mut Signals, vm: &'scope Vm, scope: &'scope thread::Sc
         } else if std::mem::replace(&mut shutting_down, true) {
             vm.press_power_button();
         } else {
-            tracing::info!("asking the guest to shut down; SIGINT or SIGQUIT now cuts the power");
-            scope.spawn(|| vm.shutdown(Duration::MAX));
+            tracing::info!(
+                "asking the guest to shut down within {} s; SIGINT or SIGQUIT now cuts the power",
+                vm.stop_timeout().as_secs()
+            );
+            systemd::stopping(vm.stop_timeout());
+            if spawn(scope, "shutdown", || _ = vm.shutdown(vm.stop_timeout())).is_err() {
+                _ = vm.shutdown(vm.stop_timeout());
+            }
         }
     }
+}
+
+fn spawn<'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    name: &str,
+    work: impl FnOnce() + Send + 'scope,
+) -> Result<(), Failure> {
+    let thread = thread::Builder::new().name(name.into());
+    thread
+        .spawn_scoped(scope, work)
+        .map(drop)
+        .map_err(set_up_failure)
 }
 
 /// Whoever started us with SIGHUP ignored means the VM to outlast their login.
@@ -104,6 +144,8 @@ fn allow_many_open_files() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     _ = setrlimit(Resource::Nofile, limit);
+    // Once there are threads, each doubling of the table stalls one of them for some 10 ms.
+    _ = rustix::io::fcntl_dupfd_cloexec(io::stderr(), LAST_USUAL_DESCRIPTOR);
 }
 
 fn set_up_failure(error: io::Error) -> Failure {

@@ -1,4 +1,4 @@
-//! Finding running VMs in the registry, and showing their names safely.
+//! Finding running VMs in the registry.
 
 use std::path::Path;
 use std::time::Duration;
@@ -34,7 +34,6 @@ pub fn find<'a>(survey: &'a Survey, wanted: &Path) -> Result<Vec<&'a Running>, F
         .or_else(|| those(&|vm| text.parse() == Ok(vm.snapshot.pid)))
         .ok_or_else(|| {
             survey.silent.iter().for_each(warn_of);
-            let text = printable(&text);
             let message = format_args!(
                 "no running VM has the directory, name or pid `{text}`; `stent top --once` lists \
                  yours, and root's lists everyone's"
@@ -49,31 +48,6 @@ pub fn warn_of(silent: &Silent) {
 
 pub fn describe_silence(Silent { pid, reason }: &Silent) -> String {
     format!("a VM of process {pid} is left out, as {reason}")
-}
-
-/// Spells out the characters that would act on a terminal, reorder a line or spoil XML.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::new();
-    for letter in text.chars() {
-        let is_invisible = matches!(
-            letter,
-            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
-                | '\u{fffe}' | '\u{ffff}'
-        );
-        match letter.is_control() || is_invisible {
-            true => shown.extend(letter.escape_default()),
-            false => shown.push(letter),
-        }
-    }
-    shown
-}
-
-/// At most `limit` characters of `text`, ending in a mark if there were more.
-pub fn shorten(text: &str, limit: usize) -> String {
-    match text.chars().count() <= limit {
-        true => text.into(),
-        false => (text.chars().take(limit.saturating_sub(1)).chain(['…'])).collect(),
-    }
 }
 
 /// For clap: a number of seconds, with or without a fraction.

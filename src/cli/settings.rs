@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use stent::{
     Cdrom, Config, ConfigBuilder, Cpu, Disk, Display, HaltPoll, HugePages, Hyperv, IdList, Net,
-    OnReboot, Pmu, PmuEvents, Rtc, Serial, Size, Topology, UnknownMsrs, Vnc, Xsave,
+    OnReboot, Pmu, PmuEvents, Rtc, Serial, Size, Timeout, Topology, UnknownMsrs, VhostUserScsi,
+    Vnc, Xsave,
 };
 use uuid::Uuid;
 
@@ -43,6 +44,8 @@ pub struct Settings {
     identity: Identity,
     #[command(flatten)]
     tuning: Tuning,
+    #[command(flatten)]
+    security: Security,
 }
 
 #[derive(clap::Args)]
@@ -72,6 +75,9 @@ struct Boot {
     /// What a reboot does: restart or stop [default: restart]
     #[arg(long, value_name = "ACTION")]
     on_reboot: Option<OnReboot>,
+    /// How long the guest gets to shut down before the power is cut [default: 120s]
+    #[arg(long, value_name = "TIME")]
+    stop_timeout: Option<Timeout>,
     /// For a guest that doesn't boot: SATA, the fewest enlightenments, and unknown MSRs ignored
     #[arg(switch = "compat")]
     compat: Option<bool>,
@@ -106,18 +112,25 @@ struct Processor {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Devices")]
 struct Devices {
-    /// Add a disk. Keys: bus, readonly, direct, serial, format
+    /// Add a disk. Keys: bus, target, readonly, direct, serial, format, backing, sector-size,
+    /// discard-granularity, shared, reservations, iops, bandwidth, on-error
     #[arg(long, value_name = "FILE[,KEY=VALUE]...")]
     disk: Vec<Disk>,
     /// Add a CD drive
     #[arg(long, value_name = "FILE[,bus=BUS]")]
     cdrom: Vec<Cdrom>,
+    /// Add a SCSI adapter that a vhost-user backend serves. Keys: queues, queue-size
+    #[arg(long, value_name = "SOCKET[,KEY=VALUE]...")]
+    vhost_user_scsi: Vec<VhostUserScsi>,
     /// Add a network card: user[,forward=13389:3389]..., tap=NAME or bridge=NAME. Keys: mac, queues
     #[arg(long, value_name = "BACKEND[,KEY=VALUE]...")]
     net: Vec<Net>,
     /// Add a TPM 2.0, on swtpm
     #[arg(switch = "tpm")]
     tpm: Option<bool>,
+    /// Add the channel for qemu-guest-agent
+    #[arg(switch = "agent")]
+    agent: Option<bool>,
     /// The real-time clock: utc or local [default: utc]
     #[arg(long, value_name = "TIME")]
     rtc: Option<Rtc>,
@@ -175,6 +188,12 @@ struct Tuning {
     /// Host CPUs for the other threads
     #[arg(long, value_name = "LIST")]
     pin_io: Option<IdList>,
+    /// Threads for virtio-scsi, at most one for each vCPU [default: auto, up to 4]
+    #[arg(long, value_name = "COUNT")]
+    io_threads: Option<stent::IoThreads>,
+    /// How long each may poll for work: auto, off, or a time such as 20us [default: auto]
+    #[arg(long, value_name = "TIME")]
+    io_poll: Option<stent::IoPoll>,
     /// Turn off HLT, PAUSE and MWAIT exits, as the pinned CPUs run nothing else
     #[arg(switch = "dedicated-cores")]
     dedicated_cores: Option<bool>,
@@ -184,12 +203,33 @@ struct Tuning {
     /// transparent, or 2M or 1G from hugetlbfs [default: transparent]
     #[arg(long, value_name = "PAGES")]
     hugepages: Option<HugePages>,
+    /// Add a balloon, through which the guest gives back memory
+    #[arg(switch = "balloon")]
+    balloon: Option<bool>,
+    /// Let the host merge equal pages, which guests can detect
+    #[arg(switch = "ksm")]
+    ksm: Option<bool>,
     /// Performance counters: off, emulated or mediated [default: off]
     #[arg(long, value_name = "KIND")]
     pmu: Option<Pmu>,
     /// The events that they may count, such as cycles,r01c2 or all,-cache-misses
     #[arg(long, value_name = "LIST")]
     pmu_events: Option<PmuEvents>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Security")]
+struct Security {
+    /// A system call that a thread has no need of: on fails it, strict kills the VM, off runs it
+    /// [default: on]
+    #[arg(long, value_name = "MODE")]
+    sandbox: Option<stent::Sandbox>,
+    /// Turn off speculative store bypass in the VM's threads, at a cost to each exit
+    #[arg(switch = "force-ssbd")]
+    force_ssbd: Option<bool>,
+    /// Keep a core's other thread from steering their branches, at a cost to each exit
+    #[arg(switch = "force-stibp")]
+    force_stibp: Option<bool>,
 }
 
 /// Passes each flag that was given to the builder's method of the same name.
@@ -220,6 +260,7 @@ impl Settings {
         apply!(builder, self.processor, cpus, memory, hyperv, unknown_msrs);
         apply!(builder, self.processor, cpu, xsave, nested);
         apply!(builder, self.devices, disk, cdrom, net, tpm, rtc, serial);
+        apply!(builder, self.devices, vhost_user_scsi);
         apply!(builder, self.screen, display, vnc, vnc_password_file);
         apply!(builder, self.screen, vnc_tls_certificate, vnc_tls_key);
         apply!(
@@ -239,6 +280,10 @@ impl Settings {
             pmu,
             pmu_events
         );
+        apply!(builder, self.boot, stop_timeout);
+        apply!(builder, self.devices, agent);
+        apply!(builder, self.tuning, io_threads, io_poll, balloon, ksm);
+        apply!(builder, self.security, sandbox, force_ssbd, force_stibp);
         apply!(builder, self.identity, system_serial);
         if let Some(uuid) = self.identity.uuid {
             builder = builder.uuid(uuid.as_u128());

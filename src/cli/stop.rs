@@ -4,7 +4,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use stent_control::api::{DEFAULT_STOP_TIMEOUT_SECONDS, Reason, Stop};
+use stent::Timeout;
+use stent::control::api::{PauseReason, Reason, Stop};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -13,15 +14,15 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Shut a VM down, and wait until its files are free
 ///
-/// It presses the power button every five seconds, and cuts the power at the timeout, in which case
-/// the exit status is 1. Ctrl-C calls the cut off.
+/// It presses the power button every five seconds, and asks the guest's agent too. At the timeout
+/// it cuts the power, and the exit status is then 1. Ctrl-C calls the cut off.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     target: Target,
-    /// How long the guest has to shut down
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_STOP_TIMEOUT_SECONDS)]
-    timeout: u64,
+    /// How long the guest has to shut down, such as 90s or 10min [default: its stop-timeout]
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Timeout>,
     /// Cut the power at once. What the guest has not written is lost
     #[arg(long)]
     force: bool,
@@ -29,25 +30,39 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = arguments.target.client()?;
-    let (timeout_seconds, force) = (arguments.timeout, arguments.force);
+    let (mut timeout_seconds, force) = (0, arguments.force);
     let (waiting, done) = mpsc::channel();
+    let mut is_unsettled = false;
     if !force {
-        client.status()?;
+        let status = client.status()?;
+        let own = status.stop_timeout_seconds;
+        is_unsettled = (status.pause).is_some_and(|it| it.reason == PauseReason::Unsettled);
+        timeout_seconds = arguments
+            .timeout
+            .map_or(own, |it| Duration::from(it).as_secs());
         tracing::info!("asking the guest to shut down, and waiting up to {timeout_seconds} s");
         thread::spawn(move || show_progress(&done, timeout_seconds));
     }
-    let status = client.stop(Stop {
-        timeout_seconds,
-        force,
-    });
+    let mut stop = Stop::default();
+    (stop.timeout_seconds, stop.force) = (Some(timeout_seconds), force);
+    let status = client.stop(stop);
     drop(waiting);
     match status?.end {
+        Some(end) if end.reason == Reason::PowerCut && is_unsettled => {
+            let message = "the power was cut at once, as the guest could not run here while its \
+                migration was unsettled; see whether the destination runs it";
+            return Err(Failure::new(Status::Forced, message));
+        }
         Some(end) if end.reason == Reason::PowerCut && !force => {
             let message = format!(
                 "the power was cut before the guest had shut down; if it needs more than \
                  {timeout_seconds} s, raise `--timeout`"
             );
             return Err(Failure::new(Status::Forced, message));
+        }
+        Some(end) if end.reason == Reason::Migrated => {
+            let message = "the guest migrated before it had shut down; stop it where it runs now";
+            return Err(Failure::new(Status::Busy, message));
         }
         Some(end) => tracing::info!("{}", end.message),
         None => {}

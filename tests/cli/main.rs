@@ -1,9 +1,15 @@
 //! `stent run` as a user meets it, with the bare-metal test guest.
 
+mod bench;
 mod console;
 mod cpu;
 mod diagnosis;
+mod generate;
+mod images;
+mod log;
 mod refusals;
+mod sandbox;
+mod saved_by_people;
 mod settings;
 mod signals;
 mod support;

@@ -53,7 +53,7 @@ fn a_missing_or_wrong_file() {
         ),
         (
             "--kernel guest.elf --disk disk.qcow2",
-            ["qcow2", "qemu-img convert"],
+            ["not a qcow2 image", "name the format"],
         ),
         ("--kernel guest.elf --cdrom disk.img", ["disk.img", "ISO"]),
         (

@@ -68,3 +68,20 @@ fn every_key_of_the_file_is_a_flag_and_is_documented() {
         );
     }
 }
+
+#[test]
+fn every_key_of_each_table_has_a_row_in_the_reference() {
+    let folder = folder!();
+    let sections = include_str!("../../docs/configuration.md").split("\n## ");
+    for table in ["[[disk]]", "[[cdrom]]", "[[net]]", "[[vhost-user-scsi]]"] {
+        folder.write("vm.toml", format!("{table}\nno-such-key-anywhere = 1"));
+        let refusal = String::from_utf8(folder.run(".").output().unwrap().stderr).unwrap();
+        let (_, keys) = refusal.trim().split_once("use one of ").unwrap();
+        let mut sections = sections.clone();
+        let section = sections.find(|it| it.contains(&format!("`{table}` table")));
+        for key in keys.split(", ") {
+            let row = format!("\n| `{key}` |");
+            assert!(section.unwrap().contains(&row), "{table} lacks {key}");
+        }
+    }
+}

@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use rustix::process::Signal;
+use stent_testkit::{Thread, activity};
 
 use crate::support::{Running, folder, wait_until};
 
@@ -54,18 +55,9 @@ fn threads_are_named_by_role_and_sleep_while_the_guest_is_idle() {
     let folder = folder!();
     let command = folder.boot("power-button", "--cpus 2 --disk disk.img --vnc vnc.sock");
     let (stent, _console) = Running::ready(command);
-    let threads = || -> Vec<String> {
-        let tasks = fs::read_dir(format!("/proc/{}/task", stent.id())).unwrap();
-        let summary = |task: std::io::Result<fs::DirEntry>| {
-            let status = fs::read_to_string(task.unwrap().path().join("status")).unwrap();
-            let wanted = |line: &&str| line.starts_with("Name:") || line.contains("ctxt_switches");
-            status.lines().filter(wanted).collect::<Vec<_>>().join(" ")
-        };
-        tasks.map(summary).collect()
-    };
+    let threads = || activity(stent.id(), "");
     for role in ["vcpu0", "vcpu1", "scsi0", "serial", "supervisor"] {
-        let name = format!("Name:\t{role} ");
-        wait_until(|| threads().iter().any(|thread| thread.starts_with(&name)));
+        wait_until(|| !Thread::named(stent.id(), role).is_empty());
     }
     wait_until(|| {
         let before = threads();

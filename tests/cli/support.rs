@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use stent_guests::{Console, TEST_GUEST};
 pub use stent_testkit::wait_until;
+use stent_testkit::{Process, assert_has};
 use tempfile::TempDir;
 
 /// Holds `guest.elf` and a blank `disk.img`.
@@ -58,9 +58,7 @@ impl Folder {
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(status), "{message}");
         assert_eq!(message.matches("error:").count(), 1, "{message}");
-        for phrase in phrases {
-            assert!(message.contains(phrase), "no {phrase:?} in: {message}");
-        }
+        assert_has(&output.stderr, phrases);
         assert_eq!(output.stdout, b"");
         assert!(
             contents(self.path()) == before,
@@ -82,21 +80,22 @@ fn contents(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     files
 }
 
-/// A process that ends with this value.
-pub struct Running(Child);
+/// A run of stent that ends with this value.
+pub struct Running(Process);
 
 impl Running {
     pub fn new(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap())
+        Self(Process(command.spawn().unwrap()))
+    }
+
+    pub fn with_console(mut command: Command) -> (Self, Console) {
+        let (child, console) = Console::spawn(command.stderr(Stdio::null())).unwrap();
+        (Self(Process(child)), console)
     }
 
     /// Starts a scenario that prints `ready`, and waits for that.
-    pub fn ready(mut command: Command) -> (Self, Console) {
-        let (mut console, serial) = Console::pair();
-        let serial = OwnedFd::from(serial);
-        command.stdin(serial.try_clone().unwrap()).stdout(serial);
-        let running = Self::new(command.stderr(Stdio::null()));
-        drop(command);
+    pub fn ready(command: Command) -> (Self, Console) {
+        let (running, mut console) = Self::with_console(command);
         console.until("ready");
         (running, console)
     }
@@ -106,24 +105,16 @@ impl Running {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        self.0.signal(signal);
     }
 
     pub fn has_ended(&mut self) -> bool {
-        self.0.try_wait().unwrap().is_some()
+        self.0.has_ended()
     }
 
     #[track_caller]
     pub fn status(&mut self) -> Option<i32> {
-        wait_until(|| self.has_ended());
-        self.0.wait().unwrap().code()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
+        self.0.wait()
     }
 }
 

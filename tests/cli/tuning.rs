@@ -3,26 +3,15 @@
 use std::fs;
 
 use rustix::thread::sched_getaffinity;
+use stent_testkit::Thread;
 
 use crate::support::{Running, folder, wait_until};
 
 /// The CPUs that the thread with this name may run on.
 fn cpus_of(stent: &Running, name: &str) -> String {
-    let mut found = None;
-    wait_until(|| {
-        let tasks = fs::read_dir(format!("/proc/{}/task", stent.id())).unwrap();
-        found = tasks
-            .filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok())
-            .find(|status| status.starts_with(&format!("Name:\t{name}\n")));
-        found.is_some()
-    });
-    let list = found
-        .as_ref()
-        .unwrap()
-        .split_once("Cpus_allowed_list:\t")
-        .unwrap()
-        .1;
-    list.lines().next().unwrap().into()
+    wait_until(|| !Thread::named(stent.id(), name).is_empty());
+    let threads = Thread::named(stent.id(), name);
+    threads[0].field("Cpus_allowed_list").into()
 }
 
 #[test]

@@ -2,19 +2,17 @@
 
 use std::fs::{self, File};
 use std::io::{Cursor, Write};
-use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use stent_guests::{Console, TEST_GUEST};
+use stent_testkit::wait_until;
+pub use stent_testkit::{Process, assert_has, names_in};
 use tempfile::TempDir;
 
 pub const STENT: &str = env!("CARGO_BIN_EXE_stent");
 pub const SCREEN: &str = "display = \"640x480\"\n";
-const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Site {
     /// Commands run here.
@@ -52,6 +50,14 @@ impl Site {
         Outcome::of(&mut self.command(verb, arguments), b"")
     }
 
+    /// For a command with subcommands, such as `agent`.
+    pub fn stent_in(&self, group: &str, verb: &str) -> Outcome {
+        Outcome::of(
+            Command::new(STENT).args([group, verb]).arg(&self.directory),
+            b"",
+        )
+    }
+
     #[track_caller]
     pub fn status(&self, code: i32) -> Value {
         self.stent("status", &["--json"]).expect(code, &[]).json()
@@ -59,21 +65,25 @@ impl Site {
 
     pub fn start(&self, arguments: &[&str]) -> Running {
         let running = self.launch(&mut self.command("run", arguments));
-        eventually("the record", || {
-            let record = fs::read_to_string(self.file("last-run.json")).unwrap_or_default();
-            record.contains(&format!("\"pid\": {},", running.process.id()))
-        });
+        self.wait_for_the_socket(&running.process);
         running
     }
 
+    /// A guest runs before its VM has a control socket. The record comes after that.
+    #[track_caller]
+    pub fn wait_for_the_socket(&self, vm: &Process) {
+        wait_until(|| {
+            let record = fs::read_to_string(self.file("last-run.json")).unwrap_or_default();
+            record.contains(&format!("\"pid\": {},", vm.id()))
+        });
+    }
+
+    /// Unlike [`Site::start`], it waits only for the guest.
     pub fn launch(&self, command: &mut Command) -> Running {
-        let (mut console, port) = Console::pair();
         let log = self.root.path().join("run.log");
-        command.stdin(OwnedFd::from(port.try_clone().unwrap()));
-        command.stdout(OwnedFd::from(port));
-        let process = command.stderr(File::create(&log).unwrap()).spawn().unwrap();
-        command.stdin(Stdio::null()).stdout(Stdio::null());
-        let process = Process(process);
+        command.stderr(File::create(&log).unwrap());
+        let (child, mut console) = Console::spawn(command).unwrap();
+        let process = Process(child);
         console.until("ready");
         Running {
             process,
@@ -90,27 +100,6 @@ impl Site {
         curl.arg(format!("http://localhost{path}"));
         let outcome = Outcome::of(curl.current_dir(&self.directory), b"").expect(0, &[]);
         (outcome.messages.parse().unwrap(), outcome.output)
-    }
-}
-
-/// Killed on drop, so that a failed test leaves nothing behind.
-pub struct Process(pub Child);
-
-impl Process {
-    pub fn id(&self) -> u32 {
-        self.0.id()
-    }
-
-    pub fn wait(&mut self) -> Option<i32> {
-        eventually("the exit", || self.0.try_wait().unwrap().is_some());
-        self.0.wait().unwrap().code()
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
     }
 }
 
@@ -188,23 +177,6 @@ pub fn json(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap()
 }
 
-#[track_caller]
-pub fn assert_has(text: impl AsRef<[u8]>, phrases: &[&str]) {
-    let text = String::from_utf8_lossy(text.as_ref());
-    for phrase in phrases {
-        assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
-    }
-}
-
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "{what} never came");
-        thread::sleep(Duration::from_millis(10));
-    }
-}
-
 /// The colour that the guest's `draw` was given, if the picture is one of those.
 pub fn drawn_colour(picture: &[u8]) -> Option<u32> {
     let mut reader = png::Decoder::new(Cursor::new(picture)).read_info().unwrap();
@@ -215,14 +187,6 @@ pub fn drawn_colour(picture: &[u8]) -> Option<u32> {
     let is_drawn = (frame.width, frame.height, pixels[0]) == (64, 48, [0xff; 3])
         && pixels[1..].iter().all(|&pixel| pixel == pixels[1]);
     is_drawn.then_some(u32::from_be_bytes([0, red, green, blue]))
-}
-
-pub fn names_in(directory: &Path) -> Vec<String> {
-    let entries = fs::read_dir(directory).unwrap();
-    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let mut names: Vec<_> = names.collect();
-    names.sort();
-    names
 }
 
 /// Makes the command subject to files' modes, as root otherwise is not.

@@ -1,6 +1,7 @@
 //! The routes, as curl sees them.
 
 use serde_json::json;
+use stent::control::api::MAX_KEYS;
 use stent_testkit::{require_kvm, require_program};
 
 use crate::harness::{SCREEN, Site, drawn_colour, json};
@@ -49,7 +50,9 @@ fn a_wrong_request_is_refused_with_a_code_and_the_vm_runs_on() {
     let mut vm = site.start(&[]);
     let (header, body) = (format!("X: {}", "x".repeat(9000)), "x".repeat(70_000));
     let chunked = ["-d", "{}", "-H", "Transfer-Encoding: chunked"];
-    let cases: [(&str, &[&str], u16, &str); 10] = [
+    let keys = |count| json!({ "chords": vec!["none"; count] }).to_string();
+    let (most_keys, too_many_keys) = (keys(MAX_KEYS), keys(MAX_KEYS + 1));
+    let cases: [(&str, &[&str], u16, &str); 12] = [
         ("/v2/status", &[], 404, "not_found"),
         ("/v1/stop", &[], 405, "method_not_allowed"),
         ("/v1/stop", &["-d", r#"{"timeout": 1}"#], 400, "bad_request"),
@@ -57,6 +60,8 @@ fn a_wrong_request_is_refused_with_a_code_and_the_vm_runs_on() {
         ("/v1/stop", &chunked, 411, "length_required"),
         ("/v1/keys", &["-d", "{}"], 400, "bad_request"),
         ("/v1/keys", &["-d", r#"{"text": "é"}"#], 400, "unknown_key"),
+        ("/v1/keys", &["-d", &most_keys], 400, "unknown_key"),
+        ("/v1/keys", &["-d", &too_many_keys], 413, "body_too_large"),
         ("/v1/keys", &["-d", &body], 413, "body_too_large"),
         ("/v1/status", &["-H", &header], 431, "headers_too_large"),
         ("/v1/screenshot", &[], 409, "no_screen"),

@@ -5,10 +5,10 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::json;
-use stent_testkit::require_kvm;
+use stent_testkit::{require_kvm, wait_until};
 use tempfile::TempDir;
 
-use crate::harness::{Outcome, SCREEN, Site, assert_has, drawn_colour, eventually, json, names_in};
+use crate::harness::{Outcome, SCREEN, Site, assert_has, drawn_colour, json, names_in};
 
 const BLUE: u32 = 0x0078d7;
 
@@ -87,7 +87,7 @@ fn it_has_the_stop_code_and_the_blue_screen_after_a_reboot() {
     let mut vm = site.start(&[]);
     vm.tell("crash 7b");
     vm.tell(&format!("draw {BLUE:x}"));
-    eventually("the picture", || {
+    wait_until(|| {
         fs::read(site.file("crash-screen.png")).is_ok_and(|it| drawn_colour(&it) == Some(BLUE))
     });
     vm.reboot();

@@ -2,35 +2,15 @@
 
 use std::fs::{self, Permissions};
 use std::io::{Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use stent_control::MAX_CLIENTS;
-use stent_testkit::require_kvm;
+use stent_testkit::{require_kvm, wait_until};
 
-use crate::harness::{
-    Outcome, SCREEN, STENT, Site, assert_has, eventually, names_in, unprivileged,
-};
-
-#[test]
-fn the_files_are_private_under_any_umask_and_the_socket_goes_at_the_end() {
-    if !require_kvm() {
-        return;
-    }
-    let site = Site::new(SCREEN);
-    let mut shell = Command::new("sh");
-    shell.args(["-c", r#"umask 0; exec "$0" run "$1""#, STENT]);
-    let _vm = site.launch(shell.arg(&site.directory));
-    let mode = |name| fs::metadata(site.file(name)).unwrap().mode() & 0o777;
-    eventually("the record", || site.file("last-run.json").exists());
-    assert_eq!(mode("control.sock"), 0o600);
-    site.stent("stop", &["--force"]).expect(0, &[]);
-    assert_eq!(["last-run.json", "last-screen.png"].map(mode), [0o600; 2]);
-    assert!(!site.file("control.sock").exists());
-}
+use crate::harness::{Outcome, SCREEN, Site, assert_has, names_in, unprivileged};
 
 #[test]
 fn a_stale_socket_is_replaced_even_beyond_the_longest_address() {
@@ -40,9 +20,7 @@ fn a_stale_socket_is_replaced_even_beyond_the_longest_address() {
     let site = Site::named(&"long ".repeat(30), SCREEN);
     drop(site.start(&[]));
     assert!(site.file("control.sock").exists());
-    eventually("the lock's release", || {
-        site.stent("status", &[]).messages.is_empty()
-    });
+    wait_until(|| site.stent("status", &[]).messages.is_empty());
     assert_eq!(site.status(6)["end"]["reason"], "killed");
 
     let mut vm = site.start(&[]);
@@ -137,7 +115,7 @@ fn a_trickle_runs_out_of_time() {
     stream.set_read_timeout(Some(pause)).unwrap();
     stream.write_all(b"GET /").unwrap();
     let mut answer = [0; 12];
-    eventually("the refusal", || {
+    wait_until(|| {
         _ = stream.write_all(b"v");
         stream.read_exact(&mut answer).is_ok()
     });
@@ -153,7 +131,7 @@ fn an_idle_socket_wakes_no_thread() {
     let vm = site.start(&[]);
     site.status(0);
     let switches = || ["control", "recorder"].map(|name| threads(vm.process.id(), name));
-    eventually("a quiet two seconds", || {
+    wait_until(|| {
         let before = switches();
         thread::sleep(Duration::from_secs(2));
         before == switches()

@@ -1,10 +1,10 @@
-use std::fs::{self, File};
+use std::fs::File;
 use std::process::Stdio;
 use std::thread;
 
-use stent_testkit::require_kvm;
+use stent_testkit::{Thread, require_kvm, wait_until};
 
-use crate::harness::{Process, Site, eventually};
+use crate::harness::{Process, Site};
 
 #[test]
 fn it_repeats_the_button_until_the_guest_powers_off() {
@@ -57,10 +57,6 @@ fn interrupting_it_leaves_the_power_on() {
     let stop = Process(stop.stderr(Stdio::null()).spawn().unwrap());
     vm.tell("button");
     drop(stop);
-    eventually("the end of the request", || {
-        let tasks = fs::read_dir(format!("/proc/{}/task", vm.process.id())).unwrap();
-        let names = tasks.flatten().map(|task| task.path().join("comm"));
-        !names.flat_map(fs::read).any(|it| it == b"control-client\n")
-    });
+    wait_until(|| Thread::named(vm.process.id(), "control-client").is_empty());
     vm.power_off();
 }

@@ -120,18 +120,47 @@ fn the_table_that_counts_is_the_one_that_firmware_reads() {
 }
 
 #[test]
-fn a_disk_that_cannot_boot_for_another_reason_says_which() {
+fn each_format_is_adopted_untouched() {
+    let scene = scene!();
+    partition(&scene, UEFI);
+    for (format, name) in [("qcow2", "a.qcow2"), ("vhdx", "a.vhdx"), ("vpc", "a.vhd")] {
+        scene.shell(&format!(
+            "qemu-img convert -f raw -O {format} old.img {name}"
+        ));
+        let before = scene.files()[&scene.path(name)];
+        scene.create(&format!("{format} --os windows --disk {name}"));
+        assert_eq!(scene.files()[&scene.path(name)], before);
+    }
+
+    scene.shell("qemu-img create -f qcow2 -b a.qcow2 -F qcow2 top.img");
+    let adopt = "top --os linux --disk top.img";
+    scene.refuse(adopt).says("`format=qcow2`");
+    let adopt = format!("{adopt},format=qcow2");
+    scene.refuse(&adopt).says("`backing=true`");
+    scene.create(&format!("{adopt},backing=true"));
+    let disk = &scene.settings("top")["disk"][0];
+    assert_eq!(disk["path"].as_str(), scene.path("top.img").to_str());
+    assert_eq!(disk["format"].as_str(), Some("qcow2"));
+    assert_eq!(disk["backing"].as_bool(), Some(true));
+}
+
+#[test]
+fn a_4kn_disk_keeps_its_sectors() {
     let scene = scene!();
     // Only fdisk can be told the sector size.
     scene.shell(
         "truncate -s 64M old.img
         printf 'g\\nn\\n\\n\\n+8M\\nt\\nuefi\\nw\\n' | fdisk --sector-size 4096 old.img",
     );
-    scene
-        .refuse(ADOPT)
-        .says("4096-byte sectors")
-        .omits(BIOS_ONLY);
+    scene.create(ADOPT).says("4096-byte sectors");
+    let disk = &scene.settings("vm")["disk"][0];
+    assert_eq!(disk["sector-size"].as_str(), Some("4kn"));
+    assert_eq!(disk["bus"].as_str(), Some("scsi"));
+}
 
+#[test]
+fn a_disk_that_cannot_boot_for_another_reason_says_which() {
+    let scene = scene!();
     partition(&scene, UEFI);
     scene.shell("truncate -s 1G old.img");
     scene.refuse(ADOPT).says("shorter than its GPT");

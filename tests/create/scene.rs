@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use stent_testkit::{require_program, skip};
+use stent_testkit::{ovmf, require_program};
 use tempfile::TempDir;
 use toml::Table;
 
@@ -21,7 +21,6 @@ const TOOLS: [(&str, &str); 8] = [
     ("xmllint", "libxml2-utils"),
     ("xorriso", "xorriso"),
 ];
-pub const OVMF: &str = "/usr/share/OVMF";
 /// The two commands' usual first half.
 pub const WINDOWS: &str = "vm --os windows --iso windows.iso --drivers virtio.iso";
 
@@ -66,10 +65,7 @@ impl Scene {
         for (program, package) in TOOLS {
             require_program(program, package)?;
         }
-        if !Path::new(OVMF).exists() {
-            skip("UEFI firmware is missing; install ovmf");
-            return None;
-        }
+        ovmf::require()?;
         Some(Self {
             directory: TempDir::new().unwrap(),
             environment: Vec::new(),

@@ -5,10 +5,11 @@ use std::net::TcpListener;
 use std::os::unix::fs::MetadataExt;
 
 use stent::{Config, Vm};
+use stent_testkit::ovmf::ENROLLED;
 use stent_testkit::require_kvm;
 use toml::{Table, Value};
 
-use crate::scene::{OVMF, WINDOWS, scene};
+use crate::scene::{WINDOWS, scene};
 
 fn disc_paths(settings: &Table) -> Vec<&str> {
     let discs = settings["cdrom"].as_array().unwrap().iter();
@@ -125,7 +126,7 @@ fn flags_reach_the_settings() {
     scene.create(&format!(
         "vm --os windows --cpus sockets=2,cores=3 --memory 1.5GiB --disk-size 40gb \
          --net bridge=br0,queues=4,mac=52-54-00-AB-CD-0F --net user \
-         --uefi-vars-template {OVMF}/OVMF_VARS_4M.ms.fd"
+         --uefi-vars-template {ENROLLED}"
     ));
     let settings = scene.settings("vm");
     assert_eq!(

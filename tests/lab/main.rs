@@ -1,6 +1,8 @@
 //! Stock guests under the `stent` command. They need a KVM that can run a stock kernel, so they are
 //! `#[ignore]`d, and `cargo xtask lab-test` provides one. See `docs/testing.md`.
 
+mod agent;
+mod bench;
 mod enlightenments;
 mod linux;
 mod support;

@@ -31,6 +31,7 @@ impl Scenario {
             .kernel(kernel)
             .cmdline(cmdline)
             .cpus("1".parse().unwrap())
+            .sandbox(stent::Sandbox::Strict)
             .memory("64M".parse().unwrap());
         Some(Self {
             config,
@@ -77,6 +78,12 @@ impl Scenario {
         }
     }
 
+    /// Why the VM does not start.
+    #[track_caller]
+    pub fn refusal(self) -> stent::Error {
+        Vm::start(self.config.build()).unwrap_err()
+    }
+
     /// Starts the guest and waits for it to [`pass`](Guest::pass).
     #[track_caller]
     pub fn pass(self) -> Vec<String> {
@@ -110,7 +117,11 @@ impl Guest {
 
     /// What a disk's image now holds.
     pub fn disk(&self, target: usize) -> Vec<u8> {
-        fs::read(disk_path(&self.files, target)).unwrap()
+        fs::read(self.disk_path(target)).unwrap()
+    }
+
+    pub fn disk_path(&self, target: usize) -> PathBuf {
+        disk_path(&self.files, target)
     }
 
     /// Checks that the 200 requests of the guest's `disk::between_counts` stay in the kernel.

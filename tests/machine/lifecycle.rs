@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use stent::{Exit, OnReboot};
+use stent::{ErrorKind, Exit, OnReboot};
 
 use crate::harness::{MIB, PATIENCE, assert_same_bytes, noise, scenario};
 
@@ -99,4 +99,12 @@ fn drop_stops_a_spinning_guest() {
     drop(guest.vm);
     // The socket closes only when no thread of the VM holds it any more.
     guest.console.expect_closed();
+}
+
+#[test]
+fn keys_for_a_vm_that_has_ended_are_refused_for_that_reason() {
+    let guest = scenario!("spin").start();
+    guest.vm.stop().unwrap();
+    let error = guest.vm.press_keys("enter").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Ended);
 }

@@ -3,14 +3,22 @@
 //! Each test boots one scenario of `crates/guests/test` through the library. The guest makes the
 //! checks that only it can make, and the test then looks at what only the host can see.
 
+mod agent;
 mod apicv;
+mod backup;
 mod bus;
 mod compare;
 mod cpu;
+mod descriptors;
 mod disk;
+mod formats;
+mod full_disk;
 mod harness;
 mod lifecycle;
 mod memory;
+mod pause;
 mod qemu;
+mod snapshot;
 mod timers;
+mod vhost_user;
 mod windows;

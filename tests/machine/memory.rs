@@ -1,15 +1,18 @@
 //! RAM above 4 GiB, and the host's pages behind it.
 
 use std::fs;
+use std::sync::Mutex;
 
 use crate::harness::{MIB, scenario};
 
-/// No other test's VM comes near this.
+/// Held by each test whose VM reaches [`LARGE_KIB`].
+pub static LARGE_VM: Mutex<()> = Mutex::new(());
 const LARGE_KIB: u64 = 1 << 20;
 const HUGE_PAGE: u64 = 2 * MIB as u64;
 
 #[test]
 fn memory_above_4_gib_works_and_lies_on_huge_pages() {
+    let _alone = LARGE_VM.lock();
     let mut guest = scenario!("high-memory")
         .configure(|config| config.memory("3073M".parse().unwrap()))
         .blank_disk()

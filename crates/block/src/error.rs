@@ -1,11 +1,13 @@
 //! What can go wrong with an image, worded for the person who has to fix it.
 
+use std::fmt::Display;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use thiserror::Error;
 
-use crate::Operation;
+use crate::image::MAX_CHAIN;
+use crate::{Format, Operation};
 
 /// An image did not open. The file is as it was.
 #[derive(Debug, Error)]
@@ -18,11 +20,13 @@ pub struct OpenError {
 /// The cause of an [`OpenError`], and its remedy.
 #[derive(Debug, Error)]
 pub enum OpenErrorKind {
-    #[error("it does not exist; check the path, or create an empty disk with `truncate -s SIZE`")]
+    #[error("it does not exist; check the path, or make an empty disk with `stent disk create`")]
     Missing,
+    #[error("it does not exist; copy it there too")]
+    MissingPart,
     #[error("it is {0}; name a regular file or a block device")]
     WrongType(&'static str),
-    #[error("it is empty; copy it again, or give it a size with `truncate -s SIZE`")]
+    #[error("it is empty; copy it again, or make a new one with `stent disk create --force`")]
     Empty,
     #[error("{0}; give this user read access to it and to its directories")]
     NotReadable(io::Error),
@@ -50,15 +54,77 @@ pub enum OpenErrorKind {
     #[error("it can't be locked: {0}; move it to a file system with working locks")]
     NoLocks(io::Error),
     #[error(
-        "its name says that it is a {0} image, and only raw images are supported; convert it with \
-         `qemu-img convert -O raw IMAGE NEW.raw`, or add `format=raw` if it is raw"
+        "it seems to be a {0} image, which stent doesn't support; convert it with `qemu-img convert \
+         -O qcow2 IMAGE NEW.qcow2`, or add `format=raw` if it is raw"
     )]
     UnsupportedFormat(&'static str),
     #[error(
-        "its contents look like a {0} image, and only raw images are supported; convert it with \
-         `qemu-img convert -O raw IMAGE NEW.raw`, or add `format=raw` if it is raw"
+        "it seems to be a VMDK image, which a VM can't use; convert it with `stent disk convert \
+         IMAGE NEW.qcow2`, or add `format=raw` if it is raw"
     )]
-    AmbiguousFormat(&'static str),
+    Vmdk,
+    #[error(
+        "it is a VHD Set, which stent doesn't support; on Hyper-V, make a VHDX of it with \
+         `Convert-VHD`"
+    )]
+    DiskSet,
+    #[error(
+        "its contents look like a {0} image, but a guest could have written that; add \
+         `format={key}` if it is one, or `format=raw` if it is raw",
+        key = .0.key()
+    )]
+    AmbiguousFormat(Format),
+    #[error(
+        "it is not a {0} image; check that the copy is complete, or name the format that it has"
+    )]
+    NotOfFormat(Format),
+    #[error("it is a {format} image with {feature}, which stent doesn't support; {remedy}")]
+    Unsupported {
+        format: Format,
+        feature: String,
+        remedy: &'static str,
+    },
+    #[error("it is a damaged {format} image: {reason}; copy it again, or restore it from a backup")]
+    Damaged { format: Format, reason: String },
+    #[error(
+        "it is truncated or damaged: its tables need {needed} bytes and the file has {size}; copy \
+         it again, or restore it from a backup"
+    )]
+    Truncated { size: u64, needed: u64 },
+    #[error(
+        "its qcow2 {0} flag is set, so writing could harm it; repair it with `qemu-img check -r \
+         all IMAGE`, copy it with `stent disk convert`, or add `readonly=true`"
+    )]
+    NeedsRepair(&'static str),
+    #[error(
+        "it is a {0} image, and several writers would ruin its tables; make a raw one with `stent \
+         disk convert IMAGE NEW.raw`, or remove `shared=true`"
+    )]
+    NotShareable(Format),
+    #[error(
+        "it takes part of its disk from the file {0:?}, and an image could name any file of the \
+         host; if you trust it, add `backing=true`"
+    )]
+    BackingNotAllowed(PathBuf),
+    #[error(
+        "it records no format that stent knows for its backing file {0:?}, and guessing is unsafe; \
+         record one with `qemu-img rebase -u -b FILE -F FORMAT IMAGE`"
+    )]
+    UnknownBackingFormat(PathBuf),
+    #[error("it is its own backing file, by a loop; mend the chain with `qemu-img rebase -u`")]
+    BackingLoop,
+    #[error(
+        "the chain of backing files is longer than {MAX_CHAIN}; merge some with `qemu-img commit`"
+    )]
+    ChainTooLong,
+    #[error("its {role} {path:?} can't be used: {kind}")]
+    Within {
+        role: &'static str,
+        path: PathBuf,
+        kind: Box<Self>,
+    },
+    #[error("it has been replaced by another image since it was opened; start again")]
+    Replaced,
     #[error("it is compressed with {0}; unpack it first, or add `format=raw` if it is a raw image")]
     Compressed(&'static str),
     #[error(
@@ -80,6 +146,54 @@ pub enum OpenErrorKind {
     TruncatedDisc { size: u64, needed: u64 },
     #[error("{0}; check the path and the storage behind it")]
     Other(#[from] io::Error),
+}
+
+impl OpenErrorKind {
+    /// Whether another user is in the way, so that it may work later.
+    pub fn is_busy(&self) -> bool {
+        match self {
+            Self::DeviceBusy | Self::HeldByReader | Self::HeldByWriter => true,
+            Self::Within { kind, .. } => kind.is_busy(),
+            _ => false,
+        }
+    }
+
+    /// Blames a file that the image names, unless one further down is to blame.
+    pub(crate) fn within(self, role: &'static str, path: &Path) -> Self {
+        let kind = match self {
+            Self::Within { .. } => return self,
+            Self::Missing => Self::MissingPart,
+            kind => kind,
+        };
+        Self::Within {
+            role,
+            path: path.into(),
+            kind: kind.into(),
+        }
+    }
+
+    /// For damage that shows only once the image is in use.
+    pub(crate) fn into_io(self) -> io::Error {
+        match self {
+            Self::Other(error) => error,
+            kind => io::Error::new(io::ErrorKind::InvalidData, kind),
+        }
+    }
+}
+
+/// A request that can't be met. The reason ends with its remedy.
+pub(crate) fn invalid(reason: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, reason.to_string())
+}
+
+/// Refuses a disk size that would end within a block.
+pub(crate) fn check_whole(size: u64, unit: u64) -> io::Result<()> {
+    if size != 0 && size.is_multiple_of(unit) {
+        return Ok(());
+    }
+    Err(invalid(format_args!(
+        "{size} bytes are not whole blocks; ask for a multiple of {unit}"
+    )))
 }
 
 /// An operation on an open image failed.

@@ -4,25 +4,49 @@
 //! make us ask, when the name says nothing.
 
 use std::fmt;
+use std::io;
 use std::path::Path;
 use std::str::FromStr;
 
 use thiserror::Error;
 
-use crate::OpenErrorKind;
+use crate::host::Host;
+use crate::{OpenErrorKind, SECTOR_SIZE, vhd};
 
 /// How an image file stores the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Format {
     /// Byte N of the disk is byte N of the file.
     Raw,
+    /// QEMU's.
+    Qcow2,
+    /// Hyper-V's.
+    Vhdx,
+    /// Hyper-V's older one, and Azure's.
+    Vhd,
+    /// VMware's. It can only be converted to another.
+    Vmdk,
+}
+
+impl Format {
+    /// What the `format` key calls it, and its usual extension.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Raw => "raw",
+            Self::Qcow2 => "qcow2",
+            Self::Vhdx => "vhdx",
+            Self::Vhd => "vhd",
+            Self::Vmdk => "vmdk",
+        }
+    }
 }
 
 /// A name that is no [`Format`].
 #[derive(Debug, Error)]
 #[error(
-    "the disk format `{0}` is not supported; use `raw`, converting the image first if need be \
-     with `qemu-img convert -O raw IMAGE NEW.raw`"
+    "the disk format `{0}` is not supported; use `raw`, `qcow2`, `vhdx` or `vhd`, converting the \
+     image first if need be"
 )]
 pub struct UnknownFormat(String);
 
@@ -30,8 +54,12 @@ impl FromStr for Format {
     type Err = UnknownFormat;
 
     fn from_str(name: &str) -> Result<Self, UnknownFormat> {
-        match name {
+        match name.trim().to_ascii_lowercase().as_str() {
             "raw" => Ok(Self::Raw),
+            "qcow2" => Ok(Self::Qcow2),
+            "vhdx" => Ok(Self::Vhdx),
+            "vhd" | "vpc" => Ok(Self::Vhd),
+            "vmdk" => Ok(Self::Vmdk),
             _ => Err(UnknownFormat(name.into())),
         }
     }
@@ -39,70 +67,83 @@ impl FromStr for Format {
 
 impl fmt::Display for Format {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Raw => formatter.write_str("raw"),
-        }
+        formatter.write_str(match self {
+            Self::Raw | Self::Qcow2 => self.key(),
+            Self::Vhdx => "VHDX",
+            Self::Vhd => "VHD",
+            Self::Vmdk => "VMDK",
+        })
     }
 }
 
 /// The format that the extension names, if it names one.
 pub(crate) fn from_extension(path: &Path) -> Result<Option<Format>, OpenErrorKind> {
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let unsupported = match extension.to_str() {
-        Some("raw" | "iso") => return Ok(Some(Format::Raw)),
-        Some("qcow2") => "qcow2",
-        Some("qcow") => "qcow",
-        Some("qed") => "QED",
-        Some("vhdx" | "avhdx") => "VHDX",
-        Some("vhd" | "avhd" | "vpc") => "VHD",
-        Some("vmdk") => "VMDK",
-        Some("vdi") => "VDI",
-        Some("hds") => "Parallels",
-        Some("dmg") => "DMG",
-        _ => return Ok(None),
+    let unsupported = match extension.to_str().unwrap_or_default() {
+        "iso" => return Ok(Some(Format::Raw)),
+        "avhdx" => return Ok(Some(Format::Vhdx)),
+        "avhd" => return Ok(Some(Format::Vhd)),
+        "vhds" => return Err(OpenErrorKind::DiskSet),
+        "qcow" => "qcow",
+        "qed" => "QED",
+        "vdi" => "VDI",
+        "hds" => "Parallels",
+        "dmg" => "DMG",
+        other => return Ok(other.parse().ok()),
     };
     Err(OpenErrorKind::UnsupportedFormat(unsupported))
 }
 
-const VHD_COOKIE: &[u8] = b"conectix";
+/// What a file's contents suggest that it is.
+#[derive(Clone, Copy)]
+pub(crate) enum Looks {
+    Like(Format),
+    Foreign(&'static str),
+    Compressed(&'static str),
+}
 
-/// Offset in the first sector, signature, format.
-const IMAGE_SIGNATURES: &[(usize, &[u8], &str)] = &[
-    (0, b"QFI\xfb\0\0\0\x01", "qcow"),
-    (0, b"QFI\xfb", "qcow2"),
-    (0, b"QED\0", "QED"),
-    (0, b"vhdxfile", "VHDX"),
-    (0, VHD_COOKIE, "VHD"),
-    (0, b"KDMV", "VMDK"),
-    (0, b"COWD", "VMDK"),
-    (0, b"# Disk DescriptorFile", "VMDK"),
-    (0x40, b"\x7f\x10\xda\xbe", "VDI"),
-    (0, b"WithoutFreeSpace", "Parallels"),
-    (0, b"WithouFreSpacExt", "Parallels"),
+/// Each with its offset in the first sector.
+const SIGNATURES: &[(usize, &[u8], Looks)] = &[
+    (0, b"QFI\xfb\0\0\0\x01", Looks::Foreign("qcow")),
+    (0, b"QFI\xfb", Looks::Like(Format::Qcow2)),
+    (0, b"QED\0", Looks::Foreign("QED")),
+    (0, b"vhdxfile", Looks::Like(Format::Vhdx)),
+    (0, &vhd::COOKIE, Looks::Like(Format::Vhd)),
+    (0, b"KDMV", Looks::Like(Format::Vmdk)),
+    (0, b"COWD", Looks::Like(Format::Vmdk)),
+    (0, b"# Disk DescriptorFile", Looks::Like(Format::Vmdk)),
+    (0x40, b"\x7f\x10\xda\xbe", Looks::Foreign("VDI")),
+    (0, b"WithoutFreeSpace", Looks::Foreign("Parallels")),
+    (0, b"WithouFreSpacExt", Looks::Foreign("Parallels")),
+    (0, b"\x1f\x8b\x08", Looks::Compressed("gzip")),
+    (0, b"\xfd7zXZ\0", Looks::Compressed("xz")),
+    (0, b"\x28\xb5\x2f\xfd", Looks::Compressed("zstd")),
+    (0, b"PK\x03\x04", Looks::Compressed("zip")),
 ];
 
-const COMPRESSION_SIGNATURES: &[(&[u8], &str)] = &[
-    (b"\x1f\x8b\x08", "gzip"),
-    (b"\xfd7zXZ\0", "xz"),
-    (b"\x28\xb5\x2f\xfd", "zstd"),
-    (b"PK\x03\x04", "zip"),
-];
-
-/// Fails if an image's first or last sector suggests that it is not raw.
-pub(crate) fn check_looks_raw(first: &[u8], last: &[u8]) -> Result<(), OpenErrorKind> {
-    for &(offset, signature, name) in IMAGE_SIGNATURES {
+/// Goes by the first and the last sector.
+pub(crate) fn looks(host: &Host) -> io::Result<Looks> {
+    let first: [u8; SECTOR_SIZE as usize] = host.read_value(0)?;
+    for &(offset, signature, looks) in SIGNATURES {
         if first[offset..].starts_with(signature) {
-            return Err(OpenErrorKind::AmbiguousFormat(name));
-        }
-    }
-    for &(signature, name) in COMPRESSION_SIGNATURES {
-        if first.starts_with(signature) {
-            return Err(OpenErrorKind::Compressed(name));
+            return Ok(looks);
         }
     }
     // A fixed VHD is a raw disk followed by a footer.
-    if last.starts_with(VHD_COOKIE) {
-        return Err(OpenErrorKind::AmbiguousFormat("VHD"));
+    Ok(
+        match host.read_value(host.length().saturating_sub(SECTOR_SIZE))? {
+            vhd::COOKIE => Looks::Like(Format::Vhd),
+            _ => Looks::Like(Format::Raw),
+        },
+    )
+}
+
+impl Looks {
+    pub fn format(self) -> Result<Format, OpenErrorKind> {
+        match self {
+            Self::Like(format) => Ok(format),
+            Self::Foreign(name) => Err(OpenErrorKind::UnsupportedFormat(name)),
+            Self::Compressed(name) => Err(OpenErrorKind::Compressed(name)),
+        }
     }
-    Ok(())
 }

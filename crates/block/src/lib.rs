@@ -8,16 +8,29 @@ mod disc;
 mod engine;
 mod error;
 mod format;
+mod host;
 mod image;
 mod lock;
+mod make;
+mod mapped;
+mod marks;
+mod memory;
 mod operation;
+mod qcow2;
 mod raw;
+#[cfg(test)]
+mod tests;
+mod vhd;
+mod vhdx;
+mod vmdk;
 
 pub use engine::{Backend, Engine, Event};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use format::{Format, UnknownFormat};
-pub use image::{Image, OpenOptions};
-pub use operation::{Operation, Segment};
+pub use image::{Description, Extent, Image, InstantCopy, OpenOptions};
+pub use make::{MakeError, NewImage};
+pub use mapped::BackingFile;
+pub use operation::{Call, Operation, Segment};
 
 /// Sizes and offsets in an image are multiples of this.
 pub const SECTOR_SIZE: u64 = 512;

@@ -10,9 +10,10 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use crate::OpenErrorKind;
+use crate::{OpenErrorKind, OpenOptions};
 
 const USES: i64 = 100;
 const DENIES: i64 = 200;
@@ -21,14 +22,19 @@ const CONSISTENT_READ: i64 = 0;
 const WRITE: i64 = 1;
 const RESIZE: i64 = 3;
 
-/// Claims the image until [`release`]. Readers share it; a writer has it alone.
-pub(crate) fn claim(file: &File, read_only: bool) -> Result<(), OpenErrorKind> {
-    let used: &[i64] = if read_only {
+/// Claims the image until [`release`]. Readers share it; a writer has it alone, unless all
+/// its users agree to share it.
+pub(crate) fn claim(file: &File, options: &OpenOptions) -> Result<(), OpenErrorKind> {
+    let used: &[i64] = if options.read_only {
         &[CONSISTENT_READ]
     } else {
         &[CONSISTENT_READ, WRITE]
     };
-    let denied = [WRITE, RESIZE];
+    let denied: &[i64] = if options.shared {
+        &[RESIZE]
+    } else {
+        &[WRITE, RESIZE]
+    };
 
     for permission in used {
         share_byte(file, USES + permission)?;
@@ -44,12 +50,16 @@ pub(crate) fn claim(file: &File, read_only: bool) -> Result<(), OpenErrorKind> {
     for &permission in used {
         if others_hold_byte(file, DENIES + permission)? {
             return Err(match permission {
-                WRITE => OpenErrorKind::HeldByReader,
+                WRITE if !others_hold_byte(file, USES + WRITE)? => OpenErrorKind::HeldByReader,
                 _ => OpenErrorKind::HeldByWriter,
             });
         }
     }
     Ok(())
+}
+
+pub(crate) fn has_another_writer(file: &File) -> Option<bool> {
+    others_hold_byte(file, USES + WRITE).ok()
 }
 
 /// Closing is not enough: a child that another thread is starting shares the file until its `exec`.
@@ -59,6 +69,15 @@ pub(crate) fn release(file: &File) {
             _ = lock_call(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
         }
     }
+}
+
+/// Makes `file`'s descriptor stand for the open file description of `other`, and drops its own.
+pub(crate) fn replace(file: &File, other: &File) -> io::Result<()> {
+    // SAFETY: both descriptors are open, and stay so.
+    if unsafe { libc::dup3(other.as_raw_fd(), file.as_raw_fd(), libc::O_CLOEXEC) } == -1 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
 }
 
 fn share_byte(file: &File, byte: i64) -> Result<(), OpenErrorKind> {
@@ -78,13 +97,22 @@ fn others_hold_byte(file: &File, byte: i64) -> Result<bool, OpenErrorKind> {
         .map_err(OpenErrorKind::NoLocks)
 }
 
-/// Returns the lock type that the kernel left in the request.
 fn lock_call(file: &File, command: i32, lock_type: i32, byte: i64) -> io::Result<i32> {
+    range_call(file, command, lock_type, byte..byte + 1)
+}
+
+/// Returns the lock type that the kernel left in the request.
+pub(crate) fn range_call(
+    file: &File,
+    command: i32,
+    lock_type: i32,
+    bytes: Range<i64>,
+) -> io::Result<i32> {
     let mut lock = libc::flock {
         l_type: lock_type as i16,
         l_whence: libc::SEEK_SET as i16,
-        l_start: byte,
-        l_len: 1,
+        l_start: bytes.start,
+        l_len: bytes.end - bytes.start,
         l_pid: 0,
     };
     // SAFETY: both lock commands take a pointer to one `flock`, which outlives the call.
@@ -103,9 +131,9 @@ mod tests {
     fn a_copy_of_the_descriptor_does_not_keep_a_closed_image_locked() {
         let image = tempfile::NamedTempFile::new().unwrap();
         let (first, second) = (image.reopen().unwrap(), image.reopen().unwrap());
-        claim(&first, false).unwrap();
+        claim(&first, &OpenOptions::default()).unwrap();
         let _in_a_child = first.try_clone().unwrap();
         drop(RawFile::new(first, 0, false, None));
-        claim(&second, false).unwrap();
+        claim(&second, &OpenOptions::default()).unwrap();
     }
 }

@@ -2,9 +2,13 @@
 
 #![expect(unsafe_code, reason = "segments point into memory that a guest shares")]
 
+use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::SECTOR_SIZE;
+use parking_lot::Mutex;
+
+use crate::{Image, SECTOR_SIZE};
 
 /// One request to an image. Offsets are in bytes; whatever writes covers whole sectors.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,9 +33,50 @@ pub enum Operation {
         pattern: Vec<u8>,
         fua: bool,
     },
+    /// Runs the submitter's own code where it may block. It never fails, and never reaches a
+    /// format or a file but through what that code calls.
+    Call(Call),
 }
 
+/// Code for [`Operation::Call`]. It runs once, however often it is cloned or submitted.
+#[derive(Clone)]
+pub struct Call(Arc<Mutex<Option<Code>>>);
+
+type Code = Box<dyn FnOnce(&Image) + Send>;
+
+impl Call {
+    pub fn new(code: impl FnOnce(&Image) + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(Some(Box::new(code)))))
+    }
+
+    pub fn run(&self, image: &Image) {
+        let code = self.0.lock().take();
+        if let Some(code) = code {
+            code(image);
+        }
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Call")
+    }
+}
+
+impl PartialEq for Call {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Call {}
+
 impl Operation {
+    /// Whether it may change what the disk holds.
+    pub fn writes(&self) -> bool {
+        !matches!(self, Self::Read { .. } | Self::Flush | Self::Call(_))
+    }
+
     pub(crate) fn verb(&self) -> &'static str {
         match self {
             Self::Read { .. } => "read",
@@ -39,13 +84,14 @@ impl Operation {
             Self::Flush => "flush",
             Self::Discard { .. } => "discard from",
             Self::WriteZeroes { .. } => "zero",
+            Self::Call(_) => "use",
         }
     }
 
     pub(crate) fn offset(&self) -> Option<u64> {
         match self {
             Self::Read { offset } | Self::Write { offset, .. } => Some(*offset),
-            Self::Flush => None,
+            Self::Flush | Self::Call(_) => None,
             Self::Discard { ranges } => ranges.first().map(|range| range.start),
             Self::WriteZeroes { range, .. } | Self::Fill { range, .. } => Some(range.start),
         }
@@ -63,7 +109,7 @@ impl Operation {
             Self::Write { offset, .. } => {
                 whole_sectors(&(*offset..offset.saturating_add(data_length)))
             }
-            Self::Flush => true,
+            Self::Flush | Self::Call(_) => true,
             Self::Discard { ranges } => ranges.iter().all(whole_sectors),
             Self::WriteZeroes { range, .. } => whole_sectors(range),
             Self::Fill { range, pattern, .. } => whole_sectors(range) && !pattern.is_empty(),
@@ -77,6 +123,12 @@ impl Operation {
 pub struct Segment {
     pub address: *mut u8,
     pub length: usize,
+}
+
+impl Segment {
+    /// A list that is reused keeps room for this many, so that a few large requests don't leave
+    /// every list large. Windows' largest request fits, and so allocates nothing.
+    pub const KEPT: usize = 520;
 }
 
 // SAFETY: a segment is only an address. Whoever submits it vouches for the memory, on any thread.

@@ -3,14 +3,17 @@
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::api::{End, Keys, MAX_KEYS, Problem, Reason, State, Status, Stop, Unclaimed};
-use crate::http::{Request, Response, Timed, to_json};
-use crate::record::{RECORD, Record, RecordError};
+use crate::api::{Problem, Status};
+use crate::http::{Incoming, Request, Timed};
+use crate::record::{RECORD, Record};
+use crate::routes::Route;
 use crate::socket;
 
 const SETTINGS: &str = "vm.toml";
@@ -20,29 +23,41 @@ const PATIENCE: Duration = Duration::from_secs(45);
 const SETTLING: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(20);
 
+/// Why a [`Client`] failed. Its message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum ClientError {
+    /// The path is no VM's directory, for this reason.
     #[error("{0} is not a VM's directory, as {1}; name one that holds a vm.toml")]
     NotAVm(PathBuf, String),
+    /// Another user runs the VM.
     #[error("no permission to control the VM in {0}; run this as the user who runs it, or as root")]
     NoPermission(PathBuf),
+    /// No VM runs in this directory.
     #[error("the VM in {0} is not running; start it with `stent run {0}`")]
     NotRunning(PathBuf),
+    /// A VM runs in this directory, and nothing listens there.
     #[error(
         "the VM in {0} is running without a control socket; if it is starting, try again, and \
          otherwise see the warning from `stent run`, or the program that started it"
     )]
     NoSocket(PathBuf),
+    /// The answer did not come, or made no sense. The VM may have done what was asked.
     #[error(
         "the VM in {0} did not answer ({1}); try again, and check that its process is not \
          suspended and that this user runs it"
     )]
     NoAnswer(PathBuf, io::Error),
+    /// The request can't be put into JSON, as with a path that is not UTF-8.
+    #[error("cannot send the request: {0}; use only paths that are UTF-8")]
+    Unsendable(String),
+    /// The VM said no.
     #[error(transparent)]
     Refused(#[from] Problem),
 }
 
-/// Each call is one connection.
+/// Controls the VM in a directory, from any process. Each call is one connection.
+#[derive(Clone, Debug)]
 pub struct Client {
     directory: PathBuf,
     settings: PathBuf,
@@ -58,7 +73,10 @@ impl Client {
             _ => not_a_vm(&format!("it does not open ({error})")),
         };
         if !fs::metadata(path).map_err(explain)?.is_dir() {
-            if path.extension().is_none_or(|extension| extension != "toml") {
+            if path
+                .extension()
+                .is_none_or(|extension| !extension.eq_ignore_ascii_case("toml"))
+            {
                 return Err(not_a_vm("it is a file"));
             }
             let parent = path.parent().filter(|it| !it.as_os_str().is_empty());
@@ -78,6 +96,7 @@ impl Client {
         Err(not_a_vm("it has no settings"))
     }
 
+    /// The VM's directory.
     pub fn directory(&self) -> &Path {
         &self.directory
     }
@@ -87,73 +106,76 @@ impl Client {
         &self.settings
     }
 
-    pub fn status(&self) -> Result<Status, ClientError> {
-        self.parse(&self.get("/v1/status")?)
+    /// How a VM that is known not to run last ended. It gives `None` for one that has never run.
+    pub fn last_status(&self) -> io::Result<Option<Status>> {
+        let record = Record::of_stopped(&self.directory).map_err(io::Error::other)?;
+        Ok(record.map(|record| record.status))
     }
 
-    pub fn unclaimed(&self) -> Result<Unclaimed, ClientError> {
-        self.parse(&self.get("/v1/unclaimed")?)
-    }
-
-    /// A PNG file.
-    pub fn screenshot(&self) -> Result<Vec<u8>, ClientError> {
-        self.get("/v1/screenshot")
-    }
-
-    /// Returns once the guest has read the keys.
-    pub fn keys(&self, keys: &Keys) -> Result<(), ClientError> {
-        let typing = Duration::from_secs(MAX_KEYS as u64);
-        let body = serde_json::to_vec(keys).expect("keys are JSON");
-        self.call("POST", "/v1/keys", body, typing).map(drop)
-    }
-
-    /// Returns once the VM has ended and its files are free.
-    pub fn stop(&self, stop: Stop) -> Result<Status, ClientError> {
-        let work = Duration::from_secs(if stop.force { 0 } else { stop.timeout_seconds });
-        self.parse(&self.call("POST", "/v1/stop", to_json(&stop), work)?)
-    }
-
-    /// The record of a VM that is known not to run.
-    pub fn last_run(&self) -> Result<Option<Record>, RecordError> {
-        let mut record = Record::load(&self.directory)?;
-        if let Some(Record { status, .. }) = &mut record {
-            status.state = State::Stopped;
-            status.end.get_or_insert(End {
-                reason: Reason::Killed,
-                message: "its process was killed, or the host went down".into(),
-                at: None,
-            });
-        }
-        Ok(record)
-    }
-
-    fn get(&self, path: &str) -> Result<Vec<u8>, ClientError> {
-        self.call("GET", path, Vec::new(), Duration::ZERO)
-    }
-
-    fn call(
+    pub(crate) fn call<Body: Serialize, Answer: DeserializeOwned>(
         &self,
-        method: &str,
-        path: &str,
-        body: Vec<u8>,
+        route: &Route<Body, Answer>,
+        body: &Body,
+    ) -> Result<Answer, ClientError> {
+        self.call_taking(route, body, Duration::ZERO)
+    }
+
+    /// For a route whose work may take up to `work`.
+    pub(crate) fn call_taking<Body: Serialize, Answer: DeserializeOwned>(
+        &self,
+        route: &Route<Body, Answer>,
+        body: &Body,
+        work: Duration,
+    ) -> Result<Answer, ClientError> {
+        self.parse(&self.fetch(route, body, work)?)
+    }
+
+    pub(crate) fn fetch<Body: Serialize, Answer>(
+        &self,
+        route: &Route<Body, Answer>,
+        body: &Body,
         work: Duration,
     ) -> Result<Vec<u8>, ClientError> {
+        let timed = Timed::new(self.send(route, body)?, work.saturating_add(PATIENCE));
+        self.rest(self.receive(timed)?)
+    }
+
+    pub(crate) fn send<Body: Serialize, Answer>(
+        &self,
+        route: &Route<Body, Answer>,
+        body: &Body,
+    ) -> Result<Arc<UnixStream>, ClientError> {
+        let body = serde_json::to_vec(body);
+        let body = body.map_err(|error| ClientError::Unsendable(error.to_string()))?;
+        let request = Request {
+            method: route.head.method.into(),
+            path: route.head.path.into(),
+            accepts_lines: route.head.is_long,
+            body: if body == b"null" { Vec::new() } else { body },
+        };
         let stream = self.connect()?;
-        let mut timed = Timed::new(&stream, work.saturating_add(PATIENCE));
-        let (method, path) = (method.into(), path.into());
         // If this fails, the response says why.
-        _ = Request { method, path, body }.write(&mut timed);
-        match Response::read(timed) {
-            Ok(answer) => Ok(answer?),
-            Err(error) => {
-                let start = Instant::now();
-                while self.is_in_use()? {
-                    if start.elapsed() > SETTLING {
-                        return Err(self.explain(error));
-                    }
-                    thread::sleep(POLL);
-                }
-                Err(ClientError::NotRunning(self.directory.clone()))
+        _ = request.write(&mut Timed::new(&stream, PATIENCE));
+        Ok(stream.into())
+    }
+
+    pub(crate) fn receive(&self, stream: Timed<Arc<UnixStream>>) -> Result<Incoming, ClientError> {
+        Ok(Incoming::read(stream).map_err(|error| self.lost(error))??)
+    }
+
+    pub(crate) fn rest(&self, incoming: Incoming) -> Result<Vec<u8>, ClientError> {
+        incoming.rest().map_err(|error| self.lost(error))
+    }
+
+    /// Tells a VM that died while it answered from one that only failed to.
+    pub(crate) fn lost(&self, error: io::Error) -> ClientError {
+        let start = Instant::now();
+        loop {
+            match self.is_in_use() {
+                Ok(true) if start.elapsed() > SETTLING => return self.explain(error),
+                Ok(true) => thread::sleep(POLL),
+                Ok(false) => return ClientError::NotRunning(self.directory.clone()),
+                Err(error) => return error,
             }
         }
     }
@@ -182,7 +204,8 @@ impl Client {
         stent_vmm::directory_is_in_use(&self.directory).map_err(|error| self.explain(error))
     }
 
-    fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, ClientError> {
+    pub(crate) fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, ClientError> {
+        let body = if body.is_empty() { b"null" } else { body };
         serde_json::from_slice(body).map_err(|error| self.explain(error.into()))
     }
 

@@ -4,9 +4,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use stent_vmm::{Error, Exit, Space, Vm};
+use stent_vmm::{Error, Exit, Notice, Space, Vm};
 
-use crate::api::{Access, Crash, End, Exits, Reason, State, Status, Unclaimed};
+use crate::api::{
+    Access, Crash, End, Event, Exits, Happening, Pause, PauseReason, Reason, State, Status,
+    Unclaimed,
+};
 
 pub struct Subject {
     pub vm: Arc<Vm>,
@@ -35,8 +38,10 @@ impl Subject {
     pub fn status(&self) -> Status {
         let vm = &self.vm;
         let outcome = vm.wait_timeout(Duration::ZERO).transpose();
+        let pause = vm.paused().filter(|_| outcome.is_none()).map(pause);
         let (state, (instant, time)) = match outcome {
             Some(_) => (State::Stopped, *self.ended.get_or_init(now)),
+            None if pause.is_some() => (State::Paused, now()),
             None => (State::Running, now()),
         };
         let stats = vm.stats();
@@ -52,15 +57,14 @@ impl Subject {
             enlightenments: vm.enlightenments().iter().map(|&it| it.into()).collect(),
             notes: vm.notes().to_vec(),
             vnc_address: vm.vnc_address().map(Into::into),
+            stop_timeout_seconds: vm.stop_timeout().as_secs(),
             reboots: stats.reboots,
             exits: Exits {
                 port: stats.port_exits,
                 mmio: stats.mmio_exits,
             },
-            last_crash: vm.last_crash().map(|crash| Crash {
-                code: hexadecimal(crash.code),
-                parameters: crash.parameters.map(hexadecimal),
-            }),
+            last_crash: vm.last_crash().map(crash),
+            pause,
             end: outcome.map(|outcome| end(outcome, time)),
         }
     }
@@ -84,12 +88,67 @@ impl Subject {
     }
 }
 
+pub fn event(notice: Notice) -> Event {
+    let time = Timestamp::try_from(notice.time).unwrap_or_default();
+    let of_kind = |event| Event {
+        number: notice.number,
+        at: format!("{time:.3}"),
+        event,
+        crash: None,
+        pause: None,
+        end: None,
+    };
+    match notice.event {
+        stent_vmm::Event::Rebooted => of_kind(Happening::Rebooted),
+        stent_vmm::Event::Resumed => of_kind(Happening::Resumed),
+        stent_vmm::Event::Crashed(it) => Event {
+            crash: Some(crash(it)),
+            ..of_kind(Happening::Crashed)
+        },
+        stent_vmm::Event::Paused(it) => Event {
+            pause: Some(pause(it)),
+            ..of_kind(Happening::Paused)
+        },
+        stent_vmm::Event::Ended(outcome) => Event {
+            end: Some(end(outcome, time)),
+            ..of_kind(Happening::Ended)
+        },
+        _ => of_kind(Happening::Other),
+    }
+}
+
+fn crash(crash: stent_vmm::Crash) -> Crash {
+    Crash {
+        code: hexadecimal(crash.code),
+        parameters: crash.parameters.map(hexadecimal),
+    }
+}
+
+fn pause(pause: stent_vmm::Pause) -> Pause {
+    let message = pause.to_string();
+    let (reason, disk) = match pause {
+        stent_vmm::Pause::Requested => (PauseReason::Requested, None),
+        stent_vmm::Pause::Disk { serial, .. } => (PauseReason::DiskError, Some(serial)),
+        stent_vmm::Pause::Saving => (PauseReason::Saving, None),
+        stent_vmm::Pause::Migration => (PauseReason::Migration, None),
+        stent_vmm::Pause::Unsettled => (PauseReason::Unsettled, None),
+        _ => (PauseReason::Other, None),
+    };
+    Pause {
+        reason,
+        message,
+        disk,
+    }
+}
+
 fn end(outcome: Result<Exit, Error>, time: Timestamp) -> End {
     let (reason, message) = match outcome {
         Ok(Exit::PoweredOff) => (Reason::PoweredOff, "the guest powered off".into()),
         Ok(Exit::Rebooted) => (Reason::Rebooted, "the guest rebooted".into()),
         Ok(Exit::Crashed(crash)) => (Reason::Crashed, format!("the guest crashed with {crash}")),
         Ok(Exit::Stopped) => (Reason::PowerCut, "the power was cut".into()),
+        Ok(Exit::Saved) => (Reason::Saved, "the guest was saved to a snapshot".into()),
+        Ok(Exit::Migrated) => (Reason::Migrated, "the guest moved to another VM".into()),
         Ok(other) => (Reason::Other, format!("{other:?}")),
         Err(error) => (Reason::Failed, error.to_string()),
     };

@@ -4,6 +4,8 @@
 //! registers (Intel SDM volume 2A, "CPUID"; AMD APM volume 3, appendix E). KVM answers from a table
 //! that the VMM gives each vCPU, with zeros for a leaf that is in range but not in the table.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::dump;
@@ -132,6 +134,17 @@ impl Feature {
             register,
             mask: 1 << bit,
         }
+    }
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (leaf, subleaf, bit) = (self.function, self.index, self.mask.ilog2());
+        write!(
+            f,
+            "bit {bit} of {:?} in CPUID {leaf:#x}.{subleaf}",
+            self.register
+        )
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod baseline;
 mod caches;
+mod carried;
 mod cpuid;
 mod dump;
 mod error;
@@ -22,6 +23,7 @@ mod wishes;
 mod xsave;
 
 pub use baseline::{BaselineError, baseline};
+pub use carried::{CarriedPlan, CarryError};
 pub use cpuid::CpuidEntry;
 pub use dump::{Dump, DumpError};
 pub use error::PlanError;

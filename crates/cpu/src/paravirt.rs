@@ -59,6 +59,11 @@ impl Paravirt {
         Self(table.read(FEATURES_LEAF, 0).eax & KNOWN)
     }
 
+    /// The features that `table` shows, and this KVM has not.
+    pub fn lacks(self, table: &Table) -> u32 {
+        table.read(FEATURES_LEAF, 0).eax & !self.0
+    }
+
     pub fn describe(self, table: &mut Table, dedicated_cores: bool) {
         let [ebx, ecx, edx] = signature(b"KVMKVMKVM\0\0\0");
         table.insert(CpuidEntry::leaf(

@@ -4,7 +4,7 @@ use crate::cpuid::{CpuidEntry, Table, leaf};
 use crate::features::{self, HYPERVISOR, MONITOR, SVM, VMX, XSAVEC, XSAVES};
 use crate::hyperv;
 use crate::paravirt::Paravirt;
-use crate::{HostFacts, Mismatch, PlanError, Wishes, Xsave};
+use crate::{CarriedPlan, HostFacts, Mismatch, PlanError, Wishes, Xsave};
 use crate::{firmware, model, pmu, topology_leaves, xsave};
 
 /// Leaf 6, EAX: the APIC timer keeps running while the processor idles.
@@ -14,7 +14,9 @@ const ALWAYS_RUNNING_APIC_TIMER: u32 = 1 << 2;
 #[derive(Clone, Debug)]
 pub struct Plan {
     /// All but the topology, which differs between vCPUs.
-    table: Table,
+    pub(crate) table: Table,
+    /// What it was adopted from.
+    pub(crate) carried: Option<CarriedPlan>,
     wishes: Wishes,
     enlightenments: hyperv::Set,
     enforces_hyperv: bool,
@@ -42,17 +44,13 @@ impl Plan {
         if wishes.nested && host.apicv && table.has(SVM) {
             notes.push("KVM turns AVIC off for a vCPU while it runs a nested guest.".into());
         }
-        // KVM's MSRs work even while its leaves are hidden, so a reboot always clears them.
-        let paravirt = Paravirt::supported(&offered);
-        let mut paravirt_msrs: Vec<_> = paravirt.reset_msrs().collect();
         table.retain(|entry| !(leaf::HYPERVISOR..=leaf::HYPERVISOR_LAST).contains(&entry.function));
         if enlightenments.is_empty() {
-            paravirt.describe(&mut table, wishes.dedicated_cores);
+            Paravirt::supported(&offered).describe(&mut table, wishes.dedicated_cores);
         } else {
             // Shown both interfaces, Linux would take KVM's.
             let supported = Table::new(&host.hyperv_cpuid);
             hyperv::describe(&mut table, enlightenments, &supported);
-            paravirt_msrs.extend(hyperv::reset_msrs(enlightenments, &supported));
             // Windows Server 2016 can't start a second processor that has XSAVEC without XSAVES.
             if !table.has(XSAVES) && !wishes.cpu.required.contains(&XSAVEC) {
                 table.hide(&[XSAVEC]);
@@ -62,6 +60,24 @@ impl Plan {
         xsave::settle(&mut table, host.xcr0);
         if wishes.cpu.model.is_some() {
             model::fit_limits(&mut table);
+        }
+        Self::finish(host, wishes, table, enlightenments, notes)
+    }
+
+    /// Adds what a settled table needs on this host.
+    pub(crate) fn finish(
+        host: &HostFacts,
+        wishes: &Wishes,
+        table: Table,
+        enlightenments: hyperv::Set,
+        mut notes: Vec<String>,
+    ) -> Result<Self, PlanError> {
+        // KVM's MSRs work even while its leaves are hidden, so a reboot always clears them.
+        let paravirt = Paravirt::supported(&Table::new(&host.cpuid));
+        let mut paravirt_msrs: Vec<_> = paravirt.reset_msrs().collect();
+        if !enlightenments.is_empty() {
+            let supported = Table::new(&host.hyperv_cpuid);
+            paravirt_msrs.extend(hyperv::reset_msrs(enlightenments, &supported));
         }
         let mismatch = Mismatch::between(host, xsave::xcr0(&table));
         if let Some(sentence) = mismatch.as_ref().map(Mismatch::to_string) {
@@ -73,6 +89,7 @@ impl Plan {
         Ok(Self {
             reset_msrs: [firmware::msrs(host, wishes, &table), paravirt_msrs].concat(),
             table,
+            carried: None,
             wishes: wishes.clone(),
             enlightenments,
             enforces_hyperv: host.enforces_hyperv && enlightenments.can_be_enforced(),
@@ -153,6 +170,11 @@ impl Plan {
         self.table.physical_address_bits()
     }
 
+    /// Whether the guest sees AMD's kind of processor, as Hygon's is too.
+    pub fn is_amd(&self) -> bool {
+        self.table.is_amd()
+    }
+
     /// The XCR0 of a guest that enables all that it is offered: 1, if it has no XSAVE.
     pub fn xcr0(&self) -> u64 {
         xsave::xcr0(&self.table)
@@ -175,7 +197,7 @@ impl Plan {
 }
 
 /// Adds what follows from the machine and from settings other than `cpu`.
-fn add_facilities(
+pub(crate) fn add_facilities(
     table: &mut Table,
     offered: &Table,
     host: &HostFacts,

@@ -156,7 +156,8 @@ impl Made {
     fn directories(&mut self, path: &Path) -> io::Result<()> {
         let missing: Vec<_> = path.ancestors().take_while(|path| !exists(path)).collect();
         for &directory in missing.iter().rev() {
-            let mode = if directory == path { 0o700 } else { 0o777 };
+            // Other users' VMs may come to share a parent, but nobody else may rename this one.
+            let mode = if directory == path { 0o700 } else { 0o755 };
             match DirBuilder::new().mode(mode).create(directory) {
                 Ok(()) => self.0.push(directory.into()),
                 // Another VM is being made beside this one.

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use stent_block::{IoError, OpenError, OpenErrorKind};
+use stent_block::{IoError, OpenError};
 use stent_vmm::ErrorKind;
 
 /// Its message gives the cause and the remedy.
@@ -35,10 +35,9 @@ impl std::error::Error for Error {}
 
 impl From<OpenError> for Error {
     fn from(error: OpenError) -> Self {
-        use OpenErrorKind::{DeviceBusy, HeldByReader, HeldByWriter};
-        match error.kind {
-            DeviceBusy | HeldByReader | HeldByWriter => Self::new(ErrorKind::Busy, error),
-            _ => Self::input(error),
+        match error.kind.is_busy() {
+            true => Self::new(ErrorKind::Busy, error),
+            false => Self::input(error),
         }
     }
 }

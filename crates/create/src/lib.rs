@@ -2,6 +2,7 @@
 //!
 //! Every input and the host are checked before the first file is written.
 
+mod adopt;
 mod answers;
 mod bytes;
 mod directory;
@@ -40,7 +41,7 @@ pub struct Request {
     pub iso: Option<PathBuf>,
     pub drivers: Option<PathBuf>,
     pub unattend: Option<PathBuf>,
-    /// An existing disk, in place of a new one of `disk_size`.
+    /// An existing disk, in place of a new one of `disk_size`. `,format=` and `,backing=` may follow.
     pub disk: Option<PathBuf>,
     pub disk_size: Option<Size>,
     pub cpus: Option<Topology>,

@@ -35,7 +35,6 @@ enum Layout {
     MbrWithFat,
     Mbr,
     GptWithoutEsp,
-    LargeSectors,
     Truncated,
     DamagedGpt,
     None,
@@ -44,6 +43,7 @@ enum Layout {
 /// Refuses a disk that can't boot, unless there is an installer to mend or replace its system.
 pub(crate) fn check_boots(
     image: &Image,
+    sector_size: u64,
     os: Os,
     has_installer: bool,
     report: &mut Report,
@@ -55,7 +55,7 @@ pub(crate) fn check_boots(
         Os::Linux => "give it an EFI system partition, and install grub-efi on its old host",
     };
     let bios_only = "boots only by BIOS, and stent has only UEFI";
-    let (may_boot, problem) = match layout(image)? {
+    let (may_boot, problem) = match layout(image, sector_size)? {
         Layout::Uefi => return Ok(()),
         Layout::Hybrid if os == Os::Linux => return Ok(()),
         Layout::None if has_installer => return Ok(()),
@@ -87,12 +87,6 @@ pub(crate) fn check_boots(
                 }
             ),
         ),
-        Layout::LargeSectors => (
-            false,
-            "was partitioned with 4096-byte sectors (4Kn), and stent's disks have 512-byte ones; \
-             restore a backup of its files to a disk with 512-byte sectors"
-                .into(),
-        ),
         Layout::Truncated => (
             false,
             "is shorter than its GPT says; copy it again, whole".into(),
@@ -116,7 +110,18 @@ pub(crate) fn check_boots(
     Ok(())
 }
 
-fn layout(image: &Image) -> Result<Layout, Error> {
+/// The size of the sectors that the disk's GPT counts in, or else the one that the image records.
+pub(crate) fn sector_size(image: &Image) -> Result<u64, Error> {
+    let recorded = image.logical_block_size().map_or(SECTOR_SIZE, u64::from);
+    for size in [recorded, SECTOR_SIZE, LARGE_SECTOR] {
+        if gpt_header(image, size)?.is_some() {
+            return Ok(size);
+        }
+    }
+    Ok(recorded)
+}
+
+fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
     let mbr = bytes::read(image, 0, SECTOR_SIZE as usize)?;
     let entries = mbr[MBR_ENTRIES..].chunks_exact(MBR_ENTRY_SIZE);
     // A file system's first sector has the same signature, and text or code where these flags are.
@@ -128,7 +133,7 @@ fn layout(image: &Image) -> Result<Layout, Error> {
     Ok(if !is_mbr || types.is_empty() {
         Layout::None
     } else if types.contains(&PROTECTIVE) {
-        gpt_layout(image, types.len() > 1)?
+        gpt_layout(image, sector_size, types.len() > 1)?
     } else if types.contains(&EFI_SYSTEM) {
         Layout::Uefi
     } else if types.iter().any(|kind| FAT.contains(kind)) {
@@ -138,19 +143,16 @@ fn layout(image: &Image) -> Result<Layout, Error> {
     })
 }
 
-fn gpt_layout(image: &Image, is_hybrid: bool) -> Result<Layout, Error> {
-    let Some(header) = gpt_header(image, SECTOR_SIZE)? else {
-        return Ok(match gpt_header(image, LARGE_SECTOR)? {
-            Some(_) => Layout::LargeSectors,
-            None => Layout::DamagedGpt,
-        });
+fn gpt_layout(image: &Image, sector_size: u64, is_hybrid: bool) -> Result<Layout, Error> {
+    let Some(header) = gpt_header(image, sector_size)? else {
+        return Ok(Layout::DamagedGpt);
     };
-    if number(&header, GPT_LAST_USABLE, 8) >= image.size() / SECTOR_SIZE {
+    if number(&header, GPT_LAST_USABLE, 8) >= image.size() / sector_size {
         return Ok(Layout::Truncated);
     }
     let entry_size = number(&header, GPT_ENTRY_SIZE, 4).max(MIN_ENTRY_SIZE);
     let length = (number(&header, GPT_ENTRY_COUNT, 4) * entry_size).min(TABLE_LIMIT);
-    let start = number(&header, GPT_ENTRIES, 8).saturating_mul(SECTOR_SIZE);
+    let start = number(&header, GPT_ENTRIES, 8).saturating_mul(sector_size);
     let has_esp = bytes::read(image, start, length as usize)?
         .chunks(entry_size as usize)
         .any(|entry| entry.starts_with(&GPT_EFI_SYSTEM));

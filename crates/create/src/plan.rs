@@ -2,15 +2,16 @@
 
 use std::path::Path;
 
-use stent_block::{Image, OpenOptions, SECTOR_SIZE};
+use stent_block::SECTOR_SIZE;
 use stent_vmm::{Size, Topology};
 
+use crate::adopt::adopt;
 use crate::directory::{Directory, SETUP_DISC, SYSTEM_DISK};
 use crate::disc::{self, Disc, Files};
 use crate::installer::{self, Windows};
 use crate::network::{self, Card};
 use crate::release::{Needs, WINDOWS_11};
-use crate::{Error, Os, Report, Request, answers, drivers, host, partitions};
+use crate::{Error, Os, Report, Request, answers, drivers, host};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -31,6 +32,8 @@ pub(crate) struct Plan {
     pub uefi_vars_template: Option<String>,
     pub tpm: bool,
     pub disk: String,
+    /// More lines for its table.
+    pub disk_keys: String,
     pub new_disk: Option<Size>,
     pub disk_on_sata: bool,
     /// Each with what it is for.
@@ -54,14 +57,17 @@ impl Plan {
         let default_cpus = Topology::new(1, DEFAULT_CORES, 1).map_err(Error::input)?;
         let cpus = request.cpus.unwrap_or(default_cpus);
         let memory = (request.memory).unwrap_or(Size::from_bytes(default_memory * GIB));
-        let disk_size = match &request.disk {
-            Some(path) => adopt(path, request, report)?,
+        let adopted = (request.disk.as_deref()).map(|path| adopt(path, request, report));
+        let adopted = adopted.transpose()?;
+        let disk_size = match &adopted {
+            Some(disk) => Size::from_bytes(disk.size),
             None => (request.disk_size).unwrap_or(Size::from_bytes(default_disk * GIB)),
         };
         check_sizes(request, windows, cpus, memory, disk_size)?;
         host::check_memory(memory)?;
 
-        let disk_on_sata = is_windows && (request.disk.is_some() || request.drivers.is_none());
+        let needs_sata = (adopted.as_ref()).map_or(request.drivers.is_none(), |disk| !disk.is_4kn);
+        let disk_on_sata = is_windows && needs_sata;
         explain_choices(request, disk_on_sata, report);
 
         let refer_to = |path: Option<&Path>| path.map(|path| directory.refer_to(path)).transpose();
@@ -93,7 +99,8 @@ impl Plan {
             secure_boot,
             uefi_vars_template: refer_to(template)?,
             tpm,
-            disk: refer_to(request.disk.as_deref())?.unwrap_or(SYSTEM_DISK.into()),
+            disk: refer_to(adopted.as_ref().map(|disk| &*disk.path))?.unwrap_or(SYSTEM_DISK.into()),
+            disk_keys: adopted.map(|disk| disk.keys).unwrap_or_default(),
             new_disk: request.disk.is_none().then_some(disk_size),
             disk_on_sata,
             discs: (discs.into_iter())
@@ -155,19 +162,6 @@ fn read_media(request: &Request, report: &mut Report) -> Result<(Option<Windows>
         files.insert(answers::NAME.into(), text.into());
     }
     Ok((windows, files))
-}
-
-/// Opens the disk as the VM will, to find what would stop it, and returns its size.
-fn adopt(path: &Path, request: &Request, report: &mut Report) -> Result<Size, Error> {
-    if !path.exists() {
-        return Err(Error::input(format_args!(
-            "the disk {} does not exist; check the path, or leave out `--disk` to get a new one",
-            path.display()
-        )));
-    }
-    let image = Image::open(path, &OpenOptions::default())?;
-    partitions::check_boots(&image, request.os, request.iso.is_some(), report)?;
-    Ok(Size::from_bytes(image.size()))
 }
 
 fn check_sizes(

@@ -20,6 +20,7 @@ pub(crate) fn write(plan: &Plan) -> String {
         processor(plan),
         firmware(plan),
         consoles(plan.os),
+        lifecycle(plan.os),
         disk(plan),
     ];
     for (index, (path, purpose)) in plan.discs.iter().enumerate() {
@@ -112,6 +113,20 @@ fn consoles(os: Os) -> String {
     }
 }
 
+fn lifecycle(os: Os) -> String {
+    let (package, timeout) = match os {
+        // Windows installs its updates while it shuts down.
+        Os::Windows => ("virtio-win-guest-tools.exe", "15min"),
+        Os::Linux => ("qemu-guest-agent", "2min"),
+    };
+    format!(
+        "# For frozen backups, addresses and shutdown, once the guest has {package}.\n\
+         agent = true\n\
+         # How long the guest gets to shut down before the power is cut.\n\
+         stop-timeout = \"{timeout}\"\n"
+    )
+}
+
 fn disk(plan: &Plan) -> String {
     let bus = match plan.disk_on_sata {
         true => {
@@ -122,8 +137,9 @@ fn disk(plan: &Plan) -> String {
         false => "# virtio-scsi, the fast one. The other is \"sata\".\nbus = \"scsi\"",
     };
     format!(
-        "[[disk]]\npath = {}\n{bus}\nserial = \"{}\"\n",
+        "[[disk]]\npath = {}\n{}{bus}\nserial = \"{}\"\n",
         quote(&plan.disk),
+        plan.disk_keys,
         serial()
     )
 }

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::bus::Doorbell;
+
 /// The inputs of the I/O APIC. The first 16 also reach the PICs.
 pub const GSI_COUNT: u8 = 24;
 
@@ -27,6 +29,10 @@ pub struct Message {
 /// Delivers messages, fastest when each is the same as the last.
 pub trait MessageSender: Send {
     fn send(&mut self, message: Message);
+
+    /// Until the next call, each ring of these doorbells sends `message` and wakes no thread. Where
+    /// that can't be arranged, the ring stays in its doorbell.
+    fn set_triggers(&mut self, _doorbells: &[Arc<Doorbell>], _message: Message) {}
 }
 
 /// An input that is high while any of its lines is.

@@ -19,9 +19,10 @@ pub mod pci;
 mod platform;
 pub mod registers;
 pub mod rtc;
+pub mod state;
 pub mod storage;
-#[cfg(test)]
-mod testing;
+#[doc(hidden)]
+pub mod testing;
 pub mod time;
 pub mod tpm;
 pub mod uart;

@@ -7,6 +7,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use crate::bus::{Accelerator, Bus};
 use crate::irq::{GSI_COUNT, InterruptController, IrqLine, Wire};
 use crate::memory::Memory;
+use crate::state::{DeviceMemory, Outline, Saved, StateError};
 use crate::time::Clock;
 use crate::{Activity, pci};
 
@@ -19,6 +20,26 @@ pub trait Device: Send + Sync {
 
     /// Returns to the power-on state.
     fn reset(&self);
+
+    /// A device without one is part of another, or has nothing that a guest can see. It is not saved.
+    fn outline(&self) -> Option<Outline> {
+        None
+    }
+
+    /// All that the guest can see of a quiesced device, but for its [`Device::memories`].
+    fn save(&self) -> Result<Saved, StateError> {
+        Ok(Saved::default())
+    }
+
+    /// Gives a new, quiesced device the state of one with the same outline, and raises the lines
+    /// that it had raised. The clock is past the time of the save. After an error it must not run.
+    fn restore(&self, _saved: &Saved) -> Result<(), StateError> {
+        Ok(())
+    }
+
+    fn memories(&self) -> Vec<DeviceMemory> {
+        Vec::new()
+    }
 }
 
 /// What a guest can ask of the machine as a whole.
@@ -31,6 +52,10 @@ pub enum PowerRequest {
 /// Takes a guest's [`PowerRequest`]s. It returns at once, and the machine stops soon after.
 pub trait Power: Send + Sync {
     fn request(&self, request: PowerRequest);
+
+    /// The host has failed a request that the device now holds. The machine quiesces and later
+    /// resumes its devices.
+    fn pause_for_disk(&self, serial: &str, cause: &str);
 }
 
 /// What the hypervisor, or a test, provides.

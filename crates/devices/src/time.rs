@@ -2,15 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use stent_sandbox::{Role, Thread};
 
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 pub trait Clock: Send + Sync {
-    /// The time since the machine was built. It never goes back.
+    /// The time since the machine was first built, here or elsewhere. It never goes back.
     fn now(&self) -> Duration;
 
     /// The host's time of day.
@@ -42,11 +43,13 @@ pub fn time_of_tick(ticks: u64, hertz: u64) -> Duration {
 /// The host's monotonic clock. Its one thread sleeps unless a timer is armed.
 pub struct HostClock {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 struct Shared {
     start: Instant,
+    /// In nanoseconds: the time that the machine spent elsewhere.
+    head_start: AtomicU64,
     schedule: Mutex<Schedule>,
     changed: Condvar,
 }
@@ -72,28 +75,45 @@ impl HostClock {
     pub fn start() -> io::Result<Self> {
         let shared = Arc::new(Shared {
             start: Instant::now(),
+            head_start: AtomicU64::new(0),
             schedule: Mutex::default(),
             changed: Condvar::new(),
         });
         let for_thread = shared.clone();
-        let thread = thread::Builder::new()
-            .name("timers".into())
-            .spawn(move || for_thread.run())?;
+        let thread = stent_sandbox::spawn_soon("timers", Role::Device, move || for_thread.run())?;
         Ok(Self {
             shared,
             thread: Some(thread),
         })
     }
+
+    /// Jumps to `time`, unless that is past.
+    pub fn advance_to(&self, time: Duration) {
+        let _schedule = self.shared.schedule.lock();
+        let head_start = time.saturating_sub(self.shared.start.elapsed()).as_nanos();
+        let head_start = u64::try_from(head_start).unwrap_or(u64::MAX);
+        (self.shared.head_start).fetch_max(head_start, Ordering::Relaxed);
+        self.shared.changed.notify_one();
+    }
 }
 
 impl Shared {
+    fn head_start(&self) -> Duration {
+        Duration::from_nanos(self.head_start.load(Ordering::Relaxed))
+    }
+
+    fn instant_of(&self, time: Duration) -> Option<Instant> {
+        self.start
+            .checked_add(time.saturating_sub(self.head_start()))
+    }
+
     fn run(&self) {
         let mut schedule = self.schedule.lock();
         while !schedule.closed {
             let next = schedule
                 .timers
                 .iter_mut()
-                .filter_map(|timer| Some((self.start.checked_add(timer.deadline?)?, timer)))
+                .filter_map(|timer| Some((self.instant_of(timer.deadline?)?, timer)))
                 .min_by_key(|(deadline, _)| *deadline);
             match next {
                 Some((deadline, timer)) if deadline <= Instant::now() => {
@@ -110,7 +130,7 @@ impl Shared {
 
 impl Clock for HostClock {
     fn now(&self) -> Duration {
-        self.shared.start.elapsed()
+        self.shared.start.elapsed() + self.shared.head_start()
     }
 
     fn time_of_day(&self) -> SystemTime {
@@ -134,11 +154,8 @@ impl Drop for HostClock {
     fn drop(&mut self) {
         self.shared.schedule.lock().closed = true;
         self.shared.changed.notify_one();
-        // A callback may have held the last device, and that the last clock.
-        if let Some(thread) = self.thread.take()
-            && thread.thread().id() != thread::current().id()
-        {
-            _ = thread.join();
+        if let Some(thread) = self.thread.take() {
+            thread.join();
         }
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bus::{Access, BusDevice};
 use crate::irq::IrqLine;
+use crate::state::{Outline, Saved, StateError};
 use crate::{Device, Platform};
 
 const BASE: u64 = 0x3F8;
@@ -208,6 +209,24 @@ impl Device for Uart {
                 ..State::default()
             };
         });
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("serial port"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&*self.state.lock())
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let mut new: State = saved.read()?;
+        self.change(|state| {
+            // What has been typed here follows what was typed there.
+            new.input.append(&mut state.input);
+            *state = new;
+        });
+        Ok(())
     }
 }
 

@@ -1,21 +1,9 @@
 //! Asking the kernel about its Open vSwitch datapaths, which takes no privilege (Linux,
-//! `include/uapi/linux/openvswitch.h` and `Documentation/userspace-api/netlink/intro.rst`).
+//! `include/uapi/linux/openvswitch.h`).
 
 use std::io;
-use std::os::fd::OwnedFd;
-use std::time::Duration;
 
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
-
-const HEADER_BYTES: usize = 16;
-const ATTRIBUTE_HEADER_BYTES: usize = 4;
-const ALIGNMENT: usize = 4;
-const NLMSG_ERROR: u16 = 2;
-const NLMSG_DONE: u16 = 3;
-const NLM_F_REQUEST: u16 = 1;
-const NLM_F_ACK: u16 = 4;
-const NLM_F_DUMP: u16 = 0x300;
+use stent_host::netlink::{GENERIC, Scope, ask, attribute, malformed, number};
 
 const GENL_ID_CTRL: u16 = 0x10;
 /// `CTRL_CMD_GETFAMILY` in version 1, and `CTRL_ATTR_FAMILY_NAME` with its length.
@@ -37,18 +25,12 @@ pub struct Datapath {
 
 /// Those of this network namespace.
 pub(crate) fn datapaths() -> io::Result<Vec<Datapath>> {
-    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::GENERIC));
-    let socket = net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
-    set_socket_timeout(&socket, Timeout::Recv, Some(Duration::from_secs(5)))?;
-    let families = ask(&socket, GENL_ID_CTRL, NLM_F_ACK, GET_FAMILY)?;
+    let families = ask(Some(GENERIC), GENL_ID_CTRL, Scope::One, GET_FAMILY)?;
     let id = |answer: &Vec<u8>| {
-        half(attribute(
-            answer.get(GENERIC_HEADER_BYTES..)?,
-            CTRL_ATTR_FAMILY_ID,
-        )?)
+        attribute(answer.get(GENERIC_HEADER_BYTES..)?, CTRL_ATTR_FAMILY_ID).map(number)
     };
     let family = families.first().and_then(id).ok_or_else(malformed)?;
-    let answers = ask(&socket, family, NLM_F_DUMP, GET_DATAPATH)?;
+    let answers = ask(Some(GENERIC), family as u16, Scope::All, GET_DATAPATH)?;
     let datapaths = answers.iter().map(|answer| datapath(answer));
     datapaths.collect::<Option<_>>().ok_or_else(malformed)
 }
@@ -56,68 +38,11 @@ pub(crate) fn datapaths() -> io::Result<Vec<Datapath>> {
 fn datapath(answer: &[u8]) -> Option<Datapath> {
     let attributes = answer.get(GET_DATAPATH.len()..)?;
     let name = attribute(attributes, OVS_DP_ATTR_NAME)?.strip_suffix(b"\0")?;
-    let features = word(attribute(attributes, OVS_DP_ATTR_USER_FEATURES)?)?;
+    let features = number(attribute(attributes, OVS_DP_ATTR_USER_FEATURES)?);
     Some(Datapath {
         name: String::from_utf8_lossy(name).into(),
         per_cpu_upcalls: features & OVS_DP_F_DISPATCH_UPCALL_PER_CPU != 0,
     })
-}
-
-/// Returns the body of each answer before the acknowledgement or the end of the dump.
-fn ask(socket: &OwnedFd, family: u16, flags: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-    let length = (HEADER_BYTES + body.len()) as u32;
-    let request = [
-        &length.to_ne_bytes()[..],
-        &family.to_ne_bytes(),
-        &(NLM_F_REQUEST | flags).to_ne_bytes(),
-        &[0; 8],
-        body,
-    ];
-    net::send(socket, &request.concat(), SendFlags::empty())?;
-    let (mut answers, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
-    loop {
-        let (count, _) = net::recv(socket, &mut buffer[..], RecvFlags::empty())?;
-        let mut rest = &buffer[..count];
-        while let Some(length) = word(rest).map(|length| length as usize) {
-            let body = rest.get(HEADER_BYTES..length).ok_or_else(malformed)?;
-            if matches!(half(&rest[4..]), Some(NLMSG_ERROR | NLMSG_DONE)) {
-                return match word(body).map_or(0, u32::cast_signed) {
-                    0 => Ok(answers),
-                    negated => Err(io::Error::from_raw_os_error(negated.saturating_neg())),
-                };
-            }
-            answers.push(body.to_vec());
-            rest = skip(rest, length);
-        }
-    }
-}
-
-fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
-    loop {
-        let length = usize::from(half(attributes)?);
-        let value = attributes.get(ATTRIBUTE_HEADER_BYTES..length)?;
-        if half(&attributes[2..])? == wanted {
-            return Some(value);
-        }
-        attributes = skip(attributes, length);
-    }
-}
-
-fn skip(bytes: &[u8], length: usize) -> &[u8] {
-    let rest = bytes.get(length.next_multiple_of(ALIGNMENT)..);
-    rest.unwrap_or_default()
-}
-
-fn half(bytes: &[u8]) -> Option<u16> {
-    bytes.first_chunk().copied().map(u16::from_ne_bytes)
-}
-
-fn word(bytes: &[u8]) -> Option<u32> {
-    bytes.first_chunk().copied().map(u32::from_ne_bytes)
-}
-
-fn malformed() -> io::Error {
-    io::Error::other("the kernel's answer is not as expected")
 }
 
 #[cfg(test)]

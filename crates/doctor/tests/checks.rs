@@ -72,6 +72,7 @@ impl Host {
                 ]),
                 vcpus: vec![counters(&[
                     ("irq_injections", either(0, 900)),
+                    ("exits", 5000),
                     ("halt_wakeup", 100),
                     ("halt_attempted_poll", 1000),
                     ("halt_successful_poll", either(900, 100)),
@@ -175,8 +176,9 @@ fn every_check_tells_good_hosts_from_bad() {
         ("nmi-watchdog",  ["ok", "warn kernel.nmi_watchdog=0", "n/a", "n/a"]),
         ("clock-source",  ["ok", "warn echo tsc", "ok", "warn dmesg"]),
         ("huge-pages",    ["ok", "warn madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled", "ok", "warn! kvm.nx_huge_pages=off"]),
-        ("kvm-patches",   ["ok kvm_intel.stent_example=Y", "n/a needs none", "n/a", "n/a"]),
+        ("kvm-patches",   ["ok kvm_intel.stent_apic_write=Y", "n/a needs none", "n/a", "n/a"]),
         ("vm-apicv",      ["ok", "n/a", "ok", "n/a"]),
+        ("vm-fastpath",   ["n/a patches", "n/a", "n/a", "n/a"]),
         ("vm-ssbd",       ["ok", "warn! with SSBD.", "ok", "warn! with STIBP."]),
         ("vm-halt-polls", ["ok 90% of 1000", "warn waiting 30%", "ok", "warn 2.0% of a CPU"]),
         ("vm-huge-pages", ["ok 99% of the 404 MiB", "warn 0% of the 400 MiB", "ok", "warn"]),
@@ -208,6 +210,37 @@ fn injected_interrupts_give_an_inhibit_away() {
     edited(set("irq_injections", 900)).expect("vm-apicv", "warn Once it uses AutoEOI");
     let linux = inhibited.edit_vm(|vm| vm.description.enlightenments.clear());
     linux.expect("vm-apicv", "warn kvm_apicv_inhibit_changed");
+}
+
+#[test]
+fn a_patched_kvm_names_its_inhibits_and_counts_fast_exits() {
+    let good = || Host::new(INTEL_GOOD, true);
+    let set = |mask| move |vm: &mut Snapshot| _ = vm.vm.insert("apicv_inhibits".into(), mask);
+    for (mask, expected) in [
+        (0, "ok nothing inhibits APICv"),
+        (1 << 1, "warn add `apicv`"),
+        (1 << 5 | 1 << 6, "warn apic-id-changed, apic-base-moved."),
+        (1 << 8, "note irq-window"),
+    ] {
+        good().edit_vm(set(mask)).expect("vm-apicv", expected);
+    }
+    let injecting = Host::new(INTEL_GOOD, false).edit_vm(set(0));
+    injecting.expect("vm-apicv", "note no inhibit, yet injects 900");
+
+    let mut host = good();
+    let vm = host.vm.as_mut().unwrap();
+    for (name, count) in [("exits", 90), ("fastpath_exits", 60), ("fastpath_ipis", 50)] {
+        vm.earlier.vcpus[0].insert(name.into(), 7);
+        vm.later.vcpus[0].insert(name.into(), 7 + count);
+    }
+    let seen = "ok Of 90 exits a second, 60 re-enter the guest at once. 50 IPIs";
+    host.expect("vm-fastpath", seen);
+
+    for (budget, expected) in [(100, "ok writes it often"), (0, "note every exit")] {
+        let parameter = format!("stent_spec_ctrl_writes:{budget}");
+        let host = good().edit("stent_apic_write:Y", &parameter);
+        host.expect("spec-ctrl", expected);
+    }
 }
 
 #[test]

@@ -25,13 +25,25 @@ pub use qemu::Qemu;
 /// | `reboot` | prints `rebooting`, then resets `by=cf9` (default), `fadt`, `keyboard` or `triple-fault` |
 pub const TEST_GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/test.elf"));
 
-/// Times VM exits on request. It needs only KVM's interrupt controllers and COM1.
+/// Runs benchmarks on request. It needs KVM's interrupt controllers, COM1 and what a case uses.
 ///
-/// It prints `ready`, then answers each line of serial input with one line of decimal numbers,
-/// and is halted in between:
+/// It prints `ready`, then answers each line of serial input with one line, and is halted in
+/// between. Numbers are decimal.
 ///
 /// | Request | Answer |
 /// |---|---|
-/// | `port-read COUNT` | TSC cycles for that many ring 0 reads of COM1's scratch register; `COUNT` is a multiple of 100 |
 /// | `cpuid LEAF SUBLEAF` | EAX, EBX, ECX and EDX |
+/// | `case NAME CONDITION...` | `skip REASON`; or `ok`, and from then on it takes only the next three requests |
+/// | `begin COUNT` | `ok`, once it is ready for that many samples |
+/// | `run 1` | `ok`, once it has taken them. `run 0` takes none, to show the exits of a request itself. |
+/// | `end` | p50, p99, p99.9 and the timing's own cost, which those lack, in TSC cycles |
+/// | `disk WRITES SIZE DEPTH SCATTERED HALTS` | `ready`. From then on, each line `CYCLES SEED THOROUGH` runs that load on virtio-scsi; see `bench/src/disk` |
+/// | `dirty MIB MIB_PER_SECOND DISK_PAGES` | `working`, and it rewrites that memory from then on. `report` gives the pages written, the longest that it stood still since the last answer in microseconds, and the disk writes. `check` first verifies every page. |
+/// | `requests TSC_KHZ` | `ready`. From then on, each line `COUNT SEED` serves so many requests of a timer, two IPIs and a disk read, and gives their p50 and p99 in TSC cycles; see `bench/src/density` |
+/// | `visit NUMBER` | `verified`, once the second CPU has written and read back a page on virtio-scsi, and 192.0.2.1 has answered an ARP request on virtio-net |
+/// | `off` | None: it powers off |
 pub const BENCH_GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bench.elf"));
+
+/// A static Linux program to be an initramfs's `/init`. It serves the cases `hrtimer` and `pipe` on
+/// the console, as [`BENCH_GUEST`] does its own.
+pub const BENCH_INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init.elf"));

@@ -1,7 +1,6 @@
 //! QEMU's q35 machine, as a second opinion on what a guest expects and as a yardstick.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Child, Command};
 
@@ -17,8 +16,23 @@ impl Qemu {
     pub const PROGRAM: &str = "qemu-system-x86_64";
 
     pub fn start(kernel: &Path, cmdline: &str, arguments: &[&str]) -> io::Result<Self> {
-        let (console, serial) = Console::pair();
-        let process = Command::new(Self::PROGRAM)
+        let mut command = Command::new(Self::PROGRAM);
+        Self::spawn(Self::configure(&mut command, kernel, cmdline).args(arguments))
+    }
+
+    /// Runs a command that has been through [`Qemu::configure`].
+    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+        let (process, console) = Console::spawn(command)?;
+        Ok(Self { process, console })
+    }
+
+    /// Adds the options for this machine, with COM1 on standard input and output.
+    pub fn configure<'a>(
+        command: &'a mut Command,
+        kernel: &Path,
+        cmdline: &str,
+    ) -> &'a mut Command {
+        command
             .args([
                 "-accel",
                 "kvm",
@@ -36,11 +50,6 @@ impl Qemu {
             .args(["-nodefaults", "-display", "none", "-serial", "stdio"])
             .arg("-kernel")
             .arg(kernel)
-            .args(arguments)
-            .stdin(OwnedFd::from(serial.try_clone()?))
-            .stdout(OwnedFd::from(serial))
-            .spawn()?;
-        Ok(Self { process, console })
     }
 }
 

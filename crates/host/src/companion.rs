@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::Access;
 use rustix::io::FdFlags;
 use rustix::process::{Pid, Signal};
+use stent_sandbox::Role;
 
 /// How much of the end of a program's standard error is kept.
 const KEPT_OUTPUT: usize = 4096;
@@ -109,10 +110,9 @@ impl CompanionCommand {
         let (stderr, stderr_writer) = io::pipe().map_err(failed)?;
         let output = Arc::<Mutex<VecDeque<u8>>>::default();
         let kept = output.clone();
-        let reader = thread::Builder::new()
-            .name(format!("{program}-log"))
-            .spawn(move || keep_tail(stderr, &kept))
-            .map_err(failed)?;
+        let read = move || keep_tail(stderr, &kept);
+        let reader = stent_sandbox::spawn(format!("{program}-log"), Role::Stream, read);
+        let reader = reader.map_err(failed)?;
 
         // In a group of its own, Ctrl-C does not end it under a guest that is still shutting down.
         command
@@ -120,13 +120,16 @@ impl CompanionCommand {
             .stdout(Stdio::null())
             .stderr(stderr_writer)
             .process_group(0);
-        let keep_open = move || {
+        let prepare = move || {
+            // swtpm makes its lock file by the umask, whatever mode it is given.
+            rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
             inherited
                 .iter()
                 .try_for_each(|fd| Ok(rustix::io::fcntl_setfd(fd, FdFlags::empty())?))
         };
-        // SAFETY: the closure only calls fcntl, which is async-signal-safe, and does not allocate.
-        unsafe { command.pre_exec(keep_open) };
+        // SAFETY: the closure only calls umask and fcntl, which are async-signal-safe, and does not
+        // allocate.
+        unsafe { command.pre_exec(prepare) };
         let child = command.spawn().map_err(failed)?;
         Ok(Companion {
             program,

@@ -12,7 +12,7 @@ use kvm_bindings::{
     kvm_msr_entry,
 };
 use kvm_ioctls::Kvm;
-use stent_cpu::{CpuidEntry, Dump, HostFacts, Plan, PlanError, Wishes};
+use stent_cpu::{CarriedPlan, CarryError, CpuidEntry, Dump, HostFacts, Plan, PlanError, Wishes};
 
 use crate::open::has_capability;
 use crate::{HostError, ioctls};
@@ -91,6 +91,19 @@ pub fn plan_cpu(facts: &HostFacts, wishes: &Wishes) -> Result<Plan, PlanError> {
     let plan = Plan::new(facts, wishes)?;
     if plan.needs_amx() && !request_guest_amx() {
         return Plan::new(&facts.without_amx(), wishes);
+    }
+    Ok(plan)
+}
+
+/// Like [`plan_cpu`], for a guest that has its processor already.
+pub fn adopt_cpu(
+    facts: &HostFacts,
+    wishes: &Wishes,
+    carried: &CarriedPlan,
+) -> Result<Plan, CarryError> {
+    let plan = Plan::adopt(facts, wishes, carried)?;
+    if plan.needs_amx() && !request_guest_amx() {
+        return Plan::adopt(&facts.without_amx(), wishes, carried);
     }
     Ok(plan)
 }

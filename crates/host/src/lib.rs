@@ -1,11 +1,13 @@
 //! What this host is and can do, and the KVM requests that kvm-ioctls lacks.
 
+mod boot_id;
 mod companion;
 mod cpu;
 mod error;
 mod firmware;
 mod ioctls;
 mod memory;
+pub mod netlink;
 mod open;
 mod passt;
 mod probe;
@@ -15,20 +17,24 @@ mod swtpm;
 mod tap;
 mod tuning;
 
+pub use boot_id::boot_id;
 pub use companion::{Companion, CompanionCommand, CompanionError};
-pub use cpu::{cpu_dump, cpu_facts, plan_cpu};
+pub use cpu::{adopt_cpu, cpu_dump, cpu_facts, plan_cpu};
 pub use error::HostError;
 pub use firmware::{
     Firmware, FirmwareError, FirmwareRequest, VariableStore, descriptor_directories,
+    finish_compaction,
 };
 pub use ioctls::{
     apply_plan, disable_pit_reinjection, disable_pmu, leave_nested, set_cpuid, set_msrs,
 };
-pub use memory::{huge_pages_follow_advice, memory_bytes, transparent_huge_pages};
+pub use memory::{
+    huge_pages_follow_advice, memory_bytes, merges_pages, shared_huge_pages, transparent_huge_pages,
+};
 pub use open::open_kvm;
 pub use passt::{Forward, ParseForwardError, PasstError, Protocol, start_passt};
 pub use probe::{Unsupported, stock_kernel_support};
-pub use socket_file::SocketFile;
+pub use socket_file::{SocketFile, listen_unix};
 pub use stats::KvmStats;
 pub use swtpm::{Swtpm, SwtpmError, SwtpmSockets};
 pub use tap::{MAX_TAP_QUEUES, Tap, TapError, TapQueues};

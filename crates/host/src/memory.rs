@@ -22,7 +22,19 @@ pub fn transparent_huge_pages() -> bool {
     )
 }
 
-/// The same, from the contents of the files that decide it.
+/// Whether shared memory that asks for transparent huge pages gets them.
+pub fn shared_huge_pages() -> bool {
+    let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    setting.is_ok_and(|setting| !setting.contains("[never]") && !setting.contains("[deny]"))
+}
+
+/// Whether KSM is at work, if the kernel has it.
+pub fn merges_pages() -> Option<bool> {
+    let setting = fs::read_to_string("/sys/kernel/mm/ksm/run").ok()?;
+    Some(setting.trim() == "1")
+}
+
+/// [`transparent_huge_pages`], from the contents of the files that decide it.
 pub fn huge_pages_follow_advice(global: &str, for_2_mib: &str, process_status: &str) -> bool {
     let mode = selected(for_2_mib)
         .filter(|&mode| mode != "inherit")

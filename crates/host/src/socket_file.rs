@@ -1,11 +1,15 @@
 //! The file of a Unix socket that only its owner can connect to.
 
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+const BACKLOG: i32 = 64;
 
 /// Removes the file on drop, unless another has taken its name.
 pub struct SocketFile {
@@ -28,6 +32,21 @@ impl SocketFile {
             identity: identity(path)?,
         })
     }
+}
+
+/// Listens at `path` without blocking, in place of a socket that nobody listens on.
+pub fn listen_unix(path: &Path) -> io::Result<(OwnedFd, SocketFile)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let new = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
+    let name = SocketAddrUnix::new(path)?;
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
+    if is_socket && net::connect(new()?, &name) == Err(Errno::CONNREFUSED) {
+        fs::remove_file(path)?;
+    }
+    let socket = new()?;
+    let file = SocketFile::create(&socket, path, || net::bind(&socket, &name))?;
+    net::listen(&socket, BACKLOG)?;
+    Ok((socket, file))
 }
 
 impl Drop for SocketFile {

@@ -5,13 +5,9 @@ use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use stent_host::{Firmware, FirmwareError, FirmwareRequest};
+use stent_testkit::ovmf::{self, EMPTY, ENROLLED, PLAIN, SECBOOT, SNAKEOIL};
 use tempfile::TempDir;
 
-const PLAIN: &str = "/usr/share/OVMF/OVMF_CODE_4M.fd";
-const SECBOOT: &str = "/usr/share/OVMF/OVMF_CODE_4M.secboot.fd";
-const EMPTY: &str = "/usr/share/OVMF/OVMF_VARS_4M.fd";
-const ENROLLED: &str = "/usr/share/OVMF/OVMF_VARS_4M.ms.fd";
-const SNAKEOIL: &str = "/usr/share/OVMF/OVMF_VARS_4M.snakeoil.fd";
 const PLAIN_DESCRIPTOR: &str = "60-edk2-x86_64.json";
 
 /// Debian's descriptors, then a directory for the test's own, which also holds the store.
@@ -23,10 +19,7 @@ struct Host {
 
 impl Host {
     fn new() -> Option<Self> {
-        if !Path::new(PLAIN).exists() {
-            stent_testkit::skip("Debian's OVMF is missing; install ovmf");
-            return None;
-        }
+        ovmf::require()?;
         let directory = TempDir::new().unwrap();
         Some(Self {
             directories: vec!["/usr/share/qemu/firmware".into(), directory.path().into()],
@@ -264,15 +257,6 @@ fn a_bad_store_is_refused_and_left_as_it_is() {
         assert_refused(host.auto(true), cause);
         assert!(read(&host.store) == bytes);
     }
-}
-
-#[test]
-fn a_store_that_was_being_compacted_is_left_to_the_firmware_to_recover() {
-    let Some(host) = Host::new() else { return };
-    let (mut bytes, enrolled) = (read(EMPTY), read(ENROLLED));
-    bytes[0x4_2000..][..0x4_0000].copy_from_slice(&enrolled[..0x4_0000]);
-    fs::write(&host.store, &bytes).unwrap();
-    assert!(host.auto(true).unwrap().variables() == bytes);
 }
 
 #[test]

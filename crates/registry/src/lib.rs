@@ -5,16 +5,19 @@
 //! connections its thread sleeps in `accept`.
 
 mod directory;
+mod disk;
+mod inhibit;
 mod peer;
 mod registration;
 mod snapshot;
 mod survey;
 
 pub use directory::{own_directory, visible_directories};
+pub use disk::{Disk, Requests};
 pub use registration::Registration;
 pub use snapshot::{
-    Description, DiskQueue, KvmCounters, LATENCY_BUCKETS, Scheduling, Snapshot, Thread, VERSION,
-    latency_bucket,
+    Card, Description, DiskQueue, KvmCounters, LATENCY_BUCKETS, Life, Scheduling, Snapshot, Thread,
+    VERSION, latency_bucket,
 };
 pub use survey::{Running, Silent, Survey, survey};
 

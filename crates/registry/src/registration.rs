@@ -1,22 +1,26 @@
 //! A VM's side of the registry.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
-use rustix::net::{Shutdown, shutdown};
+use rustix::fs::{Mode, fchmod};
+use rustix::net::{
+    self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType, shutdown,
+};
+use stent_sandbox::{Role, Thread};
 
 use crate::{EXTENSION, Snapshot, directory, survey};
 
 /// Only a snapshot of hundreds of vCPUs is too large for the socket to take at once.
 const WRITE_PATIENCE: Duration = Duration::from_secs(2);
+const BACKLOG: i32 = 128;
 /// After `accept` has failed, as for want of descriptors.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
@@ -24,7 +28,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 pub struct Registration {
     path: PathBuf,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 struct Shared {
@@ -41,29 +45,43 @@ impl Registration {
         // The process may change its working directory before the VM ends.
         let directory = path::absolute(directory)?;
         directory::claim(&directory)?;
-        survey::sweep(&directory);
         // A process may have many VMs, and containers that share a directory may share a pid.
         let random = RandomState::new().hash_one(()) as u32;
         let draft = directory.join(format!("{}-{random:08x}.new", std::process::id()));
         let mut this = Self {
             shared: Arc::new(Shared {
-                listener: UnixListener::bind(&draft)?,
+                listener: listen_privately(&draft)?,
                 is_closing: AtomicBool::new(false),
             }),
             path: draft,
             thread: None,
         };
-        fs::set_permissions(&this.path, Permissions::from_mode(0o600))?;
         // Between `bind` and `listen`, an entry under its real name would pass for a killed VM's.
         let path = this.path.with_extension(EXTENSION);
         fs::rename(&this.path, &path)?;
         this.path = path;
 
         let shared = this.shared.clone();
-        let thread = thread::Builder::new().name("monitor".into());
-        this.thread = Some(thread.spawn(move || shared.serve(snapshot))?);
+        let serve = move || shared.serve(snapshot);
+        this.thread = Some(stent_sandbox::spawn_soon("monitor", Role::Monitor, serve)?);
         Ok(this)
     }
+
+    /// Removes the entries that killed VMs have left beside this one. It looks at every entry, so a
+    /// start does it once its guest runs.
+    pub fn sweep(&self) {
+        self.path.parent().into_iter().for_each(survey::sweep);
+    }
+}
+
+/// The file takes the socket's mode, so there is no moment at which others could connect.
+fn listen_privately(path: &Path) -> io::Result<UnixListener> {
+    let flags = SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+    net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+    net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
 }
 
 impl Shared {
@@ -93,7 +111,7 @@ impl Drop for Registration {
         // On Linux this ends a wait in `accept`.
         _ = shutdown(&self.shared.listener, Shutdown::Both);
         if let Some(thread) = self.thread.take() {
-            _ = thread.join();
+            thread.join();
         }
     }
 }

@@ -1,7 +1,8 @@
 //! What a VM tells of itself. Counts are totals since it started, across reboots.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -29,11 +30,14 @@ pub struct Snapshot {
     pub pid: u32,
     pub uptime_ns: u64,
     pub description: Description,
+    pub life: Life,
     /// The vCPUs' threads, and those that serve queues.
     pub threads: Vec<Thread>,
     pub vm: KvmCounters,
     pub vcpus: Vec<KvmCounters>,
+    pub disks: Vec<crate::Disk>,
     pub disk_queues: Vec<DiskQueue>,
+    pub cards: Vec<Card>,
 }
 
 impl Snapshot {
@@ -82,6 +86,7 @@ pub struct Description {
     pub name: String,
     /// Absolute, and without symbolic links. A throwaway VM has none.
     pub directory: Option<String>,
+    pub stent_version: String,
     pub vcpus: u32,
     pub memory_bytes: u64,
     pub hugetlbfs: bool,
@@ -106,6 +111,26 @@ pub struct Thread {
     pub scheduling: Option<Scheduling>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Life {
+    /// While the VM is paused, the control API's word for why.
+    pub pause: Option<String>,
+    pub reboots: u64,
+    pub crashes: u64,
+}
+
+/// A network card, as the guest sees its directions.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Card {
+    pub mac: String,
+    pub received_packets: u64,
+    pub received_bytes: u64,
+    pub sent_packets: u64,
+    pub sent_bytes: u64,
+}
+
 /// Linux, `Documentation/scheduler/sched-stats.rst`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -120,7 +145,11 @@ pub struct Scheduling {
 impl Scheduling {
     /// Of one of this process's threads.
     pub fn of_thread(id: u32) -> Option<Self> {
-        let text = fs::read_to_string(format!("/proc/self/task/{id}/schedstat")).ok()?;
+        // Reading to the end would ask for the file's size, which the monitor's role may not.
+        let mut file = File::open(format!("/proc/self/task/{id}/schedstat")).ok()?;
+        let mut bytes = [0; 64];
+        let length = file.read(&mut bytes).ok()?;
+        let text = str::from_utf8(&bytes[..length]).ok()?;
         let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
         let found = Self {
             running_ns: numbers.next()??,
@@ -146,7 +175,7 @@ pub struct DiskQueue {
     pub read_bytes: u64,
     pub written_bytes: u64,
     pub in_flight: u64,
-    /// From when stent took each request until the host had finished it, summed.
+    /// The time that the host took over each request, summed.
     pub latency_ns: u64,
     /// See [`LATENCY_BUCKETS`].
     pub latencies: Vec<u64>,

@@ -64,7 +64,7 @@ fn a_killed_vms_entry_goes_at_the_next_survey_or_start() {
     assert_eq!(files(directory), 2);
 
     leave(&format!("{NO_SUCH_PID}-0.vm"));
-    drop(register(directory, "next").unwrap());
+    register(directory, "next").unwrap().sweep();
     assert_eq!(files(directory), 2);
 }
 

@@ -111,16 +111,19 @@ fn printable(serial: &str) -> Vec<u8> {
 }
 
 fn designators(serial: &str) -> Vec<u8> {
-    let naa = NAA_LOCALLY_ASSIGNED | (fnv1a(serial) >> 4);
     let mut data = Vec::new();
     for (kind, name) in [
-        (BINARY_NAA, naa.to_be_bytes().to_vec()),
+        (BINARY_NAA, naa_name(serial).to_be_bytes().to_vec()),
         (ASCII_T10_VENDOR_ID, [VENDOR, &*printable(serial)].concat()),
     ] {
         data.extend([kind[0], kind[1], 0, name.len() as u8]);
         data.extend(name);
     }
     data
+}
+
+pub(crate) fn naa_name(text: &str) -> u64 {
+    NAA_LOCALLY_ASSIGNED | (fnv1a(text) >> 4)
 }
 
 /// Guests remember a disk by this hash, so it must never change.

@@ -1,18 +1,23 @@
 //! The SCSI command sets of a disk (SBC-3) and of a DVD-ROM drive (MMC-5), for every transport.
 //!
-//! Nothing here does I/O. A transport gives a [`LogicalUnit`] a command descriptor block, and gets
-//! back a reply, an operation to run on the unit's image, or the [`Sense`] of a refusal.
+//! A transport gives a [`LogicalUnit`] a command descriptor block, and gets back a reply, something
+//! to run on the unit's image, or the [`Sense`] of a refusal. That never blocks.
 
+mod attention;
 mod cdb;
 mod cdrom;
 mod disk;
 mod inquiry;
 mod mode;
+mod reservation;
 mod sense;
 mod unit;
 
 pub use cdb::Cdb;
-pub use sense::Sense;
+pub use cdrom::TrayLocked;
+pub use disk::{DiskShape, Inspection};
+pub use reservation::{Change, Initiator, Query, Reservations};
+pub use sense::{Refusal, Sense};
 pub use unit::{LogicalUnit, UnitState, execute_on_missing_lun};
 
 use stent_block::Operation;
@@ -25,6 +30,17 @@ pub enum Action {
     /// The command is over when this has run. A read or a write moves `length` bytes between the
     /// image and the initiator's buffer; for other operations `length` is zero.
     Io { operation: Operation, length: u64 },
+    /// The command's outcome is that of this.
+    Work(Work),
+}
+
+/// What a unit can't answer from its own state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Work {
+    Inspect(Inspection),
+    /// Only a shared disk gives these two.
+    Query(Query),
+    Change(Change),
 }
 
 impl Action {
@@ -44,7 +60,7 @@ impl Action {
         }
     }
 
-    fn without_data(operation: Operation) -> Self {
+    const fn without_data(operation: Operation) -> Self {
         Self::Io {
             operation,
             length: 0,

@@ -5,11 +5,12 @@ use std::io::Read;
 use serde::{Deserialize, Serialize};
 use stent_block::IoError;
 
+use crate::attention::Attentions;
 use crate::cdb::{opcode, put};
 use crate::cdrom::{Cdrom, Tray};
 use crate::disk::{Disk, Settings};
 use crate::inquiry::{Product, inquiry};
-use crate::{Action, Cdb, Outcome, Sense};
+use crate::{Action, Cdb, DiskShape, Initiator, Outcome, Reservations, Sense, TrayLocked};
 
 const DESCRIPTOR_FORMAT: u8 = 0x01;
 const LUN_ENTRY_LENGTH: usize = 8;
@@ -31,8 +32,11 @@ enum Kind {
 /// All that commands can change. The default is the state at power-on.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnitState {
-    /// Fails the next command, to tell the initiator of a change.
-    attention: Option<Sense>,
+    #[serde(default)]
+    attentions: Attentions,
+    /// The number of the last notice from a shared disk's reservations that `attentions` has had.
+    #[serde(default)]
+    heard: u64,
     /// Why the last command failed, where the transport could not say.
     held_sense: Option<Sense>,
     settings: Settings,
@@ -40,10 +44,9 @@ pub struct UnitState {
 }
 
 impl LogicalUnit {
-    /// A disk of `size` bytes in 512-byte blocks. Its identifiers all follow from `serial`.
-    pub fn disk(serial: &str, size: u64, physical_block_size: u32, read_only: bool) -> Self {
-        let disk = Disk::new(size, physical_block_size, read_only);
-        Self::new(serial, Kind::Disk(disk))
+    /// A disk. Its identifiers all follow from `serial`.
+    pub fn disk(serial: &str, shape: DiskShape) -> Self {
+        Self::new(serial, Kind::Disk(Disk::new(shape)))
     }
 
     /// A drive holding a disc of `size` bytes, or an empty one if that is less than a block.
@@ -82,18 +85,64 @@ impl LogicalUnit {
         outcome.inspect_err(|&sense| self.hold(sense))
     }
 
+    /// Whether `initiator` may go on to [`Self::execute`] a command on a shared disk. If not, the
+    /// command ends with a reservation conflict.
+    pub fn admits(&mut self, cdb: &Cdb, initiator: Initiator, reservations: &Reservations) -> bool {
+        let state = &mut self.state;
+        if state.heard != reservations.last_notice() {
+            for sense in reservations.news(initiator, state.heard) {
+                state.attentions.raise(sense);
+            }
+            state.heard = reservations.last_notice();
+        }
+        // An attention stops the command too, and says why.
+        state.attentions.are_pending() || reservations.permit(initiator, cdb)
+    }
+
+    /// Skips what happened to a shared disk before this unit was there.
+    pub fn join(&mut self, reservations: &Reservations) {
+        self.state.heard = reservations.last_notice();
+    }
+
+    /// Gives a disk a new size, and tells the next command. Returns whether the capacity changed.
+    pub fn resize(&mut self, size: u64) -> bool {
+        let has_changed = match &mut self.kind {
+            Kind::Disk(disk) => disk.resize(size),
+            Kind::Cdrom(_) => false,
+        };
+        if has_changed {
+            self.state.attentions.raise(Sense::CAPACITY_CHANGED);
+        }
+        has_changed
+    }
+
+    /// Puts a disc of `size` bytes in a drive, or with 0 empties it. If the tray is locked, the
+    /// initiator is asked to eject instead, unless the change is forced.
+    pub fn change_disc(&mut self, size: u64, force: bool) -> Result<(), TrayLocked> {
+        let UnitState {
+            tray, attentions, ..
+        } = &mut self.state;
+        if let Kind::Cdrom(cdrom) = &mut self.kind {
+            if !force && cdrom.disc(tray).is_ok() {
+                tray.press_eject()?;
+            }
+            cdrom.change_disc(size, tray, attentions);
+        }
+        Ok(())
+    }
+
     fn execute_in_command_set(&mut self, cdb: &Cdb, data_out: &mut dyn Read) -> Outcome {
         let state = &mut self.state;
         let reports_attention = match self.kind {
             Kind::Disk(_) => true,
             Kind::Cdrom(_) => !Cdrom::ignores_attention(cdb),
         };
-        if reports_attention && let Some(sense) = state.attention.take() {
+        if reports_attention && let Some(sense) = state.attentions.take() {
             return Err(sense);
         }
         match &self.kind {
             Kind::Disk(disk) => disk.execute(&mut state.settings, cdb, data_out),
-            Kind::Cdrom(cdrom) => cdrom.execute(&mut state.tray, &mut state.attention, cdb),
+            Kind::Cdrom(cdrom) => cdrom.execute(&mut state.tray, &mut state.attentions, cdb),
         }
     }
 
@@ -101,7 +150,7 @@ impl LogicalUnit {
         if cdb.has(1, DESCRIPTOR_FORMAT) {
             return Err(Sense::INVALID_FIELD_IN_CDB);
         }
-        let sense = held_sense.or_else(|| self.state.attention.take());
+        let sense = held_sense.or_else(|| self.state.attentions.take());
         let sense = sense.or_else(|| match &self.kind {
             Kind::Disk(_) => None,
             Kind::Cdrom(cdrom) => cdrom.disc(&self.state.tray).err(),
@@ -128,13 +177,14 @@ impl LogicalUnit {
     pub fn reset(&mut self) {
         self.state = UnitState {
             settings: self.state.settings,
+            heard: self.state.heard,
             ..UnitState::default()
         };
     }
 
     /// LOGICAL UNIT RESET: unlocks the tray, and tells the next command.
     pub fn reset_by_initiator(&mut self) {
-        self.state.attention = Some(Sense::UNIT_WAS_RESET);
+        self.state.attentions.raise(Sense::UNIT_WAS_RESET);
         self.state.held_sense = None;
         self.state.tray.is_locked = false;
     }
@@ -159,7 +209,7 @@ pub fn execute_on_missing_lun(cdb: &Cdb) -> Result<Vec<u8>, Sense> {
     };
     match action {
         Action::Reply(data) => Ok(data),
-        Action::Io { .. } => Err(sense),
+        _ => Err(sense),
     }
 }
 

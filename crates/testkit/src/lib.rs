@@ -1,19 +1,28 @@
 //! What the tests of every crate share.
 
 pub mod acpica;
+mod loop_device;
 mod network;
+pub mod ovmf;
+mod process;
+mod threads;
+mod vhost_user;
 
 use std::env;
-use std::fs::OpenOptions;
+use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use proptest::test_runner::{Config, RngSeed};
 
-pub use network::{in_private_network, ip};
+pub use loop_device::LoopDevice;
+pub use network::{in_private_network, ip, lend_device};
+pub use process::Process;
+pub use threads::{Thread, activity};
+pub use vhost_user::VhostDeviceScsi;
 
 /// Reports that the calling test can't run here. The caller then returns.
 ///
@@ -63,6 +72,24 @@ pub fn output(command: &mut Command) -> String {
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success(), "{command:?} failed:\n{text}");
     text
+}
+
+/// Checks that `text` has each of the phrases.
+#[track_caller]
+pub fn assert_has(text: impl AsRef<[u8]>, phrases: &[&str]) {
+    let text = String::from_utf8_lossy(text.as_ref());
+    for phrase in phrases {
+        assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
+    }
+}
+
+/// A directory's entries, sorted.
+pub fn names_in(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = names.collect();
+    names.sort();
+    names
 }
 
 /// Waits for another thread or process to make `condition` true.

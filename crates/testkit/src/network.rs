@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::{env, thread};
 
-use crate::{require_program, skip};
+use crate::{output, require_program, skip};
 
 const INSIDE: &str = "STENT_TEST_NAMESPACE";
 
@@ -55,13 +55,23 @@ pub fn in_private_network(test: impl FnOnce()) {
     assert!(child.wait().unwrap().success() && passed);
 }
 
+/// Within [`in_private_network`], replaces a device's node with a copy that only `user` may open.
+///
+/// A machine without udev leaves its nodes to root, and a test must not change those.
+pub fn lend_device(path: &str, user: u32) {
+    assert_is_private(path);
+    let script = r#"mount -t tmpfs none "$1"; cp -a "$0" "$1/node"; chown "$2" "$1/node"
+        chmod 600 "$1/node"; mount --bind "$1/node" "$0"; umount "$1""#;
+    let place = tempfile::TempDir::new().unwrap();
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", script, path]).arg(place.path());
+    output(shell.arg(user.to_string()));
+}
+
 /// Runs ip(8) within [`in_private_network`], and returns what it printed.
 #[track_caller]
 pub fn ip(arguments: &str) -> String {
-    assert!(
-        env::var_os(INSIDE).is_some(),
-        "this would change the machine's own network"
-    );
+    assert_is_private("network");
     let program = require_program("ip", "iproute2").unwrap();
     let output = Command::new(program)
         .args(arguments.split(' '))
@@ -73,4 +83,12 @@ pub fn ip(arguments: &str) -> String {
         String::from_utf8_lossy(&output.stderr)
     );
     String::from_utf8_lossy(&output.stdout).into()
+}
+
+#[track_caller]
+fn assert_is_private(what: &str) {
+    assert!(
+        env::var_os(INSIDE).is_some(),
+        "this would change the machine's own {what}"
+    );
 }

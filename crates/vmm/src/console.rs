@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -17,9 +17,12 @@ use rustix::net::SendFlags;
 use stent_devices::LogLimit;
 use stent_devices::bus::Doorbell;
 use stent_devices::uart::{Console, Uart};
+use stent_sandbox::Role;
 
 /// Output beyond this much unread is dropped.
 const BACKLOG: usize = 1 << 20;
+/// A log of ours grows no further, or a guest could fill the file system that has the disks.
+const LOG_LIMIT: u64 = 256 << 20;
 /// The most that a pipe which polls as writable takes without blocking.
 const CHUNK: usize = 4096;
 /// While output flows it is gathered for this long, and no byte costs the vCPU a system call.
@@ -38,6 +41,8 @@ const LINGER: Timespec = Timespec {
 pub(crate) struct Streams {
     pub input: Option<Arc<OwnedFd>>,
     pub output: Arc<OwnedFd>,
+    /// The output is a file that we opened for appending.
+    pub is_log: bool,
 }
 
 /// What lies between the UART and the thread.
@@ -75,7 +80,7 @@ impl Cable {
             streams,
         };
         let (running, ended) = mpsc::channel();
-        let thread = thread::Builder::new().name("serial".into()).spawn(|| {
+        let thread = stent_sandbox::spawn("serial", Role::Device, || {
             pump.run();
             drop(running);
         })?;
@@ -205,6 +210,22 @@ impl Pump {
         }
     }
 
+    /// It asks for the length each time, so a log that has been emptied is used again.
+    fn append(&self, chunk: &[u8]) -> rustix::io::Result<usize> {
+        let length = rustix::fs::fstat(&self.streams.output)?.st_size;
+        let room = LOG_LIMIT.saturating_sub(length.cast_unsigned()) as usize;
+        if room > 0 {
+            return rustix::io::write(&self.streams.output, &chunk[..chunk.len().min(room)]);
+        }
+        if self.cable.log.allows() {
+            tracing::warn!(
+                "serial output is being dropped, as its log has {} MiB; empty the file",
+                LOG_LIMIT >> 20
+            );
+        }
+        Ok(chunk.len())
+    }
+
     fn write(&self) {
         let mut buffer = [0; CHUNK];
         let count = {
@@ -215,11 +236,14 @@ impl Pump {
             count
         };
         let (output, chunk) = (&self.streams.output, &buffer[..count]);
-        let written = rustix::net::send(output, chunk, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)
-            .or_else(|error| match error {
-                Errno::NOTSOCK => rustix::io::write(output, chunk),
-                other => Err(other),
-            });
+        let written = match self.streams.is_log {
+            true => self.append(chunk),
+            false => rustix::net::send(output, chunk, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)
+                .or_else(|error| match error {
+                    Errno::NOTSOCK => rustix::io::write(output, chunk),
+                    other => Err(other),
+                }),
+        };
 
         let mut outgoing = self.cable.outgoing.lock();
         match written {
@@ -253,6 +277,7 @@ mod tests {
         let streams = Streams {
             input: None,
             output: Arc::new(output.unwrap()),
+            is_log: false,
         };
         let cable = Cable::new().unwrap();
         let lines = b"line\n".iter().cycle().take(BACKLOG);
@@ -260,10 +285,38 @@ mod tests {
         let connection = cable.connect(Weak::new(), streams).unwrap();
 
         let (report, closed) = mpsc::channel();
-        thread::spawn(move || {
+        std::thread::spawn(move || {
             drop(connection);
             report.send(())
         });
         closed.recv_timeout(Duration::from_secs(60)).unwrap();
+    }
+
+    #[test]
+    fn output_past_the_backlog_is_dropped() {
+        let cable = Cable::new().unwrap();
+        cable.outgoing.lock().connected = true;
+        cable.outgoing.lock().bytes.resize(BACKLOG - 1, 0);
+        b"ab".iter().for_each(|&byte| cable.transmit(byte));
+        let bytes = &cable.outgoing.lock().bytes;
+        assert_eq!((bytes.len(), bytes.back()), (BACKLOG, Some(&b'a')));
+    }
+
+    #[test]
+    fn a_full_log_takes_no_more_until_it_is_emptied() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let output = std::fs::File::options().append(true).open(&log).unwrap();
+        let streams = Streams {
+            input: None,
+            output: Arc::new(output.into()),
+            is_log: true,
+        };
+        for (before, after) in [(LOG_LIMIT - 2, LOG_LIMIT), (0, 5)] {
+            log.as_file().set_len(before).unwrap();
+            let cable = Cable::new().unwrap();
+            cable.outgoing.lock().bytes.extend(b"hello");
+            drop(cable.connect(Weak::new(), streams.clone()).unwrap());
+            assert_eq!(log.as_file().metadata().unwrap().len(), after);
+        }
     }
 }

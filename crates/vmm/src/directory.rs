@@ -1,7 +1,7 @@
 //! A VM's directory.
 
 use std::fs::{File, TryLockError};
-use std::path::Path;
+use std::path::{self, Path};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -17,6 +17,13 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub fn directory_is_in_use(directory: &Path) -> io::Result<bool> {
     let shared = File::open(directory)?.try_lock_shared();
     Ok(matches!(shared, Err(TryLockError::WouldBlock)))
+}
+
+/// Makes the creation, renaming or removal of `file` durable.
+pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
+    let mut directory = path::absolute(file)?;
+    directory.pop();
+    File::open(directory)?.sync_all()
 }
 
 pub(crate) struct DirectoryLock(File);

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::io;
 use std::path::Path;
 
-use stent_block::{OpenError, OpenErrorKind};
+use stent_block::OpenError;
 use stent_host::HostError;
 
 /// Why a VM did not start, or could not go on. Its message gives the cause and the remedy.
@@ -24,8 +24,14 @@ pub enum ErrorKind {
     Busy,
     /// The host lacks or refused something.
     Host,
-    /// The guest did something that KVM can't run.
+    /// The guest did something that KVM can't run, or did not do what it was asked.
     Guest,
+    /// The VM has ended.
+    Ended,
+    /// The caller called the work off.
+    Cancelled,
+    /// A migration's outcome is unknown: see [`Pause::Unsettled`](crate::Pause::Unsettled).
+    Unsettled,
 }
 
 impl Error {
@@ -43,6 +49,10 @@ impl Error {
 
     pub(crate) fn config(message: impl Display) -> Self {
         Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn ended() -> Self {
+        Self::new(ErrorKind::Ended, "the VM has ended; start it again")
     }
 
     /// A file that a setting names did not open.
@@ -98,10 +108,9 @@ impl Explain for HostError {
 
 impl Explain for OpenError {
     fn explain(self) -> Error {
-        use OpenErrorKind::{DeviceBusy, HeldByReader, HeldByWriter};
-        match self.kind {
-            DeviceBusy | HeldByReader | HeldByWriter => Error::new(ErrorKind::Busy, self),
-            _ => Error::config(self),
+        match self.kind.is_busy() {
+            true => Error::new(ErrorKind::Busy, self),
+            false => Error::config(self),
         }
     }
 }

@@ -1,15 +1,15 @@
-//! What happens to a VM, and the queue in which its owner finds out.
+//! What happens to a VM.
 
-use std::collections::VecDeque;
+mod history;
+mod stream;
+
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::SystemTime;
 
-use parking_lot::{Condvar, Mutex};
+pub(crate) use history::Events;
+pub use stream::EventStream;
 
 use crate::Error;
-
-/// Beyond this many unread events, the oldest are dropped.
-const BACKLOG: usize = 256;
 
 /// How a VM ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,10 @@ pub enum Exit {
     Crashed(Crash),
     /// The VM's owner cut its power.
     Stopped,
+    /// The guest runs in another VM.
+    Migrated,
+    /// The guest is in a [`Snapshot`](crate::Snapshot).
+    Saved,
 }
 
 /// A crash that a guest reported through Hyper-V's interface.
@@ -45,6 +49,48 @@ impl fmt::Display for Crash {
     }
 }
 
+/// Why a VM is paused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pause {
+    /// Its owner asked.
+    Requested,
+    /// A migration is handing it over.
+    Migration,
+    /// The link broke during a handover, so the guest may be running elsewhere. Only
+    /// [`Vm::settle_migration`](crate::Vm::settle_migration) ends this pause.
+    Unsettled,
+    /// It is being saved.
+    Saving,
+    /// The host failed a disk's request. The guest has not been told, and resuming tries it again.
+    #[non_exhaustive]
+    Disk {
+        /// What the guest knows the disk by.
+        serial: String,
+        /// What failed, with the image's path.
+        cause: String,
+    },
+}
+
+impl fmt::Display for Pause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Requested => formatter.write_str("its owner paused it"),
+            Self::Saving => formatter.write_str("it is being saved"),
+            Self::Migration => formatter.write_str("a migration is handing it over"),
+            Self::Unsettled => formatter.write_str(
+                "its guest may be running at the destination. If that has logged \"the guest has \
+                 arrived\", end this copy with `stent migrate DIR --settle there`; if it has ended \
+                 without that line, go on with `stent migrate DIR --settle here`",
+            ),
+            Self::Disk { serial, cause } => write!(
+                formatter,
+                "the disk {serial} failed ({cause}); mend that on the host, then resume the VM"
+            ),
+        }
+    }
+}
+
 /// Something that happened to a VM.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -53,97 +99,22 @@ pub enum Event {
     Rebooted,
     /// The guest reported a crash. It runs on, so that it can write its dump.
     Crashed(Crash),
+    /// The guest has stopped running, and none of its I/O is in flight.
+    Paused(Pause),
+    /// The guest runs again.
+    Resumed,
     /// The VM has ended, as [`Vm::wait`](crate::Vm::wait) also tells. No event follows.
     Ended(Result<Exit, Error>),
 }
 
-#[derive(Default)]
-pub(crate) struct Events {
-    history: Mutex<History>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct History {
-    unread: VecDeque<Event>,
-    reboots: u64,
-    /// With the number of reboots before it.
-    last_crash: Option<(Crash, u64)>,
-    outcome: Option<Result<Exit, Error>>,
-}
-
-impl Events {
-    pub fn post(&self, event: Event) {
-        let mut history = self.history.lock();
-        match &event {
-            Event::Rebooted => history.reboots += 1,
-            Event::Crashed(crash) => history.last_crash = Some((*crash, history.reboots)),
-            Event::Ended(outcome) => history.outcome = Some(outcome.clone()),
-        }
-        if history.unread.len() == BACKLOG {
-            history.unread.pop_front();
-        }
-        history.unread.push_back(event);
-        self.changed.notify_all();
-    }
-
-    pub fn crash_in_this_boot(&self) -> Option<Crash> {
-        let history = self.history.lock();
-        let (crash, boot) = history.last_crash?;
-        (boot == history.reboots).then_some(crash)
-    }
-
-    pub fn last_crash(&self) -> Option<Crash> {
-        self.history.lock().last_crash.map(|(crash, _)| crash)
-    }
-
-    pub fn reboots(&self) -> u64 {
-        self.history.lock().reboots
-    }
-
-    pub fn next(&self, timeout: Duration) -> Option<Event> {
-        self.wait_for(timeout, |history| history.unread.pop_front())
-    }
-
-    pub fn outcome(&self, timeout: Duration) -> Option<Result<Exit, Error>> {
-        self.wait_for(timeout, |history| history.outcome.clone())
-    }
-
-    /// Gives up early once the VM has ended, as nothing changes after that.
-    fn wait_for<T>(
-        &self,
-        timeout: Duration,
-        find: impl Fn(&mut History) -> Option<T>,
-    ) -> Option<T> {
-        let deadline = Instant::now().checked_add(timeout);
-        let mut history = self.history.lock();
-        loop {
-            let found = find(&mut history);
-            let late = deadline.is_some_and(|deadline| deadline <= Instant::now());
-            if found.is_some() || late || history.outcome.is_some() {
-                return found;
-            }
-            match deadline {
-                Some(deadline) => _ = self.changed.wait_until(&mut history, deadline),
-                None => self.changed.wait(&mut history),
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn unread_events_are_bounded_and_the_end_is_kept() {
-        let events = Events::default();
-        assert_eq!(events.next(Duration::ZERO), None);
-        (0..1000).for_each(|_| events.post(Event::Rebooted));
-        events.post(Event::Ended(Ok(Exit::PoweredOff)));
-        let read: Vec<_> = std::iter::from_fn(|| events.next(Duration::MAX)).collect();
-        assert_eq!(read.len(), BACKLOG);
-        assert_eq!(read.last(), Some(&Event::Ended(Ok(Exit::PoweredOff))));
-        assert_eq!(events.outcome(Duration::MAX), Some(Ok(Exit::PoweredOff)));
-    }
+/// An [`Event`] with its place in a VM's life.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Notice {
+    /// A VM's events count from 1. A gap shows that the reader fell behind.
+    pub number: u64,
+    /// When it happened, by the host's clock.
+    pub time: SystemTime,
+    /// What happened.
+    pub event: Event,
 }

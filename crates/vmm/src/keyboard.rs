@@ -37,8 +37,8 @@ impl Typist {
             }
         }
         // The last key may have ended the VM.
-        wait_until_read(&keyboard).or_else(|error| match keyboard.strong_count() {
-            0 => Ok(()),
+        wait_until_read(&keyboard).or_else(|error| match error.kind() {
+            ErrorKind::Ended => Ok(()),
             _ => Err(error),
         })
     }
@@ -53,7 +53,7 @@ fn wait_until_read(keyboard: &Weak<I8042>) -> Result<(), Error> {
                 return Ok(());
             }
             Some(_) => {}
-            None => break,
+            None => return Err(Error::ended()),
         }
     }
     let message =

@@ -1,30 +1,51 @@
 //! From a configuration to a running VM. The `stent` crate re-exports what users may rely on.
 
+mod agent;
+mod backup;
+mod balloon;
 mod config;
 mod console;
 mod directory;
+mod disk_stats;
 mod error;
 mod event;
 mod firmware;
 mod keyboard;
 mod kvm;
+mod long_work;
 mod machine;
+mod migration;
 mod monitor;
 mod placement;
+mod progress;
+mod shutdown;
+mod snapshot;
 mod supervisor;
 mod vcpu;
 mod vm;
 
+#[doc(hidden)]
+pub use agent::interfaces_in_answer;
+pub use agent::{Address, Agent, Interface};
+pub use backup::{Backup, Consistency, Freeze};
+pub use balloon::Balloon;
 pub use config::{
-    Bus, Cdrom, Config, ConfigBuilder, Disk, Display, HaltPoll, HugePages, IdList, Net, OnReboot,
-    PmuEvents, Rtc, Serial, Size, UnknownMsrs, Vnc, decode_text, shareable_settings,
+    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, HaltPoll, HugePages, IdList,
+    IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial, Size,
+    Timeout, UnknownMsrs, VhostUserScsi, Vnc, decode_text, sandbox_policy, shareable_settings,
 };
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
+pub use disk_stats::{DiskStats, RequestStats};
 pub use error::{Error, ErrorKind};
-pub use event::{Crash, Event, Exit};
-pub use machine::cpu_plan;
+pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
+pub use machine::{DriveInfo, Locked, Persistence, cpu_plan, unconfined};
+pub use migration::{
+    ARRIVAL_TARGET, Credentials, Incoming, Migrated, Migration, MigrationAddress, Settlement,
+};
+pub use progress::Progress;
+pub use snapshot::{AfterSave, Snapshot};
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,
 };
-pub use vcpu::{Space, Unclaimed};
+pub use vcpu::{Space, Unclaimed, enter_kernel};
 pub use vm::{Stats, Vm};

@@ -1,49 +1,102 @@
 //! The VM's entry in the registry, where `stent top`, `doctor` and `profile` find it.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use kvm_ioctls::VmFd;
 use stent_cpu::Plan;
-use stent_devices::Platform;
+use stent_devices::virtio::net::Traffic;
+use stent_devices::{Activity, Platform};
 use stent_host::KvmStats;
-use stent_registry::{Description, Registration, Snapshot, VERSION};
+use stent_registry::{Description, Life, Registration, Snapshot, VERSION};
 
 use crate::config::Settings;
+use crate::event::Events;
 use crate::vcpu::Vcpu;
+use crate::{Error, Pause, Vm};
 
-/// Call it before any vCPU runs. A failure is only a note, as the VM does well without.
+/// All that a snapshot is read from.
+pub(crate) struct Gauges {
+    start: Instant,
+    activity: Arc<Activity>,
+    vm: Option<KvmStats>,
+    vcpus: Vec<Option<KvmStats>>,
+    events: Arc<Events>,
+    cards: Vec<Traffic>,
+}
+
+impl Gauges {
+    /// Call it before any vCPU runs.
+    pub fn new(
+        platform: &Platform,
+        vm: &VmFd,
+        vcpus: &[Vcpu],
+        events: &Arc<Events>,
+        cards: Vec<Traffic>,
+    ) -> Self {
+        Self {
+            start: Instant::now(),
+            activity: platform.activity.clone(),
+            vm: KvmStats::of_vm(vm).ok(),
+            vcpus: vcpus.iter().map(|vcpu| vcpu.stats().ok()).collect(),
+            events: events.clone(),
+            cards,
+        }
+    }
+
+    fn read(&self, description: &Description) -> Snapshot {
+        let pause = self.events.pause().map(|pause| match pause {
+            Pause::Requested => "requested",
+            Pause::Disk { .. } => "disk_error",
+            _ => "other",
+        });
+        Snapshot {
+            version: VERSION,
+            pid: std::process::id(),
+            uptime_ns: self.start.elapsed().as_nanos() as u64,
+            description: description.clone(),
+            life: Life {
+                pause: pause.map(Into::into),
+                reboots: self.events.reboots(),
+                crashes: self.events.crashes(),
+            },
+            vm: read(&self.vm),
+            vcpus: self.vcpus.iter().map(read).collect(),
+            threads: self.activity.threads(),
+            disks: self.activity.disks(),
+            disk_queues: self.activity.disk_queues(),
+            cards: self.cards.iter().map(Traffic::read).collect(),
+        }
+    }
+}
+
+fn read(stats: &Option<KvmStats>) -> BTreeMap<String, u64> {
+    let counters = stats.as_ref().and_then(|stats| stats.read().ok());
+    counters.unwrap_or_default()
+}
+
+impl Vm {
+    /// KVM's own counters for each vCPU, such as `exits`, under KVM's names. Reading them doesn't
+    /// disturb the guest. There are none before Linux 5.14.
+    pub fn kvm_counters(&self) -> Result<Vec<BTreeMap<String, u64>>, Error> {
+        self.ask(|machine| Ok(machine.gauges.vcpus.iter().map(read).collect()))
+    }
+}
+
+/// A failure is only a note, as the VM does well without.
 pub(crate) fn register(
     settings: &Settings,
     plan: &Plan,
-    platform: &Platform,
-    vm: &VmFd,
-    vcpus: &[Vcpu],
+    gauges: Arc<Gauges>,
     notes: &mut Vec<String>,
 ) -> Option<Registration> {
     if settings.unregistered {
         return None;
     }
     let description = describe(settings, plan);
-    let (activity, start) = (platform.activity.clone(), Instant::now());
-    let vm = KvmStats::of_vm(vm).ok();
-    let vcpus: Vec<_> = vcpus.iter().map(|vcpu| vcpu.stats().ok()).collect();
-    let snapshot = move || {
-        let read = |stats: &Option<KvmStats>| stats.as_ref()?.read().ok();
-        Snapshot {
-            version: VERSION,
-            pid: std::process::id(),
-            uptime_ns: start.elapsed().as_nanos() as u64,
-            description: description.clone(),
-            vm: read(&vm).unwrap_or_default(),
-            vcpus: vcpus
-                .iter()
-                .map(|it| read(it).unwrap_or_default())
-                .collect(),
-            threads: activity.threads(),
-            disk_queues: activity.disk_queues(),
-        }
-    };
+    let snapshot = move || gauges.read(&description);
     let directory = stent_registry::own_directory();
     let explain = |error: &_| {
         notes.push(format!(
@@ -65,11 +118,12 @@ fn describe(settings: &Settings, plan: &Plan) -> Description {
     let namesake = (directory.as_ref())
         .or(settings.disks.first().map(|disk| &disk.path))
         .or(settings.kernel.as_ref())
-        .or(settings.cdroms.first().map(|cdrom| &cdrom.path));
+        .or(settings.cdroms.iter().find_map(|cdrom| cdrom.path.as_ref()));
     let name = namesake.and_then(|path| path.file_name());
     Description {
         name: name.map_or("vm".into(), |name| text(name.as_ref())),
         directory: directory.as_deref().map(text),
+        stent_version: env!("CARGO_PKG_VERSION").into(),
         vcpus: settings.cpus.vcpus(),
         memory_bytes: settings.memory().bytes(),
         hugetlbfs: settings.hugepages.0.is_some(),

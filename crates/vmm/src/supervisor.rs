@@ -1,25 +1,56 @@
-//! The thread that owns a machine: it builds it, reboots it, and takes it apart when it ends.
+//! The thread that owns a machine: it builds it, does what is asked of it, and takes it apart.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
-use stent_devices::LogLimit;
+use stent_sandbox::Batch;
 
 use crate::config::Settings;
 use crate::event::Events;
-use crate::machine::{Machine, Panel};
-use crate::vcpu::{Halt, Halter};
-use crate::{Error, ErrorKind, Event, Exit, OnReboot};
+use crate::machine::{Arrival, Machine, Panel, unconfined};
+use crate::vcpu::Halter;
+use crate::{Error, ErrorKind, Event, Exit};
+
+type Job = Box<dyn FnOnce(&mut Machine) + Send>;
+
+/// Work for the supervisor, which it does in order while the guest runs on.
+#[derive(Clone)]
+pub(crate) struct Inbox(Sender<Job>);
+
+impl Inbox {
+    /// Returns at once. If the VM ends first, the job is dropped.
+    pub fn post(&self, job: impl FnOnce(&mut Machine) + Send + 'static) {
+        _ = self.0.send(Box::new(job));
+    }
+
+    /// Has the supervisor look at why the vCPUs have halted.
+    pub fn wake(&self) {
+        self.post(|_| {});
+    }
+
+    /// Waits for the result, so none of the VM's own threads may ask.
+    pub fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (answer, answered) = mpsc::channel();
+        self.post(move |machine| _ = answer.send(job(machine)));
+        answered.recv().unwrap_or_else(|_| Err(Error::ended()))
+    }
+}
 
 /// Builds the machine on the new thread, so that the caller's own is never pinned.
 pub(crate) fn spawn(
     settings: Settings,
     events: Arc<Events>,
+    arrival: Option<Arrival>,
 ) -> Result<(JoinHandle<()>, Arc<Halter>, Panel), Error> {
     let (report, built) = mpsc::channel();
+    let (inbox, jobs) = mpsc::channel();
     let supervise = move || {
-        let machine = match Machine::build(&settings, &events) {
+        let machine = match start(&settings, &events, Inbox(inbox), arrival) {
             Ok((machine, panel)) => {
                 _ = report.send(Ok((machine.halter(), panel)));
                 machine
@@ -27,10 +58,9 @@ pub(crate) fn spawn(
             Err(error) => return drop(report.send(Err(error))),
         };
         // The settings may hold the serial port's descriptors.
-        let on_reboot = settings.on_reboot;
         drop(settings);
         // The machine is gone, and its files closed, before anyone hears of the end.
-        let run = AssertUnwindSafe(|| run(machine, on_reboot, &events));
+        let run = AssertUnwindSafe(|| run(machine, jobs));
         let outcome = panic::catch_unwind(run).unwrap_or_else(|_| Err(panicked()));
         events.post(Event::Ended(outcome));
     };
@@ -47,28 +77,38 @@ pub(crate) fn spawn(
     }
 }
 
+fn start(
+    settings: &Settings,
+    events: &Arc<Events>,
+    inbox: Inbox,
+    arrival: Option<Arrival>,
+) -> Result<(Machine, Panel), Error> {
+    let (blueprint, fill) = arrival.map(|it| (it.blueprint, it.fill)).unzip();
+    // A guest that boots needs no device at first. One that arrives needs them all.
+    let batch = blueprint.is_none().then(Batch::open);
+    let (mut machine, panel) = Machine::build(settings, events, inbox, blueprint.as_ref())?;
+    // While a failure still leaves every file as it was.
+    batch.iter().try_for_each(Batch::wait).map_err(unconfined)?;
+    machine.admit(settings, fill)?;
+    if let Some(batch) = batch {
+        machine.threads.enter();
+        batch.close().map_err(unconfined)?;
+    }
+    Ok((machine, panel))
+}
+
 pub(crate) fn panicked() -> Error {
     let message = "stent has hit a bug of its own; please report the panic message";
     Error::new(ErrorKind::Host, message)
 }
 
-fn run(mut machine: Machine, on_reboot: OnReboot, events: &Events) -> Result<Exit, Error> {
-    let log = LogLimit::default();
+fn run(mut machine: Machine, jobs: Receiver<Job>) -> Result<Exit, Error> {
     loop {
-        let halt = machine.run();
-        if halt == Halt::TripleFault && log.allows() {
-            tracing::info!("the guest triple-faulted, which resets the machine");
+        if let Some(outcome) = machine.proceed() {
+            return outcome;
         }
-        let or_crashed = |exit| events.crash_in_this_boot().map_or(exit, Exit::Crashed);
-        match (halt, on_reboot) {
-            (Halt::Reset | Halt::TripleFault, OnReboot::Restart) => machine.reboot()?,
-            (Halt::Reset | Halt::TripleFault, OnReboot::Stop) => {
-                return Ok(or_crashed(Exit::Rebooted));
-            }
-            (Halt::PowerOff, _) => return Ok(or_crashed(Exit::PoweredOff)),
-            (Halt::Stop, _) => return Ok(Exit::Stopped),
-            (Halt::Failure(error), _) => return Err(error),
-        }
-        events.post(Event::Rebooted);
+        machine.confine_supervisor()?;
+        let job = jobs.recv().map_err(|_| panicked())?;
+        job(&mut machine);
     }
 }

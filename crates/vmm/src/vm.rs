@@ -4,25 +4,26 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use stent_vnc::keyboard;
 
 use crate::event::Events;
-use crate::machine::Panel;
+use crate::long_work::LongWork;
+use crate::machine::{Arrival, Machine, Panel};
+use crate::migration::Departure;
 use crate::vcpu::{Halt, Halter, Tally};
-use crate::{Config, Crash, Error, Event, Exit, Size, Unclaimed, supervisor};
-
-/// A guest that is still booting, or whose screen is asleep, ignores a press.
-const BUTTON_INTERVAL: Duration = Duration::from_secs(5);
+use crate::{Config, Crash, Error, EventStream, Exit, Pause, Size, Unclaimed, supervisor};
 
 /// A running VM. Any thread may use it, and a process may hold many.
 ///
 /// Dropping it cuts the power, like [`Vm::stop`].
 pub struct Vm {
-    halter: Arc<Halter>,
-    events: Arc<Events>,
-    panel: Panel,
+    pub(crate) halter: Arc<Halter>,
+    pub(crate) events: Arc<Events>,
+    pub(crate) panel: Panel,
+    pub(crate) long_work: LongWork,
+    pub(crate) departure: Departure,
     memory: Size,
     directory: Option<PathBuf>,
     supervisor: Option<JoinHandle<()>>,
@@ -43,12 +44,25 @@ pub struct Stats {
 impl Vm {
     /// Builds the machine and starts the guest. After an error, no file has changed.
     pub fn start(config: Config) -> Result<Self, Error> {
+        Self::launch(config, None)
+    }
+
+    /// Like [`Vm::start`], for a guest that has run elsewhere.
+    pub(crate) fn arrive(config: Config, arrival: Arrival) -> Result<Self, Error> {
+        Self::launch(config, Some(arrival))
+    }
+
+    fn launch(config: Config, arrival: Option<Arrival>) -> Result<Self, Error> {
         let events = Arc::<Events>::default();
-        let (supervisor, halter, panel) = supervisor::spawn(config.0.clone(), events.clone())?;
+        let (supervisor, halter, panel) =
+            supervisor::spawn(config.0.clone(), events.clone(), arrival)
+                .map_err(|error| config.0.locate(error))?;
         Ok(Self {
             halter,
             events,
             panel,
+            long_work: LongWork::default(),
+            departure: Departure::default(),
             memory: config.0.memory(),
             directory: config.0.directory.clone(),
             supervisor: Some(supervisor),
@@ -117,24 +131,61 @@ impl Vm {
         self.panel.typist.play(keyboard::text(text))
     }
 
+    /// Stops the guest, and returns once none of its I/O is in flight. Its clocks run on. A VM that
+    /// is already paused stays so, for the same reason.
+    pub fn pause(&self) -> Result<(), Error> {
+        self.ask(|machine| match machine.paused() {
+            Some(_) => Ok(()),
+            None => machine.pause(Pause::Requested).map(drop),
+        })
+    }
+
+    /// Lets a paused guest run again.
+    pub fn resume(&self) -> Result<(), Error> {
+        self.ask(|machine| {
+            machine.check_settled()?;
+            machine.resume();
+            Ok(())
+        })
+    }
+
+    /// Why the VM is paused, if it is.
+    pub fn paused(&self) -> Option<Pause> {
+        self.events.pause()
+    }
+
+    /// Presses the reset button, which gives the guest no warning. A paused VM stays paused.
+    pub fn reset(&self) -> Result<(), Error> {
+        self.ask(|machine| {
+            machine.check_settled()?;
+            machine.halter().halt(Halt::Reset);
+            Ok(())
+        })?;
+        // The supervisor reboots before it takes another job. Under `OnReboot::Stop` it takes none.
+        self.ask(|_| Ok(())).or_else(|_| self.wait().map(drop))
+    }
+
+    /// Raises a non-maskable interrupt on the first vCPU. Windows then crashes and writes a dump.
+    pub fn nmi(&self) -> Result<(), Error> {
+        self.ask(|machine| {
+            let raised = machine.while_still(|machine| machine.threads.vcpus[0].raise_nmi());
+            raised?.map_err(Error::host("raise an NMI"))
+        })
+    }
+
+    /// Runs `job` on the supervisor's thread. The guest runs on, but can't reboot or end meanwhile.
+    pub(crate) fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.halter.inbox.ask(job)
+    }
+
     /// Asks the guest to shut down, and returns at once.
     pub fn press_power_button(&self) {
         if let Some(chipset) = self.panel.chipset.upgrade() {
             chipset.press_power_button();
         }
-    }
-
-    /// Presses the power button every five seconds until the guest ends. After `timeout`, cuts the
-    /// power, and the result is [`Exit::Stopped`].
-    pub fn shutdown(&self, timeout: Duration) -> Result<Exit, Error> {
-        let start = Instant::now();
-        while let Some(left) = timeout.checked_sub(start.elapsed()) {
-            self.press_power_button();
-            if let Some(exit) = self.wait_timeout(left.min(BUTTON_INTERVAL))? {
-                return Ok(exit);
-            }
-        }
-        self.stop()
     }
 
     /// Cuts the power and waits. Writes that the guest had finished are kept; what was still in
@@ -158,10 +209,9 @@ impl Vm {
         self.events.outcome(timeout).transpose()
     }
 
-    /// Takes the oldest unread event, waiting up to `timeout` for one. The last 256 are kept. Once
-    /// [`Event::Ended`] has been taken, it gives `None` at once.
-    pub fn next_event(&self, timeout: Duration) -> Option<Event> {
-        self.events.next(timeout)
+    /// The VM's events, from the oldest that is still kept. Each stream sees them all.
+    pub fn events(&self) -> EventStream {
+        EventStream::new(self.events.clone())
     }
 
     /// The latest crash that the guest has reported, in this boot or an earlier one.

@@ -7,13 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, SocketFlags, sockopt};
 use stent_host::SocketFile;
 
 use crate::{Address, Error};
-
-const BACKLOG: i32 = 32;
 
 /// Never blocks.
 pub struct Listener {
@@ -66,13 +63,7 @@ impl Listener {
     }
 
     fn bind_unix(path: &Path) -> io::Result<Self> {
-        let name = SocketAddrUnix::new(path)?;
-        if net::connect(unix_socket()?, &name) == Err(Errno::CONNREFUSED) {
-            fs::remove_file(path)?;
-        }
-        let socket = unix_socket()?;
-        let file = SocketFile::create(&socket, path, || net::bind(&socket, &name))?;
-        net::listen(&socket, BACKLOG)?;
+        let (socket, file) = stent_host::listen_unix(path)?;
         Ok(Self {
             _file: Some(file),
             socket,
@@ -90,9 +81,4 @@ impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
-}
-
-fn unix_socket() -> rustix::io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }

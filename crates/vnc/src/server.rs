@@ -4,11 +4,12 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use stent_sandbox::{Role, Thread};
 
 use crate::connection::{Connection, hang_up};
 use crate::listener::Listener;
@@ -44,7 +45,7 @@ pub struct TlsFiles {
 /// Dropping it disconnects the viewers, joins every thread and removes a Unix socket's file.
 pub struct Server {
     shared: Arc<Shared>,
-    acceptors: Vec<JoinHandle<()>>,
+    acceptors: Vec<Thread>,
 }
 
 struct Shared {
@@ -95,9 +96,8 @@ impl Server {
     /// Begins to serve viewers. Call it once.
     pub fn start(&mut self, screen: Arc<dyn Screen>, input: Arc<dyn Input>) -> Result<(), Error> {
         let shared = self.shared.clone();
-        let acceptor = thread::Builder::new()
-            .name("vnc".into())
-            .spawn(move || shared.accept_until_stopped(&*screen, &*input));
+        let accept = move || shared.accept_until_stopped(&*screen, &*input);
+        let acceptor = stent_sandbox::spawn_soon("vnc", Role::Vnc, accept);
         self.acceptors.push(acceptor.map_err(Error::Start)?);
         Ok(())
     }
@@ -107,7 +107,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         _ = rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes());
         for acceptor in self.acceptors.drain(..) {
-            _ = acceptor.join();
+            acceptor.join();
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{Input, Screen, handshake};
 /// How long one message may take, in either direction.
 const MESSAGE_TIME: Duration = Duration::from_secs(120);
 /// The pause between looks at a screen that changes, and at one that has long been still.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(30);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(if cfg!(fuzzing) { 0 } else { 30 });
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Serves the viewer until the connection fails or ends.

@@ -43,6 +43,21 @@ pub fn entry(
     entry_in(&directory()?.join(name), recipe, activity, build)
 }
 
+/// Builds a crate's program with these options to `cargo install`, and returns its path.
+pub fn program(name: &str, options: &str) -> Result<PathBuf> {
+    let install = format!(
+        "install {name} {options} --debug --quiet --no-track --config=profile.dev.debug=false"
+    );
+    let entry = entry(name, &install, &format!("building {name}"), |entry| {
+        let scratch = tempfile::tempdir_in(entry)?;
+        let mut cargo = workspace::cargo();
+        cargo.args(install.split_whitespace());
+        cargo.arg("--root").arg(entry);
+        process::output(cargo.arg("--target-dir").arg(scratch.path())).map(drop)
+    })?;
+    Ok(entry.join("bin").join(name))
+}
+
 fn entry_in(
     versions: &Path,
     recipe: impl Hash,

@@ -26,7 +26,7 @@ fn is_root() -> bool {
 }
 
 /// A command that runs as root, through sudo if need be.
-fn as_root(program: &str) -> Command {
+pub fn as_root(program: &str) -> Command {
     if is_root() {
         return process::system(program);
     }
@@ -38,6 +38,8 @@ fn as_root(program: &str) -> Command {
 fn apt_get() -> Command {
     let mut apt_get = as_root("env");
     apt_get
+        // The tests start their own daemons, so installing one must not.
+        .arg("SYSTEMD_OFFLINE=1")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "--yes"])
         .args(["-o", "DPkg::Lock::Timeout=300", "-o", "Dpkg::Use-Pty=0"])
         .stdin(Stdio::null())
@@ -161,6 +163,11 @@ impl Tree {
             Ok(())
         })?;
         Ok(Self(entry.join("root")))
+    }
+
+    /// A tree that was made some other way.
+    pub fn at(root: PathBuf) -> Self {
+        Self(root)
     }
 
     /// Where a path of the tree, given without its leading slash, is on this machine.

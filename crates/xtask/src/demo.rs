@@ -63,8 +63,7 @@ pub fn boot() -> Result<()> {
             eprintln!("xtask: running {line} there; it takes about a minute");
             let job = lab::Job {
                 command,
-                host_cmdline: String::new(),
-                forward_stdin: false,
+                ..lab::Job::default()
             };
             let status = lab::run(lab::Machine::Amd, &job)?;
             ensure!(status == 0, "stent exited with status {status}");

@@ -16,10 +16,13 @@ use crate::{cache, lab, process};
 const PACKAGES: &[&str] = &[
     "base-files",
     "busybox-static",
+    "e2fsprogs",
     "efibootmgr",
     "ethtool",
     "fio",
     "kmod",
+    "libiscsi-bin",
+    "qemu-guest-agent",
     "sg3-utils",
     "tpm2-tools",
 ];

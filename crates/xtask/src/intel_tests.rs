@@ -23,13 +23,15 @@ const SUITES: &[(&str, &[&str])] = &[
             "timers::",
         ],
     ),
-    ("lab", &["enlightenments::"]),
+    ("lab", &["bench::bare_metal", "enlightenments::"]),
 ];
-/// These move so much data that each would take minutes.
-const TOO_SLOW: &[&str] = &[
+const LEFT_OUT: &[&str] = &[
+    // These move so much data that each would take minutes.
     "disk::requests_of_515",
     "disk::the_event_index",
     "lifecycle::many_vms",
+    // Its guest nests by AMD-V.
+    "enlightenments::a_snapshot_keeps_a_running_nested",
 ];
 /// Each argument is a program and its tests, a line each. With CI set, a test fails and doesn't skip.
 const SCRIPT: &str = "export CI=1; IFS='\n'; set -f; failed=0
@@ -49,7 +51,7 @@ pub fn run(filters: &[OsString]) -> Result<()> {
             .lines()
             .filter_map(|line| line.strip_suffix(": test"))
             .filter(|test| chosen.iter().any(|start| test.starts_with(start)))
-            .filter(|test| !TOO_SLOW.iter().any(|start| test.starts_with(start)))
+            .filter(|test| !LEFT_OUT.iter().any(|start| test.starts_with(start)))
             .collect();
         if !tests.is_empty() {
             suites.push(format!("{program}\n{}", tests.join("\n")).into());
@@ -59,8 +61,7 @@ pub fn run(filters: &[OsString]) -> Result<()> {
 
     let job = lab::Job {
         command: [&shell[..], &suites].concat(),
-        host_cmdline: String::new(),
-        forward_stdin: false,
+        ..lab::Job::default()
     };
     let status = lab::run(lab::Machine::Intel, &job)?;
     ensure!(status == 0, "tests failed in the Intel lab");

@@ -3,14 +3,20 @@
 mod cache;
 mod debian;
 mod demo;
+mod fuzz;
 mod guest;
 mod initramfs;
 mod intel_tests;
 mod kernel;
+mod kernel_check;
 mod lab;
+mod package;
 mod process;
+mod steps;
 mod test;
+mod transcript;
 mod uefi;
+mod vhost_user;
 mod windows;
 mod workspace;
 
@@ -31,6 +37,10 @@ enum Task {
     Demo,
     /// Run the linters and every test
     Test,
+    /// Run the fuzz targets under libFuzzer and AddressSanitizer
+    Fuzz(fuzz::Options),
+    /// Build the Debian package and print its path
+    Package(package::Options),
     /// Run the tests in tests/lab, natively if KVM can run a stock kernel and else in the AMD lab
     LabTest {
         /// Run the bare-metal and KVM tests in the Intel lab instead
@@ -44,6 +54,8 @@ enum Task {
     Guest,
     /// Build the guest's UEFI disk and CD, fetch OVMF, and print the directory that holds them
     Uefi,
+    /// Build vhost-device-scsi, a backend for the tests, and print its path
+    VhostBackend,
     /// Install Windows unattended, then check a disk write, a reboot and a shutdown
     Windows(windows::Options),
     /// Run the steps of `windows` with Linux in Windows' part
@@ -51,12 +63,21 @@ enum Task {
     /// The half of `windows-rehearsal` that runs inside a lab
     #[command(hide = true)]
     Rehearse { discs: std::path::PathBuf },
+    /// Check the KVM patches
+    #[command(subcommand)]
+    Kernel(KernelTask),
     /// Run a command against a real KVM on an emulated processor
     Lab {
         machine: lab::Machine,
         /// More options for the kernel that the lab boots
         #[arg(long, value_name = "EXTRA", default_value = "")]
         host_cmdline: String,
+        /// Load KVM with the patches in resources/kernel
+        #[arg(long)]
+        patched: bool,
+        /// Boot a small kernel with lockdep instead of Debian's
+        #[arg(long)]
+        lockdep: bool,
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
@@ -65,8 +86,27 @@ enum Task {
     LabAgent,
 }
 
+#[derive(clap::Subcommand)]
+enum KernelTask {
+    /// Measure stock against patched KVM in the Intel lab, in instructions
+    Compare(kernel::compare::Options),
+    /// Run the IPI ping-pong, Linux's selftests and lockdep on the patches
+    Check {
+        /// Build the kernel, the modules and the selftests, and stop
+        #[arg(long, conflicts_with = "stages")]
+        build_only: bool,
+        /// The parts to run [default: all]
+        stages: Vec<kernel_check::Stage>,
+    },
+}
+
 fn run(task: Task) -> Result<u8> {
     match task {
+        Task::Kernel(KernelTask::Compare(options)) => kernel::compare::run(&options)?,
+        Task::Kernel(KernelTask::Check { build_only, .. }) if build_only => kernel_check::build()?,
+        Task::Kernel(KernelTask::Check { stages, .. }) => kernel_check::run(&stages)?,
+        Task::Package(options) => package::run(&options)?,
+        Task::Fuzz(options) => fuzz::run(&options)?,
         Task::Demo => demo::run()?,
         Task::Test => test::everything()?,
         Task::LabTest { intel, arguments } if intel => intel_tests::run(&arguments)?,
@@ -76,18 +116,23 @@ fn run(task: Task) -> Result<u8> {
         }
         Task::Guest => println!("{}", guest::build()?.display()),
         Task::Uefi => println!("{}", uefi::build()?.display()),
+        Task::VhostBackend => println!("{}", vhost_user::backend()?.display()),
         Task::Windows(options) => windows::run(&options)?,
         Task::WindowsRehearsal => windows::rehearsal::run()?,
         Task::Rehearse { discs } => windows::rehearsal::rehearse(&discs)?,
         Task::Lab {
             machine,
             host_cmdline,
+            patched,
+            lockdep,
             command,
         } => {
             let job = lab::Job {
                 command,
                 host_cmdline,
                 forward_stdin: true,
+                patched,
+                lockdep,
             };
             return lab::run(machine, &job);
         }

@@ -91,6 +91,6 @@ pub fn describe(command: &Command) -> String {
     format!("`{}`", words.join(" "))
 }
 
-fn not_started(command: &Command) -> String {
+pub fn not_started(command: &Command) -> String {
     format!("can't start {}", command.get_program().display())
 }

@@ -3,17 +3,19 @@
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
 use std::thread;
-use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use crate::kernel::Kernel;
+use crate::steps::{self, Outcome};
 use crate::workspace::TestPrograms;
-use crate::{debian, demo, guest, process, uefi, windows, workspace};
+use crate::{debian, demo, guest, process, transcript, uefi, vhost_user, windows, workspace};
 
 /// The Debian packages that the checks need on this machine. A test's `require_program` goes here.
 const PACKAGES: &[&str] = &[
     "acpica-tools",
     "busybox-static",
+    "corosync",
     "curl",
     "dmidecode",
     "edid-decode",
@@ -22,6 +24,7 @@ const PACKAGES: &[&str] = &[
     "git",
     "hdparm",
     "iproute2",
+    "libvhdi-utils",
     "libvncserver-dev",
     "libxml2-utils",
     "linux-perf",
@@ -30,13 +33,21 @@ const PACKAGES: &[&str] = &[
     "ovmf",
     "openvswitch-switch",
     "p7zip-full",
+    "pacemaker",
+    "pacemaker-cli-utils",
     "passt",
+    "perl",
+    "prometheus",
+    "python3-jsonschema",
     "qemu-system-x86",
     "qemu-utils",
+    "resource-agents",
     "sdparm",
     "sg3-utils",
     "shellcheck",
+    "strace",
     "swtpm",
+    "systemd",
     "udftools",
     "util-linux",
     "wimtools",
@@ -51,7 +62,8 @@ const ON_THIS_MACHINE: &[Step] = &[
     ("shellcheck", shellcheck),
     ("clippy", clippy),
     ("rustdoc", rustdoc),
-    ("tests", || cargo("test --workspace --no-fail-fast")),
+    ("tests", tests),
+    ("package", crate::package::short_check),
 ];
 /// This keeps one processor busy, and runs beside [`SHORT_LABS`].
 const REHEARSAL: &[Step] = &[("rehearsal", windows::rehearsal::run_built)];
@@ -60,17 +72,16 @@ const SHORT_LABS: &[Step] = &[
         cargo("test --workspace --test=lab_command -- --ignored")
     }),
     ("full KVM", on_a_full_kvm),
+    ("migration", || {
+        cargo("test --workspace --test=migration -- --ignored")
+    }),
+    ("checkpatch", || Kernel::stock()?.checkpatch()),
     ("boot options", boot_options),
     ("demo", demo::boot),
+    ("patches", crate::kernel_check::short),
 ];
 /// These need both processors.
 const LAB_TESTS: &[Step] = &[("lab tests", || lab_tests(&["--skip=long::".into()]))];
-
-struct Outcome {
-    name: &'static str,
-    passed: bool,
-    seconds: u64,
-}
 
 /// Installs the Debian packages that the checks need.
 pub fn install() -> Result<()> {
@@ -98,33 +109,12 @@ pub fn everything() -> Result<()> {
     });
     outcomes.extend(run_steps(LAB_TESTS));
 
-    for Outcome {
-        name,
-        passed,
-        seconds,
-    } in &outcomes
-    {
-        let verdict = if *passed { "ok" } else { "FAILED" };
-        eprintln!("xtask: {name:<12} {verdict:<6} {seconds:>4} s");
-    }
-    let failed = outcomes.iter().filter(|outcome| !outcome.passed);
-    let failed: Vec<_> = failed.map(|outcome| outcome.name).collect();
-    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
-    Ok(())
+    steps::conclude(&outcomes)
 }
 
-fn run_steps(steps: &[Step]) -> Vec<Outcome> {
-    let run = |&(name, step): &Step| {
-        eprintln!("xtask: ==== {name} ====");
-        let start = Instant::now();
-        let result = step().inspect_err(|error| eprintln!("xtask: {name}: {error:#}"));
-        Outcome {
-            name,
-            passed: result.is_ok(),
-            seconds: start.elapsed().as_secs(),
-        }
-    };
-    steps.iter().map(run).collect()
+fn run_steps(list: &[Step]) -> Vec<Outcome> {
+    let run = |&(name, step): &Step| steps::run(name, step);
+    list.iter().map(run).collect()
 }
 
 /// Runs the tests in `tests/lab`, in one boot of the lab if they need it. `arguments` go to the
@@ -134,7 +124,7 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
     // With --workspace, dependencies get the features that the other tests built them with.
     cargo.args(["test", "--workspace", "--test=lab", "--test=control"]);
     use_the_lab_if_needed(&mut cargo)?;
-    process::run(
+    transcript::run(
         cargo
             .args(["--", "--ignored"])
             .args(arguments)
@@ -142,7 +132,16 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
             .env("RUST_TEST_THREADS", "1")
             .env("STENT_GUEST", guest::build()?)
             .env("STENT_UEFI", uefi::build()?)
+            .env(vhost_user::VARIABLE, vhost_user::backend()?)
             .stdin(Stdio::null()),
+    )
+}
+
+fn tests() -> Result<()> {
+    transcript::run(
+        workspace::cargo()
+            .args(["test", "--workspace", "--no-fail-fast"])
+            .env(vhost_user::VARIABLE, vhost_user::backend()?),
     )
 }
 
@@ -169,7 +168,7 @@ fn on_a_full_kvm() -> Result<()> {
         Ok(()) => command = Command::new("sh"),
         Err(_) => _ = command.args(["lab", "amd", "--", "sh"]),
     }
-    process::run(
+    transcript::run(
         command
             .args(["-c".into(), script, plans, vmm])
             .stdin(Stdio::null()),
@@ -178,7 +177,7 @@ fn on_a_full_kvm() -> Result<()> {
 
 /// This test boots the lab itself, so it can't run inside one.
 fn boot_options() -> Result<()> {
-    process::run(
+    transcript::run(
         workspace::cargo()
             .args(["test", "--workspace", "--test=boot_options"])
             .args(["--", "--ignored"])
@@ -196,7 +195,7 @@ fn install_component(name: &str, subcommand: &str) -> Result<()> {
 }
 
 fn cargo(arguments: &str) -> Result<()> {
-    process::run(workspace::cargo().args(arguments.split(' ')))
+    transcript::run(workspace::cargo().args(arguments.split(' ')))
 }
 
 /// The checkout's files that git doesn't ignore, among those that match the patterns.
@@ -216,7 +215,7 @@ fn sources(patterns: &[&str]) -> Result<Vec<String>> {
 }
 
 fn shellcheck() -> Result<()> {
-    process::run(
+    transcript::run(
         Command::new("shellcheck")
             .args(sources(&["*.sh", ".ci/run"])?)
             .current_dir(workspace::root()),
@@ -229,7 +228,7 @@ fn clippy() -> Result<()> {
 }
 
 fn rustdoc() -> Result<()> {
-    process::run(
+    transcript::run(
         workspace::cargo()
             .args(["doc", "--workspace", "--no-deps"])
             .env("RUSTDOCFLAGS", "--deny=warnings"),

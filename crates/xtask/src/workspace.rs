@@ -1,6 +1,7 @@
 //! Where the checkout and its build products are.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -37,7 +38,12 @@ pub fn target() -> Result<PathBuf> {
 
 /// The cargo that started xtask, at the top of the checkout.
 pub fn cargo() -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    builder(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// A cargo, or a program that starts one, at the top of the checkout.
+pub fn builder(program: impl AsRef<OsStr>) -> Command {
+    let mut cargo = Command::new(program);
     cargo.current_dir(root());
     // `cargo run` describes xtask's package in these. A build script that watches one of them would
     // run again whenever a build by xtask follows a build by hand.

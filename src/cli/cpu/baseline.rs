@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use stent::Cpu;
 use stent_cpu::{Dump, Plan, Wishes};
+use stent_text::{printable, shorten};
 
 use super::{Report, hex, table};
 use crate::failure::{Failure, Status};
@@ -40,8 +41,8 @@ pub(super) fn report(arguments: Arguments) -> Result<Report, Failure> {
     let mut rows = vec![["HOST", "XCR0", "BOOT OPTIONS"].map(String::from)];
     let mut hosts = Vec::new();
     for (path, dump) in arguments.dumps.iter().zip(&dumps) {
-        let name = crate::running::shorten(&dump.host, 64);
-        let host = format!("{} ({})", name.escape_debug(), path.display());
+        let name = shorten(&dump.host, 64);
+        let host = printable(&format!("{name} ({})", path.display()));
         let plan = Plan::new(&dump.facts, &wishes)
             .map_err(|error| Failure::new(Status::Usage, format_args!("{host}: {error}")))?;
         let options = plan.mismatch().map(|mismatch| &mismatch.boot_options);
@@ -56,7 +57,7 @@ pub(super) fn report(arguments: Arguments) -> Result<Report, Failure> {
         let advice = match options {
             None => "none needed".into(),
             Some(None) => "none would help".into(),
-            Some(Some(options)) => options.escape_debug().to_string(),
+            Some(Some(options)) => printable(options),
         };
         rows.push([host, format!("{host_xcr0}, guests {guest_xcr0}"), advice]);
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use stent::{ErrorKind, Size, Topology};
 use stent_create::{Network, Os, Request};
+use stent_text::printable;
 
 use crate::failure::{Failure, Status};
 
@@ -31,8 +32,8 @@ pub struct Arguments {
     /// The size of the new, sparse disk [default: 80G for Windows, 20G for Linux]
     #[arg(long, value_name = "SIZE")]
     disk_size: Option<Size>,
-    /// Use this disk where it is, instead of a new one
-    #[arg(long, value_name = "FILE")]
+    /// Use this disk where it is, instead of a new one: raw, qcow2, VHDX or VHD. Keys: format, backing
+    #[arg(long, value_name = "FILE[,KEY=VALUE]...")]
     disk: Option<PathBuf>,
     /// A count, or sockets=2,cores=3,threads=1 [default: 2]
     #[arg(long)]
@@ -92,7 +93,7 @@ fn next_steps(request: &Request, remote_port: Option<u16>) -> String {
     let mut text = format!(
         "Made {}. Start the VM, and watch its screen from another terminal:\n\n    \
          stent run {}\n    vncviewer {}\n",
-        directory.join("vm.toml").display(),
+        printable(&directory.join("vm.toml").to_string_lossy()),
         for_shell(directory),
         for_shell(&directory.join("vnc.sock")),
     );
@@ -108,8 +109,20 @@ fn next_steps(request: &Request, remote_port: Option<u16>) -> String {
 
 /// The path as one word that no command takes for an option.
 fn for_shell(path: &Path) -> String {
-    let text = path.to_string_lossy();
+    let text = printable(&path.to_string_lossy());
     let dot = if text.starts_with('-') { "./" } else { "" };
+    if path.to_str() != Some(&text) {
+        // What a terminal must not get, or can't show, is left for the shell to spell.
+        let spell = |&byte: &u8| match byte.is_ascii_alphanumeric() {
+            true => char::from(byte).to_string(),
+            false => format!("\\{byte:03o}"),
+        };
+        let bytes = path.as_os_str().as_encoded_bytes().iter();
+        return format!(
+            "\"$(printf '{dot}{}')\"",
+            String::from_iter(bytes.map(spell))
+        );
+    }
     match text
         .chars()
         .all(|letter| letter.is_alphanumeric() || "/._-+,@".contains(letter))

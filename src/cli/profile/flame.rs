@@ -2,8 +2,9 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
+use stent_text::{printable, shorten, xml};
+
 use super::stacks::{Layer, Node};
-use crate::running::{printable, shorten};
 
 const WIDTH: f64 = 1200.0;
 const MARGIN: f64 = 10.0;
@@ -37,7 +38,7 @@ pub fn draw(root: &Node, title: &str, notes: &[&str]) -> String {
          <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n"
     );
     for (line, caption) in (1..).zip(captions) {
-        let (y, caption) = (ROW * f64::from(line), escape(caption));
+        let (y, caption) = (ROW * f64::from(line), xml(caption));
         let weight = if line == 1 { "bold" } else { "normal" };
         svg +=
             &format!("<text x=\"{MARGIN}\" y=\"{y}\" font-weight=\"{weight}\">{caption}</text>\n");
@@ -71,14 +72,14 @@ impl Block<'_> {
         let mut svg = format!(
             "<g><title>{} ({:.2}%)</title><rect x=\"{x:.1}\" y=\"{y}\" width=\"{width:.1}\" \
              height=\"{}\" fill=\"{}\" stroke=\"white\" stroke-width=\"0.4\"/>",
-            escape(self.name),
+            xml(self.name),
             100.0 * self.width,
             ROW - 1.0,
             self.colour(),
         );
         let mut lengths = (3..=printable(self.name).chars().count().max(3)).rev();
         if let Some(letters) = lengths.find(|&letters| letters as f64 * LETTER + 4.0 <= width) {
-            let label = escape(&shorten(&printable(self.name), letters));
+            let label = xml(&shorten(&printable(self.name), letters));
             svg += &format!(
                 "<text x=\"{:.1}\" y=\"{}\">{label}</text>",
                 x + 3.0,
@@ -99,10 +100,4 @@ impl Block<'_> {
         };
         format!("#{red:02x}{green:02x}{blue:02x}")
     }
-}
-
-/// For the text between tags, which is the only place where any goes.
-fn escape(text: &str) -> String {
-    let text = printable(text).replace('&', "&amp;");
-    text.replace('<', "&lt;").replace('>', "&gt;")
 }

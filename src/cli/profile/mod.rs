@@ -5,15 +5,15 @@ mod perf;
 mod stacks;
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::{self, Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use stent_registry::{Running, Survey};
+use stent_text::{printable, shorten};
 
 use crate::failure::{Failure, Status};
 use crate::running::{self, PATIENCE};
+use crate::svg;
 use stacks::Stacks;
 
 const BLIND: &str = "A VM here has a mediated PMU. perf is blind while that guest holds the \
@@ -40,17 +40,12 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let output = &arguments.output;
-    let unwritable = |error: io::Error| {
-        let remedy = "name a new .svg file in a directory that is writable and has room";
-        let message = format_args!("cannot write {}: {error}; {remedy}", output.display());
-        Failure::new(Status::Usage, message)
-    };
-    check_output(output).map_err(unwritable)?;
+    svg::check_output(output)?;
     let survey = running::survey(PATIENCE);
     let vms = choose(&survey, &arguments.vms)?;
     let pids = BTreeSet::from_iter(vms.iter().map(|vm| vm.snapshot.pid));
     let subject = match vms[..] {
-        [only] => running::shorten(&running::printable(&only.snapshot.description.name), 60),
+        [only] => shorten(&printable(&only.snapshot.description.name), 60),
         _ => format!("{} VMs", vms.len()),
     };
     let mut notes = Vec::new();
@@ -74,7 +69,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         stacks.event,
         recording.duration.as_secs_f64()
     );
-    fs::write(output, flame::draw(&stacks.root, &title, &notes)).map_err(unwritable)?;
+    svg::write(output, &flame::draw(&stacks.root, &title, &notes))?;
     tracing::info!("wrote {} ({title})", output.display());
     Ok(())
 }
@@ -97,28 +92,4 @@ fn choose<'a>(survey: &'a Survey, wanted: &[PathBuf]) -> Result<Vec<&'a Running>
         return Err(Failure::new(Status::NotRunning, message));
     }
     Ok(vms)
-}
-
-/// Before the recording, so that a mistake costs neither that nor a file that is no graph.
-fn check_output(path: &Path) -> io::Result<()> {
-    let is_svg = || {
-        let mut start = [0; 4];
-        let has_start = File::open(path).and_then(|mut file| file.read_exact(&mut start));
-        let is_named_so = path
-            .extension()
-            .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
-        is_named_so && has_start.is_ok() && [b"<svg", b"<?xm"].contains(&&start)
-    };
-    match fs::symlink_metadata(path) {
-        Ok(found) if found.is_file() && (found.len() == 0 || is_svg()) => {
-            File::options().write(true).open(path).map(drop)
-        }
-        Ok(_) => Err(io::Error::other("it exists, and is not an SVG file")),
-        Err(_) => {
-            let mut directory = path::absolute(path)?;
-            directory.pop();
-            let trial = tempfile::tempfile_in(directory);
-            trial.map(drop).map_err(|error| error.kind().into())
-        }
-    }
 }

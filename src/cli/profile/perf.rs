@@ -1,8 +1,9 @@
 //! Running `perf record` and `perf script`.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
@@ -14,7 +15,6 @@ use signal_hook::iterator::Signals;
 use tempfile::TempDir;
 
 use crate::failure::{Failure, Status};
-use crate::running::printable;
 
 /// perf opens an event for each thread on each CPU. For more processes than this, root samples
 /// every CPU instead, and the other processes' samples are dropped.
@@ -35,7 +35,11 @@ pub struct Recording {
 }
 
 pub fn record(pids: &BTreeSet<u32>, wanted: Duration, subject: &str) -> Result<Recording, Failure> {
-    let directory = TempDir::with_prefix("stent-profile").map_err(no_room)?;
+    let directory = tempfile::Builder::new()
+        .prefix("stent-profile")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
+        .map_err(no_room)?;
     // The counter's NMI also sees KVM's code that runs with interrupts off, which a timer can't.
     // `:H` leaves guests out, as a mediated PMU demands.
     let has_pmu = CORE_PMUS.iter().any(|pmu| Path::new(pmu).exists());
@@ -137,7 +141,7 @@ fn check(status: ExitStatus, directory: &Path) -> Result<(), Failure> {
             .lines()
             .map(str::trim)
             .filter(|line| !line.is_empty());
-        let words = printable(&Vec::from_iter(lines.take(4)).join(" "));
+        let words = Vec::from_iter(lines.take(4)).join(" ");
         format!("perf ended with {status}: {words}; check that `perf record true` works")
     };
     Err(Failure::new(Status::Host, message))

@@ -22,7 +22,9 @@ const CPU_FIELDS: [&str; 9] = [
 /// `firmware` is what the VM last ran, if that is known.
 pub fn facts(firmware: Option<&str>) -> String {
     let mut text = String::new();
-    let mut add = |label: &str, value: &str| text += &format!("{label}: {}\n", value.trim());
+    let mut add = |label: &str, value: &str| {
+        text += &format!("{label}: {}\n", stent_text::printable(value.trim()))
+    };
     add("stent", env!("CARGO_PKG_VERSION"));
     let kernel = rustix::system::uname();
     let [release, build] = [kernel.release(), kernel.version()].map(|it| it.to_string_lossy());

@@ -9,8 +9,9 @@ use std::path::PathBuf;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;
+use stent::control::{Client, ClientError, api};
 use stent_control::record::{self, CRASH_SCREEN, LAST_SCREEN, Record};
-use stent_control::{Client, ClientError, api};
+use stent_text::printable;
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -86,7 +87,9 @@ impl Report {
     }
 
     fn or_note<T>(&mut self, result: Result<T, impl ToString>) -> Option<T> {
-        result.map_err(|gap| self.gaps.push(gap.to_string())).ok()
+        result
+            .map_err(|gap| self.gaps.push(printable(&gap.to_string())))
+            .ok()
     }
 
     /// From the VM if it answers, and otherwise from its record.
@@ -94,7 +97,9 @@ impl Report {
         let directory = client.directory();
         let asked = client.status();
         let (live, record) = match asked.and_then(|status| Ok((status, client.unclaimed()?))) {
-            Err(ClientError::NotRunning(_)) => (None, client.last_run()),
+            Err(ClientError::NotRunning(_)) => {
+                (None, record::Record::of_stopped(client.directory()))
+            }
             Err(error @ ClientError::NoPermission(_)) => return Err(error.into()),
             answer => (self.or_note(answer), Record::load(directory)),
         };
@@ -115,7 +120,7 @@ impl Report {
         let record = self.or_note(record).flatten();
         if let Some(record) = &record {
             let about = "the flags that the VM ran with";
-            let command = format!("stent {}\n", record.arguments.join(" "));
+            let command = format!("stent {}\n", printable(&record.arguments.join(" ")));
             self.add("command.txt", about, command);
         }
         let Some((status, unclaimed)) = live.or(record.map(|it| (it.status, it.unclaimed))) else {

@@ -8,6 +8,8 @@ use std::io::{self, Write};
 use std::thread;
 use std::time::Duration;
 
+use stent_text::printable_lines;
+
 use crate::failure::{Failure, Status};
 use crate::running::{self, PATIENCE};
 use rates::Frame;
@@ -64,7 +66,7 @@ fn print(arguments: &Arguments) -> io::Result<()> {
         } else {
             "\n"
         };
-        writeln!(io::stdout(), "{text}{gap}")?;
+        writeln!(io::stdout(), "{}{gap}", printable_lines(&text))?;
         if arguments.once {
             return Ok(());
         }

@@ -1,6 +1,8 @@
 //! From two surveys to rates. What a host doesn't count is `None`, not zero.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
+use std::path::Path;
 
 use serde::Serialize;
 use stent_registry::{DiskQueue, LATENCY_BUCKETS, Running, Snapshot, Survey};
@@ -32,7 +34,22 @@ pub struct Vm {
     halt_polls_per_second: Option<f64>,
     pub halt_poll_success_percent: Option<f64>,
     pub exits_per_second: Option<Exits>,
+    /// Exits that re-entered the guest at once. These three need stent's KVM patches.
+    pub fast_exits_per_second: Option<f64>,
+    pub fast_ipis_per_second: Option<f64>,
+    pub apicv_inhibits: Option<Vec<Cow<'static, str>>>,
+    pub disks: Vec<Disk>,
     pub disk_queues: Vec<Queue>,
+}
+
+#[derive(Serialize)]
+pub struct Disk {
+    serial: String,
+    path: String,
+    /// Named after the file.
+    #[serde(flatten)]
+    pub load: Queue,
+    pub throttled_per_second: f64,
 }
 
 #[derive(Serialize)]
@@ -111,6 +128,7 @@ impl Vm {
         let scheduling = later.vcpu_scheduling_since(earlier);
         let polls = later.growth(earlier, "halt_attempted_poll");
         let successes = later.growth(earlier, "halt_successful_poll");
+        let rate = |counter| Some(later.growth(earlier, counter)? as f64 / seconds);
         let unused = DiskQueue::default();
         let queues_before = earlier.disk_queues.iter().chain(std::iter::repeat(&unused));
         Self {
@@ -130,6 +148,12 @@ impl Vm {
             halt_poll_success_percent: (successes.zip(polls))
                 .and_then(|(successes, polls)| Some(100.0 * ratio(successes, polls)?.min(1.0))),
             exits_per_second: Exits::between(earlier, later, seconds),
+            fast_exits_per_second: rate("fastpath_exits"),
+            fast_ipis_per_second: rate("fastpath_ipis"),
+            apicv_inhibits: later.apicv_inhibits(),
+            disks: (later.disks.iter())
+                .map(|disk| Disk::since(earlier, disk, seconds))
+                .collect(),
             disk_queues: (queues_before.zip(&later.disk_queues))
                 .map(|(earlier, later)| Queue::between(earlier, later, seconds))
                 .collect(),
@@ -160,6 +184,22 @@ impl Exits {
             window: cause(&["irq_window_exits", "nmi_window_exits"]),
             other: rest as f64 / seconds,
         })
+    }
+}
+
+impl Disk {
+    fn since(snapshot: &Snapshot, later: &stent_registry::Disk, seconds: f64) -> Self {
+        let earlier = snapshot.disks.iter().find(|it| it.serial == later.serial);
+        let earlier = earlier.cloned().unwrap_or_default();
+        let name = Path::new(&later.path).file_name().unwrap_or_default();
+        let name = &name.to_string_lossy();
+        Self {
+            serial: later.serial.clone(),
+            path: later.path.clone(),
+            load: Queue::between(&earlier.summary(name), &later.summary(name), seconds),
+            throttled_per_second: later.throttled.saturating_sub(earlier.throttled) as f64
+                / seconds,
+        }
     }
 }
 
@@ -221,6 +261,11 @@ mod tests {
             "description": { "vcpus": 2 },
             "vcpus": [vcpu, vcpu],
             "threads": [thread("vcpu0"), thread("vcpu1"), thread("scsi0")],
+            "disks": [{
+                "throttled": 7 * seconds,
+                "writes": { "count": 30 * seconds, "latencies": [0, 30 * seconds] },
+                "flushes": { "count": 10 * seconds, "latencies": [0, 0, 0, 0, 10 * seconds] },
+            }],
             "disk_queues": [{
                 "reads": 200 * seconds, "read_bytes": 4096 * seconds, "in_flight": 3,
                 "latency_ns": 600_000 * seconds,
@@ -250,6 +295,10 @@ mod tests {
                 ("exits_per_second/halt", 200.0),
                 ("exits_per_second/port", 100.0),
                 ("exits_per_second/other", 700.0),
+                ("disks/0/writes_per_second", 30.0),
+                ("disks/0/others_per_second", 10.0),
+                ("disks/0/throttled_per_second", 7.0),
+                ("disks/0/latency_p99_us", 16.0),
                 ("disk_queues/0/reads_per_second", 200.0),
                 ("disk_queues/0/read_bytes_per_second", 4096.0),
                 ("disk_queues/0/in_flight", 3.0),
@@ -259,6 +308,35 @@ mod tests {
                 let found = frame.pointer(&format!("/vms/0/{field}")).unwrap();
                 assert_eq!(found.as_f64(), Some(expected), "{field}");
             }
+        }
+    }
+
+    #[test]
+    fn a_patched_kvm_adds_its_fast_exits_and_inhibits() {
+        let patched = |seconds, inhibits| {
+            let mut survey = after(seconds);
+            let snapshot = &mut survey.running[0].snapshot;
+            snapshot.description.name = "vm".into();
+            snapshot.vm.insert("apicv_inhibits".into(), inhibits);
+            for vcpu in &mut snapshot.vcpus {
+                vcpu.insert("fastpath_exits".into(), 200 * seconds);
+                vcpu.insert("fastpath_ipis".into(), 150 * seconds);
+            }
+            survey
+        };
+        let table = |earlier, later| {
+            let lines = crate::top::tables::vms(&Frame::between(&earlier, &later));
+            let tail = |line: &String| Vec::from_iter(line.split_whitespace().skip(15)).join(" ");
+            Vec::from_iter(lines.iter().map(tail))
+        };
+        assert_eq!(table(after(1), after(3)), ["", ""]);
+        for (mask, row) in [
+            (0, "400 300 on"),
+            (1, "400 300 disabled"),
+            (1 << 40 | 2, "400 300 auto-eoi,bit-40"),
+        ] {
+            let lines = table(patched(1, 0), patched(3, mask));
+            assert_eq!(lines, ["FAST F-IPI APICV", row]);
         }
     }
 

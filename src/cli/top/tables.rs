@@ -1,7 +1,8 @@
 //! A frame as text.
 
+use stent_text::{printable, shorten};
+
 use super::rates::{Frame, Queue, Vm};
-use crate::running::{printable, shorten};
 
 const NAME_WIDTH: usize = 20;
 const ABSENT: &str = "-";
@@ -66,6 +67,7 @@ pub fn summary(frame: &Frame) -> String {
 
 /// A heading, then a line for each VM.
 pub fn vms(frame: &Frame) -> Vec<String> {
+    let is_patched = frame.vms.iter().any(|vm| vm.apicv_inhibits.is_some());
     let row = |vm: &Vm| {
         let mut row = vec![name(&vm.name), vm.pid.to_string()];
         row.extend([
@@ -89,15 +91,24 @@ pub fn vms(frame: &Frame) -> Vec<String> {
             .map(Some)
         });
         row.extend(exits.map(count));
+        if is_patched {
+            row.extend([vm.fast_exits_per_second, vm.fast_ipis_per_second].map(count));
+            row.push(match vm.apicv_inhibits.as_deref() {
+                None => ABSENT.into(),
+                Some([]) => "on".into(),
+                Some(reasons) => reasons.join(","),
+            });
+        }
         row
     };
     let heading = "VM PID CPU% WAIT% DELAY POLL% EXITS HALT IRQ PORT MMIO HCALL FAULT WINDOW OTHER";
-    align(heading, frame.vms.iter().map(row))
+    let more = if is_patched { " FAST F-IPI APICV" } else { "" };
+    align(&format!("{heading}{more}"), frame.vms.iter().map(row))
 }
 
-/// A heading, then a line for each queue that a guest has ever used.
+/// A heading, then a line for each disk and each queue that a guest has ever used.
 pub fn disks(frame: &Frame) -> Vec<String> {
-    let row = |vm: &Vm, queue: &Queue| {
+    let row = |vm: &Vm, queue: &Queue, throttled: Option<f64>| {
         let rates = [
             queue.reads_per_second,
             queue.writes_per_second,
@@ -109,14 +120,17 @@ pub fn disks(frame: &Frame) -> Vec<String> {
         row.extend(rates.map(Some).map(count));
         row.push(queue.in_flight.to_string());
         row.extend([queue.latency_mean_us, queue.latency_p99_us].map(time));
-        row.push(queue.failures.to_string());
+        row.extend([queue.failures.to_string(), count(throttled)]);
         row
     };
     let rows = frame.vms.iter().flat_map(|vm| {
-        let used = (vm.disk_queues.iter()).filter(|it| it.requests != 0 || it.in_flight != 0);
-        used.map(move |queue| row(vm, queue))
+        let disks = (vm.disks.iter()).map(|disk| (&disk.load, Some(disk.throttled_per_second)));
+        let all = disks.chain(vm.disk_queues.iter().map(|queue| (queue, None)));
+        let used = all.filter(|(load, _)| load.requests != 0 || load.in_flight != 0);
+        used.map(move |(load, throttled)| row(vm, load, throttled))
     });
-    let heading = "VM PID QUEUE READS WRITES OTHERS READ-B WRITE-B FLIGHT MEAN P99 FAILED";
+    let heading =
+        "VM PID DISK/QUEUE READS WRITES OTHERS READ-B WRITE-B FLIGHT MEAN P99 FAILED LIMITED";
     align(heading, rows)
 }
 

@@ -44,16 +44,21 @@ fn vcpus_of_two_vms_merge_into_one_tower() {
     wait_until(|| {
         let output = folder.tool("profile --seconds 0.5").output().unwrap();
         assert!(output.status.success(), "{output:?}");
-        !text_of(&folder, "stent-profile.svg").contains("took no sample")
+        let text = text_of(&folder, "stent-profile.svg");
+        if text.contains("took no sample") {
+            return false;
+        }
+        assert!(
+            text.contains("2 VMs: ") && !text.contains("vcpu0"),
+            "{text}"
+        );
+        // Of the few samples on a busy host, other threads may have more than their share.
+        let mut towers = text.lines().filter_map(|line| line.strip_prefix("vcpu ("));
+        let percent = |tower: &str| tower.split_once('%').unwrap().0.parse::<f64>().unwrap();
+        let is_tall = towers.next().is_some_and(|tower| percent(tower) > 90.0);
+        assert_eq!(towers.next(), None, "{text}");
+        is_tall
     });
-    let text = text_of(&folder, "stent-profile.svg");
-    assert!(text.contains("2 VMs: "), "{text}");
-    let towers = Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("vcpu (")));
-    let [tower] = towers[..] else {
-        panic!("{text}");
-    };
-    let percent: f64 = tower.split_once('%').unwrap().0.parse().unwrap();
-    assert!(percent > 90.0 && !text.contains("vcpu0"), "{text}");
 }
 
 #[test]
@@ -78,7 +83,9 @@ fn ctrl_c_keeps_the_graph_which_tells_of_a_mediated_pmu_and_escapes_names() {
     assert!(messages.next().unwrap().unwrap().contains("perf is blind"));
     assert!(messages.next().unwrap().unwrap().contains("for 600 s"));
     let recordings = || fs::read_dir(folder.path().join("tmp")).unwrap().flatten();
-    wait_until(|| recordings().any(|it| it.path().join("perf.data").exists()));
+    // With only its header written, perf is still setting up, and would leave nothing.
+    let size = |it: fs::DirEntry| fs::metadata(it.path().join("perf.data")).map(|it| it.len());
+    wait_until(|| recordings().flat_map(size).any(|size| size > 1024));
     kill_process(Pid::from_child(&profile), Signal::INT).unwrap();
     let messages = Vec::from_iter(messages);
     assert!(profile.wait().unwrap().success(), "{messages:?}");

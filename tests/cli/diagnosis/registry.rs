@@ -1,13 +1,13 @@
 //! What a VM's entry tells, and when there is one.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use rustix::process::Signal;
 use stent::{Config, Serial, Vm};
-use stent_guests::Console;
 use stent_registry::Snapshot;
+use stent_testkit::Thread;
 
 use super::RUNTIME;
 use crate::support::{Folder, Running, folder, wait_until};
@@ -20,12 +20,9 @@ fn snapshots(folder: &Folder) -> Vec<Snapshot> {
 #[test]
 fn a_snapshot_counts_the_guests_requests_and_names_its_threads() {
     let folder = folder!();
-    let (mut console, serial) = Console::pair();
-    let serial = std::os::fd::OwnedFd::from(serial);
     let mut command = folder.boot("exitless-io", "--disk disk.img --cpus 2");
     command.env(RUNTIME, folder.path().join("run"));
-    command.stdin(serial.try_clone().unwrap()).stdout(serial);
-    let stent = Running::new(command.stderr(Stdio::null()));
+    let (stent, mut console) = Running::with_console(command);
     console.until("before");
     let before = snapshots(&folder).remove(0);
     console.send("");
@@ -66,12 +63,8 @@ fn the_monitor_sleeps_until_it_is_asked() {
     let folder = folder!();
     let (stent, mut console) = folder.start("idle", "echo");
     let monitor = || {
-        let tasks = fs::read_dir(format!("/proc/{}/task", stent.id())).unwrap();
-        let mut all =
-            tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
-        let status = all.find(|status| status.starts_with("Name:\tmonitor\n"))?;
-        let switches = status.lines().find(|line| line.starts_with("voluntary"))?;
-        status.contains("State:\tS").then(|| switches.to_owned())
+        let thread = Thread::named(stent.id(), "monitor").pop()?;
+        Some(thread.activity()).filter(|it| it.starts_with('S'))
     };
     let mut chat = || {
         for _ in 0..20 {

@@ -1,19 +1,27 @@
 //! Debian's kernel, booted directly. The two machines differ in everything that they can.
 
+mod balloon;
+mod cluster;
+mod conformance;
 mod cpuid;
 mod diagnosis;
 mod disk;
+mod hotplug;
 pub mod lifecycle;
 pub mod platform;
 mod processor;
 
 use crate::support::Debian;
 
-fn boot(kernel: &str, cmdline: &str, options: &str) -> Debian {
+fn boot(kernel: &str, cmdline: &str, options: &str, settings: Option<&str>) -> Debian {
     let directory = tempfile::tempdir().unwrap();
     let data = disk::create(directory.path());
     cpuid::save_plan(directory.path(), options);
     let mut command = Debian::command(kernel, cmdline);
+    if let Some(settings) = settings {
+        std::fs::write(directory.path().join("vm.toml"), settings).unwrap();
+        command.arg(".");
+    }
     command.args(["--disk", &data]).args(options.split(' '));
     Debian::boot(&mut command, directory)
 }
@@ -21,7 +29,7 @@ fn boot(kernel: &str, cmdline: &str, options: &str) -> Debian {
 #[test]
 #[ignore = "needs a KVM that can run a stock kernel; run `cargo xtask lab-test`"]
 fn bzimage_with_hyperv_and_msix() {
-    boot("vmlinuz", "", "--cpus 2 --memory 1G").check(&[
+    boot("vmlinuz", "", "--cpus 2 --memory 1G", None).check(&[
         ("Hyper-V", processor::uses_hyperv),
         ("XCR0", processor::xcr0_is_the_hosts_or_noted),
         ("CPUID", cpuid::agrees_with_cpu_show),
@@ -52,11 +60,18 @@ fn pvh_with_odd_topology_high_memory_and_intx() {
     let options = "--cpus sockets=2,cores=3,threads=1 --memory 6G --hyperv off --on-reboot stop";
     let options = &format!("{options} --cpu {}", cpuid::baseline());
     // Six vCPUs spinning on the lab's two processors boot very slowly, so five start later.
-    boot("vmlinux", "pci=nomsi maxcpus=1", options).check(&[
+    let settings = Some("balloon = true\nksm = true");
+    boot("vmlinux", "pci=nomsi maxcpus=1", options, settings).check(&[
         ("KVM's leaves", processor::uses_kvm),
         ("a CPU model", cpuid::agrees_with_cpu_show),
         ("high memory", platform::has_6_gib_and_uses_high_memory),
         ("INTx", disk::interrupts_by_intx),
+        (
+            "free page reporting",
+            balloon::freed_memory_goes_back_unasked,
+        ),
+        ("balloon", balloon::the_guest_follows_the_target),
+        ("KSM", balloon::equal_pages_are_merged),
         ("topology", processor::has_two_sockets_of_three_cores),
         ("kernel log", platform::kernel_has_no_complaint),
         ("power-off", lifecycle::powers_off),

@@ -33,8 +33,13 @@ pub struct Debian {
 impl Debian {
     /// `stent run` for the guest, with its root read-only on SCSI target 0. The caller adds options.
     pub fn command(kernel: &str, more_cmdline: &str) -> Command {
+        Self::command_with_root(kernel, more_cmdline, "")
+    }
+
+    /// The same, with more keys for the root's disk.
+    pub fn command_with_root(kernel: &str, more_cmdline: &str, keys: &str) -> Command {
         let mut root = guest_file("root.img").into_os_string();
-        root.push(",readonly=on");
+        root.push(format!(",readonly=on{keys}"));
         let mut command = Run::command();
         command.arg("--kernel").arg(guest_file(kernel));
         command.arg("--initrd").arg(guest_file("initrd"));
@@ -103,6 +108,12 @@ impl Debian {
     /// Runs every check, as a boot is dear, and then fails if any did.
     #[track_caller]
     pub fn check(&mut self, checks: &[Check]) {
+        let failed = self.failed_checks(checks);
+        assert!(failed.is_empty(), "failed checks: {failed:?}");
+    }
+
+    /// Runs every check, and names those that failed.
+    pub fn failed_checks(&mut self, checks: &[Check]) -> Vec<&'static str> {
         let mut failed = Vec::new();
         for (name, check) in checks {
             let start = Instant::now();
@@ -110,9 +121,9 @@ impl Debian {
             let verdict = if passed { "ok" } else { "FAILED" };
             println!("{name}: {verdict} in {:.0?}", start.elapsed());
             if !passed {
-                failed.push(name);
+                failed.push(*name);
             }
         }
-        assert!(failed.is_empty(), "failed checks: {failed:?}");
+        failed
     }
 }

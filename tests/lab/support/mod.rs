@@ -6,7 +6,7 @@ mod run;
 use std::env;
 use std::process::Command;
 
-pub use debian::{Debian, guest_file};
+pub use debian::{Check, Debian, guest_file};
 pub use run::Run;
 
 /// Whether the processor is the AMD lab's, whose features are known.

@@ -110,6 +110,12 @@ impl Run {
         }
     }
 
+    /// Sends stent SIGKILL, and waits until it is gone.
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
     /// What stent itself has said so far.
     pub fn messages(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.stderr.path()).unwrap()).into_owned()

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::vm::Release;
 use crate::support::{Debian, assert_has};
 
-const ENTRY: &str = "made-in-the-guest";
+pub const ENTRY: &str = "made-in-the-guest";
 const MOUNT_VARIABLES: &str = "grep -q efivarfs /proc/mounts || \
     { modprobe efivarfs && mount -t efivarfs none /sys/firmware/efi/efivars; }";
 const ROOT_IN_SYSFS: &str =

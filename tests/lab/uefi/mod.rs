@@ -11,6 +11,8 @@ mod screen;
 mod secure_boot;
 mod ticks;
 mod tpm;
+mod travel;
+mod vhost_user;
 mod vm;
 
 use std::thread;
@@ -129,6 +131,22 @@ fn both_releases_boot_an_iso_on_ahci() {
 mod long {
     use super::*;
 
+    /// With SMM, and so one vCPU.
+    #[test]
+    #[ignore = "slow; run `cargo xtask lab-test uefi::long::`"]
+    fn a_working_guest_is_saved_restored_and_migrated_there_and_back() {
+        in_private_network(|| {
+            let _ticks = SlowTicks::in_lab();
+            travel::journey(true, 1);
+        });
+    }
+
+    #[test]
+    #[ignore = "slow; run `cargo xtask lab-test uefi::long::`"]
+    fn ovmf_boots_through_vhost_user_scsi() {
+        vhost_user::firmware_and_linux_read_through_it();
+    }
+
     #[test]
     #[ignore = "slow; run `cargo xtask lab-test uefi::long::`"]
     fn ovmf_2022_secure_and_2025_plain() {
@@ -147,5 +165,14 @@ mod long {
             || boots_from(Release::Of2025, true, Medium::ScsiCd),
             || boots_from(Release::Of2022, false, Medium::ScsiCd),
         );
+    }
+
+    #[test]
+    #[ignore = "slow; run `cargo xtask lab-test uefi::long::`"]
+    fn two_working_vcpus_are_saved_restored_and_migrated_there_and_back() {
+        in_private_network(|| {
+            let _ticks = SlowTicks::in_lab();
+            travel::journey(false, 2);
+        });
     }
 }

@@ -42,8 +42,12 @@ impl Vm {
         Self { options }
     }
 
-    /// Starts the machine in a new directory, where options name the images by their file names.
     pub fn start(&self, options: &str) -> Debian {
+        self.start_in(Self::directory(), options)
+    }
+
+    /// A new directory, where options name the images by their file names.
+    pub fn directory() -> TempDir {
         let directory = tempfile::tempdir().unwrap();
         let images = env::var_os("STENT_UEFI").expect("run this with `cargo xtask lab-test`");
         for image in fs::read_dir(images).unwrap() {
@@ -52,7 +56,7 @@ impl Vm {
         }
         fs::write(directory.path().join("vm.toml"), "version = 1\n").unwrap();
         sata::create_media(directory.path());
-        self.start_in(directory, options)
+        directory
     }
 
     /// Ends stent with SIGKILL, and at once starts another in the same directory.
@@ -62,12 +66,16 @@ impl Vm {
         self.start_in(directory, options)
     }
 
-    fn start_in(&self, directory: TempDir, options: &str) -> Debian {
-        let mut command = Run::command();
-        command.arg(".").current_dir(&directory);
-        command.args(self.options.split(' ').chain(options.split(' ')));
-        let stent = Run::start(command.env("TZ", devices::TIME_ZONE));
+    pub fn start_in(&self, directory: TempDir, options: &str) -> Debian {
+        let stent = self.run(directory.path(), options);
         Debian { stent, directory }
+    }
+
+    pub fn run(&self, directory: &Path, options: &str) -> Run {
+        let mut command = Run::command();
+        command.arg(".").current_dir(directory);
+        command.args(self.options.split(' ').chain(options.split_whitespace()));
+        Run::start(command.env("TZ", devices::TIME_ZONE))
     }
 }
 

@@ -43,7 +43,7 @@ pub const DIFFERENCES: &[Difference] = &[
         reason: "SCSI rings of 512 entries let Linux send 1 MiB in one request",
         always: &[
             "virtio-scsi queue {0|1|2|3}: 512, 256",
-            "virtio-scsi config {4: 0x1fe, 0xfe|12: 0x200, 0x80}",
+            "virtio-scsi config {4: 0x1fe, 0xfe|12: 0x100, 0x80}",
         ],
         sometimes: &[],
     },
@@ -53,13 +53,8 @@ pub const DIFFERENCES: &[Difference] = &[
         sometimes: &[],
     },
     Difference {
-        reason: "virtio drivers ask before they use hot-plug, UDP offloads, announcements or the \
-                 reset of one queue",
-        always: &[
-            "virtio-scsi feature bit {1|2}: none, set",
-            "virtio-net feature bit 21: none, set",
-            "virtio-{net|rng|scsi} feature bit 40: none, set",
-        ],
+        reason: "virtio drivers ask before they use UDP offloads or the reset of one queue",
+        always: &["virtio-{net|rng|scsi} feature bit 40: none, set"],
         sometimes: &["virtio-net feature bit {10|14|54|55|56}: none, set"],
     },
     Difference {

@@ -12,15 +12,21 @@
 mod poller;
 mod pool;
 mod ring;
+mod run;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use crate::operation::total_length;
 use crate::{Image, IoError, Operation, Segment};
 use poller::Poller;
 use pool::Pool;
 use ring::Ring;
+
+/// `epoll_wait` counts milliseconds in 31 bits.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1 << 20);
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// How an [`Engine`] runs reads and writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,15 +181,33 @@ impl Engine {
     }
 
     /// Starts what was submitted and appends what has happened to `events`. With `wait`, first
-    /// sleeps until something happens; even so there may be nothing to report.
+    /// sleeps until something happens; even so there may be nothing to report. Without, it is cheap
+    /// enough to poll with: on io_uring, a turn with nothing to do makes no system call.
     pub fn turn(&mut self, wait: bool, events: &mut Vec<Event>) -> io::Result<()> {
-        let wait = wait && self.refused.is_empty();
+        self.turn_within((!wait).then_some(Duration::ZERO), events)
+    }
+
+    /// A turn that waits, but not past `deadline`.
+    pub fn turn_until(&mut self, deadline: Instant, events: &mut Vec<Event>) -> io::Result<()> {
+        let left = deadline.saturating_duration_since(Instant::now());
+        self.turn_within(Some(left.min(LONGEST_TIMEOUT)), events)
+    }
+
+    fn turn_within(
+        &mut self,
+        mut timeout: Option<Duration>,
+        events: &mut Vec<Event>,
+    ) -> io::Result<()> {
+        if !self.refused.is_empty() {
+            timeout = Some(Duration::ZERO);
+        }
         match &mut self.waiter {
-            Waiter::Ring(ring) => ring.turn(wait, &mut self.wakes)?,
-            Waiter::Poller(poller) => poller.turn(wait, &mut self.wakes)?,
+            Waiter::Ring(ring) => ring.turn(timeout, &mut self.wakes)?,
+            Waiter::Poller(poller) => poller.turn(timeout, &mut self.wakes)?,
         }
         let mut finish = |mut job: Job, result: io::Result<()>| {
             job.segments.clear();
+            job.segments.shrink_to(Segment::KEPT);
             self.spare_segments.push(job.segments);
             self.in_flight -= 1;
             Event::Done {
@@ -213,8 +237,15 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         let mut events = Vec::new();
-        while self.in_flight > 0 && self.turn(true, &mut events).is_ok() {
+        while self.in_flight > 0 {
             events.clear();
+            match (self.turn(true, &mut events), &self.waiter) {
+                (Ok(()), _) => {}
+                // The kernel may yet write to the submitter's memory.
+                (Err(_), Waiter::Ring(ring)) if ring.is_enabled => std::thread::sleep(RETRY_DELAY),
+                // The pool waits for its own.
+                (Err(_), _) => return,
+            }
         }
     }
 }

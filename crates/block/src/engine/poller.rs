@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -30,9 +31,9 @@ impl Poller {
         )?)
     }
 
-    pub fn turn(&self, wait: bool, wakes: &mut Vec<Wake>) -> io::Result<()> {
+    pub fn turn(&self, timeout: Option<Duration>, wakes: &mut Vec<Wake>) -> io::Result<()> {
         let mut buffer = [MaybeUninit::<epoll::Event>::uninit(); EVENTS_PER_TURN];
-        let timeout = (!wait).then(Timespec::default);
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         match epoll::wait(&self.0, &mut buffer, timeout.as_ref()) {
             Ok((ready, _)) => {
                 wakes.extend(

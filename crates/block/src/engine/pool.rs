@@ -104,7 +104,7 @@ impl Shared {
                 let result = MutexGuard::unlocked(&mut backlog, || {
                     // SAFETY: `Engine::submit` dropped empty segments, and its caller vouches for
                     // the memory until the job is reported.
-                    unsafe { job.image.raw().run(&job.operation, &mut job.segments) }
+                    unsafe { job.image.execute(&job.operation, &mut job.segments) }
                 });
                 // Before reporting, or the next request would seem to need another worker.
                 backlog.running -= 1;

@@ -2,11 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 
-use io_uring::types::Fd;
+use io_uring::register::Restriction;
+use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
+use super::run::Run;
 use super::{Job, Wake};
 use crate::operation::total_length;
 use crate::{Operation, Segment};
@@ -15,47 +19,69 @@ const SUBMISSION_ENTRIES: u32 = 256;
 /// The kernel keeps completions that don't fit, so this is not a limit on requests.
 const COMPLETION_ENTRIES: u32 = 2048;
 
+/// seccomp never sees what a ring does, so the ring refuses all but these, for good.
+const OPERATIONS: [u8; 5] = [
+    opcode::Read::CODE,
+    opcode::Readv::CODE,
+    opcode::Write::CODE,
+    opcode::Writev::CODE,
+    opcode::PollAdd::CODE,
+];
+const IORING_REGISTER_IOWQ_AFF: u8 = 17;
+
+/// Fewer than the kernel ever stops at.
+const MANY_COMPLETIONS: usize = 16;
+
 /// Marks user data as a doorbell, with its index in bits 32 to 62 and its descriptor below.
 /// Other user data is an index into `Ring::jobs`.
 const DOORBELL: u64 = 1 << 63;
 
 pub(super) struct Ring {
     ring: IoUring,
-    /// A single-issuer ring belongs to the thread that enables it.
-    needs_enabling: bool,
+    pub is_enabled: bool,
+    /// The kernel posts only so many deferred completions in one call.
+    may_have_more: bool,
     unsubmitted: VecDeque<squeue::Entry>,
-    jobs: Vec<Option<Job>>,
+    jobs: Vec<Option<(Job, Option<Run>)>>,
+    /// The slot of the last unsubmitted entry, if that is a cached write, and its place in its file.
+    last_write: Option<(usize, RawFd, Range<u64>)>,
     free_slots: Vec<usize>,
 }
 
 impl Ring {
     pub fn new() -> io::Result<Self> {
         let mut builder = IoUring::builder();
-        builder.setup_cqsize(COMPLETION_ENTRIES);
+        builder.setup_cqsize(COMPLETION_ENTRIES).setup_r_disabled();
         // Since Linux 6.1 completions can wait for our next turn, instead of interrupting us.
         let deferred = builder
             .clone()
             .setup_single_issuer()
             .setup_defer_taskrun()
-            .setup_r_disabled()
+            .setup_taskrun_flag()
             .build(SUBMISSION_ENTRIES);
-        let needs_enabling = deferred.is_ok();
         let ring = deferred.or_else(|_| builder.build(SUBMISSION_ENTRIES))?;
         // Multishot polls have no feature bit, but came in the same release as this one.
         if !ring.params().is_feature_resource_tagging() {
             return Err(io::Error::other("the kernel is older than 5.13"));
         }
+        let operations = OPERATIONS.map(Restriction::sqe_op).into_iter();
+        let affinity = Restriction::register_op(IORING_REGISTER_IOWQ_AFF);
+        let mut allowed = Vec::from_iter(operations.chain([affinity]));
+        ring.submitter().register_restrictions(&mut allowed)?;
         Ok(Self {
             ring,
-            needs_enabling,
+            is_enabled: false,
+            may_have_more: false,
             unsubmitted: VecDeque::new(),
             jobs: Vec::new(),
+            last_write: None,
             free_slots: Vec::new(),
         })
     }
 
     /// `eventfd` must stay open as long as the ring.
     pub fn watch(&mut self, eventfd: &OwnedFd, index: usize) {
+        self.last_write = None;
         let descriptor = u64::from(eventfd.as_raw_fd().cast_unsigned());
         self.unsubmitted
             .push_back(poll(DOORBELL | ((index as u64) << 32) | descriptor));
@@ -63,8 +89,11 @@ impl Ring {
 
     /// Queues the job, or hands it back if it takes more than one system call.
     pub fn offer(&mut self, job: Job) -> Option<Job> {
-        let raw = job.image.raw();
         let segments = job.segments.as_slice();
+        let Some(route) = job.image.route(&job.operation, total_length(segments)) else {
+            return Some(job);
+        };
+        let (raw, offset) = (route.file, route.offset);
         let (fd, count) = (Fd(raw.fd()), segments.len() as u32);
         // One segment spares the kernel copying a list.
         let single = match *segments {
@@ -73,13 +102,11 @@ impl Ring {
         };
         let list = segments.as_ptr().cast();
         let entry = match job.operation {
-            Operation::Read { offset } if raw.is_one_call(offset, segments, false) => {
-                match single {
-                    Some((address, n)) => opcode::Read::new(fd, address, n).offset(offset).build(),
-                    None => opcode::Readv::new(fd, list, count).offset(offset).build(),
-                }
-            }
-            Operation::Write { offset, fua }
+            Operation::Read { .. } if raw.is_one_call(offset, segments, false) => match single {
+                Some((address, n)) => opcode::Read::new(fd, address, n).offset(offset).build(),
+                None => opcode::Readv::new(fd, list, count).offset(offset).build(),
+            },
+            Operation::Write { fua, .. }
                 if raw.is_one_call(offset, segments, fua) && raw.try_begin_write() =>
             {
                 let flags = if fua { libc::RWF_DSYNC } else { 0 };
@@ -96,29 +123,91 @@ impl Ring {
             }
             _ => return Some(job),
         };
+        // A cached write with FUA has not got this far.
+        let is_cached_write = matches!(job.operation, Operation::Write { .. }) && !raw.is_direct();
+        let place = is_cached_write.then(|| (fd.0, offset..offset + total_length(segments)));
+        let job = match &place {
+            Some((fd, range)) => self.join_last_write(job, *fd, range)?,
+            None => job,
+        };
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             self.jobs.push(None);
             self.jobs.len() - 1
         });
-        self.jobs[slot] = Some(job);
+        self.jobs[slot] = Some((job, None));
+        self.last_write = place.map(|(fd, range)| (slot, fd, range));
         self.unsubmitted.push_back(entry.user_data(slot as u64));
         None
     }
 
-    pub fn turn(&mut self, wait: bool, wakes: &mut Vec<Wake>) -> io::Result<()> {
-        if self.needs_enabling {
-            self.ring.submitter().register_enable_rings()?;
-            self.needs_enabling = false;
+    /// Hands the job back, unless it goes on where the last entry ends and has become part of it.
+    fn join_last_write(&mut self, job: Job, fd: RawFd, range: &Range<u64>) -> Option<Job> {
+        let Some((slot, its_fd, place)) = &mut self.last_write else {
+            return Some(job);
+        };
+        let (Some((first, run)), Some(entry)) =
+            (&mut self.jobs[*slot], self.unsubmitted.back_mut())
+        else {
+            return Some(job);
+        };
+        if *its_fd != fd || place.end != range.start {
+            return Some(job);
+        }
+        let run = run.get_or_insert_with(|| Run::after(first));
+        if !run.has_room_for(&job) {
+            return Some(job);
+        }
+        let segments = run.push(job);
+        place.end = range.end;
+        *entry = opcode::Writev::new(Fd(fd), segments.as_ptr().cast(), segments.len() as u32)
+            .offset(place.start)
+            .build()
+            .user_data(*slot as u64);
+        None
+    }
+
+    pub fn turn(&mut self, timeout: Option<Duration>, wakes: &mut Vec<Wake>) -> io::Result<()> {
+        self.last_write = None;
+        if !self.is_enabled {
+            self.adopt()?;
         }
         loop {
             let queued = self.fill_submission_queue();
             let is_last_batch = self.unsubmitted.is_empty();
-            self.enter(queued, wait && is_last_batch && wakes.is_empty())?;
+            let timeout = match is_last_batch && wakes.is_empty() {
+                true => timeout,
+                false => Some(Duration::ZERO),
+            };
+            if queued > 0 || timeout != Some(Duration::ZERO) || self.has_completions_to_post() {
+                self.enter(queued, timeout)?;
+            }
             self.reap(wakes)?;
+            self.may_have_more = wakes.len() >= MANY_COMPLETIONS;
             if is_last_batch {
                 return Ok(());
             }
         }
+    }
+
+    /// Makes the ring the calling thread's.
+    fn adopt(&mut self) -> io::Result<()> {
+        self.ring.submitter().register_enable_rings()?;
+        self.is_enabled = true;
+        // The kernel's workers belong to the thread, from its first submission on.
+        let queued = self.fill_submission_queue();
+        self.enter(queued, Some(Duration::ZERO))?;
+        // By default they run on any CPU, a pinned vCPU's included, and the last one wakes every 5 s
+        // for ever. With no CPUs of their own they keep this thread's, and end once they are idle.
+        // SAFETY: a set is plain bits.
+        let none = unsafe { std::mem::zeroed() };
+        // Linux 5.13 can't do this.
+        _ = self.ring.submitter().register_iowq_aff(&none);
+        Ok(())
+    }
+
+    fn has_completions_to_post(&mut self) -> bool {
+        let queue = self.ring.submission();
+        self.may_have_more || queue.taskrun() || queue.cq_overflow()
     }
 
     /// Returns how many entries the submission queue then holds.
@@ -135,16 +224,25 @@ impl Ring {
         queue.len() as u32
     }
 
-    fn enter(&self, queued: u32, wait: bool) -> io::Result<()> {
-        // Deferred completions are only posted with this flag, even when not waiting.
-        let flags = EnterFlags::GETEVENTS.bits();
+    fn enter(&self, queued: u32, timeout: Option<Duration>) -> io::Result<()> {
         let submitter = self.ring.submitter();
-        // SAFETY: there is no argument, and the queued entries are valid.
-        match unsafe { submitter.enter::<libc::sigset_t>(queued, wait.into(), flags, None) } {
+        let entered = match timeout {
+            Some(timeout) if !timeout.is_zero() => {
+                let timeout = Timespec::from(timeout);
+                submitter.submit_with_args(1, &SubmitArgs::new().timespec(&timeout))
+            }
+            _ => {
+                // Deferred completions are only posted with this flag, even when not waiting.
+                let (flags, wanted) = (EnterFlags::GETEVENTS.bits(), timeout.is_none().into());
+                // SAFETY: there is no argument, and the queued entries are valid.
+                unsafe { submitter.enter::<libc::sigset_t>(queued, wanted, flags, None) }
+            }
+        };
+        match entered {
             Ok(_) => Ok(()),
             Err(error) => match error.raw_os_error() {
                 // What the kernel did not take stays queued for the next turn.
-                Some(libc::EINTR | libc::EAGAIN | libc::EBUSY) => Ok(()),
+                Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ETIME) => Ok(()),
                 _ => Err(error),
             },
         }
@@ -162,9 +260,15 @@ impl Ring {
                     self.unsubmitted.push_back(poll(data));
                 }
                 wakes.push(Wake::Doorbell(((data & !DOORBELL) >> 32) as usize));
-            } else if let Some(job) = self.jobs[data as usize].take() {
+            } else if let Some((job, run)) = self.jobs[data as usize].take() {
                 self.free_slots.push(data as usize);
-                wakes.push(conclude(job, result));
+                match run {
+                    None => wakes.push(conclude(job, result)),
+                    Some(run) => {
+                        let outcomes = run.divide(job, result);
+                        wakes.extend(outcomes.map(|(job, result)| conclude(job, result)));
+                    }
+                }
             }
         }
         Ok(())
@@ -191,5 +295,60 @@ fn conclude(job: Job, result: i32) -> Wake {
             Wake::Unfinished(job)
         }
         Err(_) => Wake::Done(job, Err(io::Error::from_raw_os_error(-result))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::thread::CpuSet;
+    use stent_testkit::{Thread, wait_until};
+
+    use super::*;
+
+    #[test]
+    fn the_kernels_worker_keeps_to_its_threads_cpus_and_ends_when_idle() {
+        let mut cpus = CpuSet::new();
+        cpus.set(rustix::thread::sched_getcpu());
+        rustix::thread::sched_setaffinity(None, &cpus).unwrap();
+        let Ok(mut ring) = Ring::new() else {
+            return stent_testkit::skip("this host forbids io_uring");
+        };
+        ring.adopt().unwrap();
+        // A file in memory can't promise not to block, so its writes go to a worker.
+        let file = rustix::fs::memfd_create("file", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        let write = opcode::Write::new(Fd(file.as_raw_fd()), b"x".as_ptr(), 1);
+        ring.unsubmitted.push_back(write.build());
+        let queued = ring.fill_submission_queue();
+        ring.enter(queued, None).unwrap();
+
+        let name = format!("iou-wrk-{}", rustix::thread::gettid().as_raw_nonzero());
+        let workers = || Thread::named(std::process::id(), &name);
+        let own = rustix::thread::sched_getcpu().to_string();
+        wait_until(|| {
+            workers()
+                .iter()
+                .any(|it| it.field("Cpus_allowed_list") == own)
+        });
+        wait_until(|| workers().is_empty());
+    }
+
+    #[test]
+    fn a_ring_opens_nothing_and_takes_no_new_registrations() {
+        let Ok(mut ring) = Ring::new() else {
+            return stent_testkit::skip("this host forbids io_uring");
+        };
+        ring.adopt().unwrap();
+        let open = opcode::OpenAt::new(Fd(libc::AT_FDCWD), c"/dev/null".as_ptr());
+        let socket = opcode::Socket::new(libc::AF_UNIX, libc::SOCK_STREAM, 0);
+        for entry in [open.build(), socket.build(), opcode::Nop::new().build()] {
+            ring.unsubmitted.push_back(entry);
+            let queued = ring.fill_submission_queue();
+            ring.enter(queued, None).unwrap();
+            let result = ring.ring.completion().next().unwrap().result();
+            // A kernel that lacks an operation says so first.
+            assert!(matches!(-result, libc::EACCES | libc::EINVAL), "{result}");
+        }
+        let refusal = ring.ring.submitter().register_personality().unwrap_err();
+        assert_eq!(refusal.raw_os_error(), Some(libc::EACCES));
     }
 }

@@ -70,13 +70,16 @@ impl RawFile {
         let whole_blocks = (range.start | range.end).is_multiple_of(self.block_size());
         let _shared = whole_blocks.then(|| self.rewrite.read());
         let _exclusive = (!whole_blocks).then(|| self.rewrite.write());
-        let mut bytes = pattern.iter().cycle();
-        self.write_chunks(range.clone(), |buffer| match pattern {
-            [byte] => buffer.fill(*byte),
-            _ => buffer
-                .iter_mut()
-                .zip(&mut bytes)
-                .for_each(|(to, from)| *to = *from),
+        let mut phase = 0;
+        self.write_chunks(range.clone(), |mut buffer| {
+            if let [byte] = pattern {
+                return buffer.fill(*byte);
+            }
+            while !buffer.is_empty() {
+                let (piece, rest) = buffer.split_at_mut(buffer.len().min(pattern.len() - phase));
+                piece.copy_from_slice(&pattern[phase..][..piece.len()]);
+                (buffer, phase) = (rest, (phase + piece.len()) % pattern.len());
+            }
         })
     }
 

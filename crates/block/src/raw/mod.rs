@@ -12,6 +12,7 @@ mod space;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 
@@ -22,7 +23,7 @@ pub(crate) use space::device_is_read_only;
 
 pub(crate) const PAGE_SIZE: usize = 4096;
 /// The most segments that one system call takes.
-const IOV_MAX: usize = libc::UIO_MAXIOV as usize;
+pub(crate) const IOV_MAX: usize = libc::UIO_MAXIOV as usize;
 
 /// What direct I/O requires.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +37,7 @@ pub(crate) struct Alignment {
 #[derive(Debug)]
 pub(crate) struct RawFile {
     file: File,
-    length: u64,
+    length: AtomicU64,
     is_device: bool,
     direct: Option<Alignment>,
     /// Held exclusively to rewrite part of a host block, and shared by every other change, which
@@ -55,7 +56,7 @@ impl RawFile {
     pub fn new(file: File, length: u64, is_device: bool, direct: Option<Alignment>) -> Self {
         Self {
             file,
-            length,
+            length: length.into(),
             is_device,
             direct,
             rewrite: RwLock::new(()),
@@ -68,7 +69,24 @@ impl RawFile {
     }
 
     pub fn length(&self) -> u64 {
-        self.length
+        self.length.load(Ordering::Acquire)
+    }
+
+    /// Takes note that the file's length has changed.
+    pub fn set_length(&self, length: u64) {
+        self.length.store(length, Ordering::Release);
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn is_device(&self) -> bool {
+        self.is_device
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.direct.is_some()
     }
 
     /// The unit in which the file can be written.
@@ -127,10 +145,8 @@ impl RawFile {
                 unsafe { self.write(*offset, segments) }?;
                 *fua
             }
-            // A read-only file has nothing to flush, and its file system may refuse to.
-            Operation::Flush => {
-                rustix::fs::fcntl_getfl(&self.file)?.contains(rustix::fs::OFlags::RDWR)
-            }
+            Operation::Flush => true,
+            Operation::Call(_) => false,
             Operation::Discard { ranges } => {
                 ranges.iter().try_for_each(|range| self.discard(range))?;
                 false
@@ -198,7 +214,7 @@ impl RawFile {
     ///
     /// As for [`Self::run`].
     unsafe fn read_aligned(&self, mut offset: u64, mut segments: &mut [Segment]) -> io::Result<()> {
-        while !segments.is_empty() && offset < self.length {
+        while !segments.is_empty() && offset < self.length() {
             // SAFETY: the caller's promise.
             let count = unsafe { self.transfer(libc::preadv, offset, segments) }?;
             if count == 0 {

@@ -2,49 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
-use std::process::{self, Command};
+use std::process;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use stent_block::{Image, Operation};
-use stent_testkit::{require_program, skip};
+use stent_testkit::LoopDevice;
 
 use crate::model::{DISK_SIZE, exercise};
 use crate::{DIRECT, READ_ONLY, Scratch, WRITABLE};
 use crate::{assert_refused, drain, engines, pattern, run, write};
-
-struct LoopDevice {
-    losetup: PathBuf,
-    path: PathBuf,
-}
-
-impl LoopDevice {
-    fn attach(file: &Path, flags: &[&str]) -> Option<Self> {
-        let losetup = require_program("losetup", "mount")?;
-        let mut command = Command::new(&losetup);
-        command.args(["--find", "--show"]).args(flags).arg(file);
-        let output = command.output().unwrap();
-        if !output.status.success() {
-            let complaint = String::from_utf8_lossy(&output.stderr);
-            skip(&format!(
-                "no loop device could be set up: {}",
-                complaint.trim()
-            ));
-            return None;
-        }
-        let path = String::from_utf8(output.stdout).unwrap().trim().into();
-        Some(Self { losetup, path })
-    }
-}
-
-impl Drop for LoopDevice {
-    fn drop(&mut self) {
-        let _ = Command::new(&self.losetup)
-            .arg("--detach")
-            .arg(&self.path)
-            .status();
-    }
-}
 
 #[test]
 fn devices_of_both_sector_sizes_match_a_model() {
@@ -71,7 +37,9 @@ fn concurrent_writes_to_parts_of_a_host_block_all_land() {
             return;
         };
         let image = Image::open(&device.path, &DIRECT).unwrap();
-        let mut data = pattern(1 << 17, 1);
+        let mut buffer = pattern((1 << 17) + 1, 1);
+        // From odd addresses.
+        let data = &mut buffer[1..];
         for (token, sector) in (0..).zip(data.chunks_mut(512)) {
             // SAFETY: `data` is left alone until the engine has drained.
             unsafe { engine.submit(&image, write(token * 512), [sector.into()], token) };

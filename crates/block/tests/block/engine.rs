@@ -181,3 +181,44 @@ fn a_host_that_forbids_io_uring_gets_threads() {
     });
     confined.join().unwrap();
 }
+
+#[test]
+fn a_turn_with_a_deadline_sleeps_until_then() {
+    use std::time::{Duration, Instant};
+
+    for mut engine in engines() {
+        let (deadline, mut events) = (Instant::now() + Duration::from_millis(30), Vec::new());
+        let mut turns = 0;
+        while Instant::now() < deadline {
+            engine.turn_until(deadline, &mut events).unwrap();
+            turns += 1;
+        }
+        assert!(events.is_empty() && turns <= 3, "{turns} turns");
+    }
+}
+
+#[test]
+fn writes_that_follow_each_other_land_each_in_its_own_file_and_place() {
+    const SECTORS: usize = 3000;
+    for mut engine in engines() {
+        let scratch = Scratch::new();
+        let paths = ["a.raw", "b.raw"].map(|name| scratch.file(name, &vec![0; SECTORS * 512]));
+        let images = paths
+            .each_ref()
+            .map(|it| Image::open(it, &WRITABLE).unwrap());
+        let mut data = pattern(SECTORS * 512, 1);
+        let mut expected = [vec![0; data.len()], vec![0; data.len()]];
+        // One run is longer than a system call takes; the rest end at a gap or at the other file.
+        for (sector, bytes) in data.chunks_mut(512).rev().enumerate() {
+            let file = usize::from(sector > 1500 && sector % 7 < 3);
+            if sector < 1500 || sector % 11 != 0 {
+                expected[file][sector * 512..][..512].copy_from_slice(bytes);
+                let (operation, token) = (write(sector as u64 * 512), sector as u64);
+                // SAFETY: `data` is left alone until the engine has drained.
+                unsafe { engine.submit(&images[file], operation, [bytes.into()], token) };
+            }
+        }
+        assert!(drain(&mut engine).iter().all(Result::is_ok));
+        assert!(paths.map(|path| fs::read(path).unwrap()) == expected);
+    }
+}

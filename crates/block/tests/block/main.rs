@@ -5,6 +5,8 @@
 mod devices;
 mod discs;
 mod engine;
+mod formats;
+mod instant;
 mod locks;
 mod model;
 mod opening;
@@ -21,6 +23,9 @@ const WRITABLE: OpenOptions = OpenOptions {
     read_only: false,
     direct: false,
     format: None,
+    backing: false,
+    shared: false,
+    dormant: false,
 };
 const READ_ONLY: OpenOptions = OpenOptions {
     read_only: true,

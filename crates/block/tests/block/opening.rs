@@ -24,11 +24,13 @@ fn a_wrong_file_is_refused_with_a_remedy_and_left_alone() {
     for (path, words) in [
         (pipe, ["a pipe", "regular file"]),
         (scratch.path(""), ["a directory", "regular file"]),
-        (scratch.file("empty.raw", b""), ["empty", "truncate -s"]),
+        (scratch.file("empty.raw", b""), ["empty", "disk create"]),
         (scratch.file("odd.raw", &[1; 700]), ["700 bytes", "%512"]),
         (scratch.file("tiny.img", b"x"), ["not a multiple", "%512"]),
         (scratch.file("a.img", b"\x1f\x8b\x08"), ["gzip", "unpack"]),
-        (scratch.file("a.VHDX", &[0; 512]), ["VHDX", "convert"]),
+        (scratch.file("a.VHDX", &[0; 512]), ["not a VHDX", "copy"]),
+        (scratch.file("a.vdi", &[0; 512]), ["VDI", "convert"]),
+        (scratch.file("a.vmdk", &[0; 512]), ["VMDK", "disk convert"]),
     ] {
         assert_refused(&path, &WRITABLE, &words);
     }
@@ -62,7 +64,7 @@ fn contents_never_choose_the_format() {
 
         let file =
             |extension| scratch.file(&format!("{}.{extension}", arguments.concat()), &contents);
-        assert_refused(&file("img"), &WRITABLE, &[name, "format=raw", "convert"]);
+        assert_refused(&file("img"), &WRITABLE, &[name, "format=raw"]);
         for (path, options) in [(file("raw"), WRITABLE), (file("qcow2"), RAW)] {
             let image = Image::open(path, &options).unwrap();
             let mut seen = vec![0; image.size() as usize];

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use recorder::Recorder;
 
-use crate::api::{Status, Unclaimed};
+use crate::api::{End, Reason, State, Status, Unclaimed};
 
 pub const RECORD: &str = "last-run.json";
 /// The screen shortly after the latest crash.
@@ -44,7 +44,21 @@ pub enum RecordError {
 }
 
 impl Record {
-    /// Gives `None` for a VM that has never run.
+    /// The record of a VM that is known not to run. Gives `None` for one that never has.
+    pub fn of_stopped(directory: &Path) -> Result<Option<Self>, RecordError> {
+        let mut record = Self::load(directory)?;
+        if let Some(Record { status, .. }) = &mut record {
+            (status.state, status.pause) = (State::Stopped, None);
+            status.end.get_or_insert(End {
+                reason: Reason::Killed,
+                message: "its process was killed, or the host went down".into(),
+                at: None,
+            });
+        }
+        Ok(record)
+    }
+
+    /// The record as it is, which may be that of a VM that runs.
     pub fn load(directory: &Path) -> Result<Option<Self>, RecordError> {
         #[derive(Deserialize)]
         struct Versioned {

@@ -54,20 +54,20 @@ impl Recorder {
         recorder
     }
 
-    /// Takes the VM's events until it ends.
+    /// Reads the VM's events until it ends.
     pub fn follow(&self) {
         let vm = &self.subject.vm;
-        let mut camera = CrashCamera::default();
+        let (mut camera, mut events) = (CrashCamera::default(), vm.events());
         loop {
             let patience = match camera.is_active() {
                 true => Duration::ZERO,
                 false => Duration::MAX,
             };
-            let first = vm.next_event(patience);
-            let rest = iter::from_fn(|| vm.next_event(Duration::ZERO));
+            let first = events.next_timeout(patience);
+            let rest = iter::from_fn(|| events.next_timeout(Duration::ZERO));
             let mut crashed = false;
-            for event in first.into_iter().chain(rest).take(MAX_EVENTS_PER_TICK) {
-                match event {
+            for notice in first.into_iter().chain(rest).take(MAX_EVENTS_PER_TICK) {
+                match notice.event {
                     Event::Crashed(_) => {
                         crashed = true;
                         camera.crashed();
@@ -96,7 +96,7 @@ impl Recorder {
         let Some(mut tenancy) = guard.take() else {
             return;
         };
-        if outcome == Ok(Exit::PoweredOff) {
+        if matches!(outcome, Ok(Exit::PoweredOff | Exit::Migrated)) {
             self.write(&mut tenancy, &[(CRASH_SCREEN, None), (LAST_SCREEN, None)]);
         } else {
             let picture = vm.screenshot().ok();

@@ -64,6 +64,13 @@ pub(crate) fn all() -> impl Iterator<Item = (Feature, &'static str)> {
     })
 }
 
+/// Every bit of each register that holds features, whether it has a name or not.
+pub(crate) fn every_bit() -> impl Iterator<Item = Feature> {
+    WORDS.iter().flat_map(|&(function, index, register, _)| {
+        (0..u32::BITS).map(move |bit| Feature::new(function, index, register, bit))
+    })
+}
+
 /// In the order in which Intel's and AMD's manuals list them.
 pub(crate) fn names(features: &Features) -> Vec<&'static str> {
     let present = all().filter(|(feature, _)| features.contains(feature));

@@ -64,6 +64,27 @@ pub(crate) fn choose(
     Ok(chosen)
 }
 
+/// The enlightenments that a running guest has. Those that this host can't give go into `lacking`.
+pub(crate) fn adopt(host: &HostFacts, names: &[String], lacking: &mut Vec<String>) -> Set {
+    let (supported, mut adopted) = (Table::new(&host.hyperv_cpuid), Set::default());
+    // The absence of core sharing is a hint about placement, which needs nothing of KVM.
+    let is_offered = |row: &&Row| {
+        supported.has(HYPERCALL_MSRS)
+            && (row.id == NoCoreSharing || row.features.iter().all(|&it| supported.has(it)))
+    };
+    for name in names {
+        match Set::all()
+            .rows()
+            .filter(is_offered)
+            .find(|row| row.name == name)
+        {
+            Some(row) => adopted.insert(row.id),
+            None => lacking.push(format!("Hyper-V's {name}")),
+        }
+    }
+    adopted
+}
+
 /// Whether this kind of VM gains from it.
 fn applies(row: &Row, wishes: &Wishes, amd: bool) -> bool {
     match row.id {

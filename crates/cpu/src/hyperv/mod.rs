@@ -9,7 +9,7 @@ mod enlightenments;
 mod interface;
 mod wish;
 
-pub(crate) use choice::choose;
+pub(crate) use choice::{adopt, choose};
 pub(crate) use enlightenments::Set;
 pub(crate) use interface::{describe, reset_msrs};
 pub use wish::{Hyperv, HypervError};

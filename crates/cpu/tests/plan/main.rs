@@ -3,6 +3,7 @@
 //! The numbers here are written out from the vendors' manuals and the Hyper-V specification, and
 //! share nothing with the crate's own constants.
 
+mod carried;
 mod dumps;
 mod facilities;
 mod guest;

@@ -13,7 +13,7 @@ use super::fis::{Request, TaskFile, seal};
 use super::identify::{self, HEADS, MAX_MULTIPLE, MAX_TRIM_BLOCKS, SECTORS_PER_TRACK, Settings};
 use crate::memory::Memory;
 use crate::registers::value_of;
-use crate::storage::{Action, Cdb, Sense, Unit};
+use crate::storage::{Action, Cdb, Refusal, Task, Unit};
 use opcode::*;
 
 mod opcode {
@@ -141,6 +141,10 @@ impl Drive {
         }
     }
 
+    pub fn is_atapi(&self) -> bool {
+        self.is_atapi
+    }
+
     pub fn signature(&self) -> TaskFile {
         TaskFile::signature(self.is_atapi)
     }
@@ -149,21 +153,25 @@ impl Drive {
         self.queued_error = (tag, result);
     }
 
-    /// Returns what is left to do, and the drive's answer once that is done.
+    /// Returns what is left to do, the task for any I/O, and the drive's answer once that is done.
     pub fn execute(
         &mut self,
         unit: &Unit,
         command: &Command,
         memory: &Memory,
-    ) -> (Action, TaskFile) {
+    ) -> (Action, Option<Task>, TaskFile) {
         let request = &command.request;
         let mut result = TaskFile::success(request);
+        let mut task = None;
         let outcome = match (request.opcode().unwrap_or_default(), self.is_atapi) {
             (PACKET, true) => {
                 result.count = PACKET_IS_OVER;
                 // A drive that only reads takes no parameter lists.
                 let outcome = unit.execute(&Cdb::new(&command.packet), &mut io::empty());
-                outcome.map_err(packet_error)
+                outcome.map_err(packet_error).map(|(action, its_task)| {
+                    task = its_task;
+                    action
+                })
             }
             (IDENTIFY_PACKET_DEVICE, true) | (IDENTIFY_DEVICE, false) => {
                 Ok(Action::Reply(identify::describe(unit, &self.settings)))
@@ -189,8 +197,8 @@ impl Drive {
             (_, false) => self.execute_on_disk(unit, command, memory),
         };
         match outcome {
-            Ok(action) => (action, result),
-            Err(error) => (DONE, result.failed(error)),
+            Ok(action) => (action, task.or_else(|| unit.task()), result),
+            Err(error) => (DONE, None, result.failed(error)),
         }
     }
 
@@ -279,18 +287,21 @@ impl Drive {
 /// Logs a failure of the host's, and returns the error register.
 pub(super) fn host_error(unit: &Unit, error: &IoError) -> u8 {
     match unit.fail(error) {
-        sense if unit.is_cdrom() => packet_error(sense),
+        sense if unit.is_cdrom() => packet_error(sense.into()),
         _ if error.is_read() => UNCORRECTABLE,
         _ => ABORTED,
     }
 }
 
-fn packet_error(sense: Sense) -> u8 {
-    sense.key << 4
+fn packet_error(refusal: Refusal) -> u8 {
+    match refusal {
+        Refusal::Check(sense) => sense.key << 4,
+        Refusal::Busy | Refusal::Conflict => ABORTED,
+    }
 }
 
 fn check_writable(unit: &Unit) -> Result<(), u8> {
-    match unit.image().is_read_only() {
+    match unit.image().is_none_or(|image| image.is_read_only()) {
         true => Err(ABORTED),
         false => Ok(()),
     }
@@ -328,7 +339,7 @@ fn long_extent(request: &Request, count: u16) -> (u64, u64) {
 
 fn bytes(unit: &Unit, (first, count): (u64, u64)) -> Result<Range<u64>, u8> {
     let range = first * SECTOR_SIZE..(first + count) * SECTOR_SIZE;
-    (range.end <= unit.image().size())
+    (range.end <= unit.image().map_or(0, |image| image.size()))
         .then_some(range)
         .ok_or(NOT_FOUND)
 }

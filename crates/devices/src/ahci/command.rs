@@ -14,6 +14,8 @@ const TABLE_REGIONS: u64 = 0x80;
 const REGION_SIZE: u64 = 16;
 const REGION_LENGTH_MASK: u64 = (1 << 22) - 1;
 const PACKET_LENGTH: usize = 12;
+/// A header can name 65,535. Linux uses up to 168.
+pub(super) const MAX_REGIONS: u64 = 4096;
 
 #[derive(Default)]
 pub(super) struct Command {
@@ -21,7 +23,7 @@ pub(super) struct Command {
     pub request: Request,
     pub packet: [u8; PACKET_LENGTH],
     pub buffer: ScatterList,
-    /// The buffer stops short at a region that is not in RAM.
+    /// The buffer stops short at a region that is not in RAM, or is one too many.
     pub buffer_is_cut: bool,
 }
 
@@ -42,7 +44,7 @@ impl Command {
         self.buffer.clear();
         self.buffer_is_cut = (0..value_of(&header[2..4])).any(|index| {
             let address = table + TABLE_REGIONS + REGION_SIZE * index;
-            self.append_region(memory, address).is_none()
+            index == MAX_REGIONS || self.append_region(memory, address).is_none()
         });
         Ok(())
     }

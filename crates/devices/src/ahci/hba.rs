@@ -10,9 +10,10 @@ use super::PORTS;
 use super::port::{Port, SLOTS};
 use crate::bus::Doorbell;
 use crate::memory::Memory;
-use crate::pci::Function;
+use crate::pci::{Function, FunctionState};
 use crate::registers::DwordWrite;
-use crate::storage::Unit;
+use crate::state::{Saved, StateError, require};
+use crate::storage::{Unit, UnitState};
 
 const CAPABILITIES: u64 = 0x00;
 const CONTROL: u64 = 0x04;
@@ -75,6 +76,13 @@ impl Registers {
 fn port_at(offset: u64) -> Option<(usize, u64)> {
     let port = (offset.checked_sub(FIRST_PORT)? / PORT_SIZE) as usize;
     (port < PORTS).then_some((port, offset % PORT_SIZE))
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedHba<R> {
+    function: FunctionState,
+    registers: R,
+    units: Vec<UnitState>,
 }
 
 pub(super) struct State {
@@ -151,6 +159,9 @@ impl Hba {
         let sent_messages = self.function.sends_messages();
         self.function.write_config(offset, data);
         self.signal(&mut state, !sent_messages);
+        self.progress.wait_while(&mut state, |state| {
+            !self.function.is_bus_master() && state.registers.ports.iter().any(Port::has_io)
+        });
         // Commands wait for the function to become a bus master.
         if state.registers.ports.iter().any(Port::has_commands) {
             self.doorbell.ring();
@@ -193,7 +204,11 @@ impl Hba {
     }
 
     pub fn resume(&self) {
-        self.lock().is_paused = false;
+        let mut state = self.lock();
+        state.is_paused = false;
+        for port in &mut state.registers.ports {
+            port.is_held = false;
+        }
         self.doorbell.ring();
     }
 
@@ -204,5 +219,30 @@ impl Hba {
         self.signal(&mut state, false);
         self.units.iter().for_each(Unit::reset);
         self.function.reset();
+    }
+
+    pub fn save(&self) -> Result<Saved, StateError> {
+        let state = self.lock();
+        Saved::of(&SavedHba {
+            function: self.function.save(),
+            registers: &state.registers,
+            units: self.units.iter().map(Unit::save).collect(),
+        })
+    }
+
+    pub fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let new: SavedHba<Registers> = saved.read()?;
+        require(new.units.len() == self.units.len(), "number of drives")?;
+        for (index, port) in new.registers.ports.iter().enumerate() {
+            require(port.is_possible(self.units.get(index)), "port")?;
+        }
+        let mut state = self.lock();
+        self.function.restore(&new.function)?;
+        for (unit, saved) in self.units.iter().zip(new.units) {
+            unit.restore(saved);
+        }
+        state.registers = new.registers;
+        self.signal(&mut state, false);
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! The 256 words in which a drive describes itself (ATA8-ACS, sections 7.16 and 7.17).
 
 use serde::{Deserialize, Serialize};
-use stent_block::SECTOR_SIZE;
+use stent_block::{Image, SECTOR_SIZE};
 
 use super::fis::seal;
 use super::port::SLOTS;
@@ -14,8 +14,6 @@ pub(super) const MAX_MULTIPLE: u8 = 16;
 pub(super) const MAX_TRIM_BLOCKS: u16 = 8;
 const MAX_CYLINDERS: u64 = 16383;
 const MAX_SHORT_SECTORS: u64 = (1 << 28) - 1;
-/// SQL Server refuses a disk with larger physical sectors.
-const MAX_PHYSICAL_SECTOR: u64 = 4096;
 
 /// Where each field starts, in words.
 mod word {
@@ -174,10 +172,9 @@ pub(super) fn describe(unit: &Unit, settings: &Settings) -> Vec<u8> {
     words.0[word::SATA_CAPABILITIES] = SATA_GENERATION_1;
     words.0[word::STANDARDS] = ATA_4_TO_8;
     words.0[word::INTEGRITY] = HAS_CHECKSUM;
-    if unit.is_cdrom() {
-        describe_cdrom(&mut words);
-    } else {
-        describe_disk(&mut words, unit, settings);
+    match unit.image().zip(unit.sectors()) {
+        Some((image, sectors)) => describe_disk(&mut words, &image, sectors.physical, settings),
+        None => describe_cdrom(&mut words),
     }
     let mut data = words.0.map(u16::to_le_bytes).concat();
     seal(&mut data);
@@ -192,8 +189,7 @@ fn describe_cdrom(words: &mut Words) {
     words.put(word::ENABLED, &[features, 0, VALID]);
 }
 
-fn describe_disk(words: &mut Words, unit: &Unit, settings: &Settings) {
-    let image = unit.image();
+fn describe_disk(words: &mut Words, image: &Image, physical: u32, settings: &Settings) {
     words.0[word::CONFIGURATION] = FIXED_DISK;
     words.put_text(word::MODEL, &padded::<40>("STENT Virtual Disk"));
 
@@ -226,8 +222,7 @@ fn describe_disk(words: &mut Words, unit: &Unit, settings: &Settings) {
     );
     words.put(word::ENABLED, &[POWER_MANAGEMENT | cache, second, third]);
 
-    let physical = u64::from(image.physical_block_size()).clamp(SECTOR_SIZE, MAX_PHYSICAL_SECTOR);
-    words.0[word::SECTOR_SIZE] = match (physical / SECTOR_SIZE).ilog2() as u16 {
+    words.0[word::SECTOR_SIZE] = match (u64::from(physical) / SECTOR_SIZE).ilog2() as u16 {
         0 => VALID,
         exponent => VALID | SEVERAL_SECTORS_PER_PHYSICAL | exponent,
     };

@@ -5,9 +5,9 @@
 //! with a FIS, which lands in the port's receive area and raises an interrupt. After an error the
 //! port halts until the driver restarts it.
 //!
-//! A vCPU only touches registers; commands run on the thread `ahci0`. The one exception is a reset
-//! of a port or of the controller, which holds its vCPU until the host's I/O is over: the host can't
-//! take I/O back, and drivers reuse their buffers straight after a reset.
+//! A vCPU only touches registers; commands run on the thread `ahci0`. But a reset of a port or of
+//! the controller, or an end to bus mastering, holds its vCPU until the host's I/O is over: the host
+//! can't take I/O back, and drivers reuse their buffers straight afterwards.
 
 mod ata;
 mod command;
@@ -21,10 +21,12 @@ mod worker;
 
 use std::io;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+
+use stent_sandbox::Thread;
 
 use crate::pci::{Address, Bar, Builder, Function, Identity, PciDevice};
 use crate::registers::{read_dwords, write_dwords};
+use crate::state::{Outline, Saved, StateError};
 use crate::storage::Unit;
 use crate::{Device, Platform};
 use hba::Hba;
@@ -56,7 +58,7 @@ const REGISTER_BAR_SIZE: u64 = 0x1000;
 
 pub struct Ahci {
     hba: Arc<Hba>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 impl Ahci {
@@ -83,7 +85,7 @@ impl Ahci {
             .msi(MSI_CAPABILITY)
             .build();
         let hba = Arc::new(Hba::new(function, platform.memory.clone(), units)?);
-        let thread = Some(worker::spawn(hba.clone(), platform.activity.clone())?);
+        let thread = Some(worker::spawn(hba.clone(), platform)?);
         let ahci = Arc::new(Self { hba, thread });
         platform.pci.plug(ahci.clone());
         Ok(ahci)
@@ -124,6 +126,24 @@ impl Device for Ahci {
 
     fn reset(&self) {
         self.hba.power_cycle();
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(
+            (0..)
+                .zip(&self.hba.units)
+                .fold(Outline::new("SATA controller"), |outline, (port, unit)| {
+                    outline.with(format_args!("port {port}"), unit.outline())
+                }),
+        )
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        self.hba.save()
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        self.hba.restore(saved)
     }
 }
 
@@ -167,7 +187,7 @@ impl Drop for Ahci {
         self.hba.lock().is_closing = true;
         self.hba.doorbell.ring();
         if let Some(thread) = self.thread.take() {
-            _ = thread.join();
+            thread.join();
         }
     }
 }

@@ -82,6 +82,9 @@ pub(super) struct Port {
     is_halted: bool,
     #[serde(skip)]
     io: Io,
+    /// The host has failed a command, so none starts until the machine has paused and resumed.
+    #[serde(skip)]
+    pub is_held: bool,
     /// An enabled cause has arisen since the last message.
     #[serde(skip)]
     has_news: bool,
@@ -105,6 +108,14 @@ impl Port {
         };
         port.reset();
         port
+    }
+
+    /// Whether a port with this unit could be in this state.
+    pub fn is_possible(&self, unit: Option<&Unit>) -> bool {
+        self.drive.as_ref().map(Drive::is_atapi) == unit.map(Unit::is_cdrom)
+            && (self.current_slot.max(self.next_slot) as usize) < SLOTS
+            && self.receive_base.is_multiple_of(RECEIVE_ALIGNMENT)
+            && self.list_base.is_multiple_of(LIST_ALIGNMENT)
     }
 
     /// The controller's reset, which spares the addresses and the drive's settings.
@@ -205,7 +216,7 @@ impl Port {
         self.command &= !START;
         (self.issued_slots, self.active_tags) = (0, 0);
         (self.current_slot, self.next_slot) = (0, 0);
-        self.is_halted = false;
+        (self.is_halted, self.is_held) = (false, false);
         self.io.is_abandoned = self.has_io();
     }
 
@@ -235,7 +246,8 @@ impl Port {
     /// The slot whose command is next, unless it has to wait.
     pub fn waiting_slot(&self) -> Option<usize> {
         let waiting = self.issued_slots & !self.io.slots;
-        let is_blocked = self.is_halted || self.io.is_exclusive || self.io.is_abandoned;
+        let is_blocked =
+            self.is_halted || self.is_held || self.io.is_exclusive || self.io.is_abandoned;
         let distance = waiting.rotate_right(self.next_slot).trailing_zeros();
         (waiting != 0 && !is_blocked && self.link_is_up())
             .then_some((self.next_slot + distance) as usize % SLOTS)
@@ -263,6 +275,13 @@ impl Port {
             self.io = Io::default();
         }
         is_awaited
+    }
+
+    /// Puts a command back in its slot. A queued one's tag has stayed active, so the driver is
+    /// still waiting for it.
+    pub fn hold(&mut self, slot: usize) {
+        self.issued_slots |= 1 << slot;
+        self.is_held = true;
     }
 
     /// Takes either half of a software reset from the current slot.

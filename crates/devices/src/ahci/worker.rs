@@ -1,39 +1,45 @@
 //! The I/O thread: starts the commands that are waiting, runs the engine once, reports their ends.
 //!
 //! It holds the controller's lock for the first and the last, never across a system call for I/O.
+//! A command that its disk's limit delays, or that is held after a failure, waits in its slot.
 
 #![expect(unsafe_code, reason = "the engine moves data straight to guest memory")]
 
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use stent_block::{Engine, Event, IoError, Operation, SECTOR_SIZE};
+use stent_sandbox::{Role, Thread};
 
 use super::ata::{self, Protocol};
 use super::command::Command;
 use super::fis::TaskFile;
 use super::hba::Hba;
 use super::port::{Port, SLOTS, cause};
-use crate::activity::{Activity, DiskLoad, Pending};
-use crate::storage::Action;
+use crate::activity::{DiskLoad, Pending};
+use crate::storage::{Action, Task, Ticket};
+use crate::{Platform, Power};
 
 const NAME: &str = "ahci0";
 
-pub(super) fn spawn(hba: Arc<Hba>, activity: Arc<Activity>) -> io::Result<JoinHandle<()>> {
+pub(super) fn spawn(hba: Arc<Hba>, platform: &Platform) -> io::Result<Thread> {
+    let (activity, power) = (platform.activity.clone(), platform.power.clone());
     let mut engine = Engine::new(NAME)?;
     engine.watch(hba.doorbell.as_fd(), 0)?;
     let add_load = |port| activity.add_disk_queue(format!("sata-{port}"));
     let loads = (0..hba.units.len()).map(add_load).collect();
-    thread::Builder::new().name(NAME.into()).spawn(move || {
+    stent_sandbox::spawn_soon(NAME, Role::Disk, move || {
         activity.enlist_this_thread();
         let jobs = (0..hba.units.len() * SLOTS).map(|_| Job::default());
         let worker = Worker {
             engine,
             jobs: jobs.collect(),
             loads,
+            tickets: hba.units.iter().map(|_| None).collect(),
+            wake: None,
+            power,
             hba: &hba,
         };
         if let Err(error) = worker.run() {
@@ -53,6 +59,10 @@ struct Worker<'a> {
     jobs: Vec<Job>,
     /// For each port with a drive.
     loads: Vec<Arc<DiskLoad>>,
+    tickets: Vec<Option<Ticket>>,
+    /// When the first delayed command is due.
+    wake: Option<Instant>,
+    power: Arc<dyn Power>,
     hba: &'a Hba,
 }
 
@@ -64,6 +74,8 @@ struct Job {
     result: TaskFile,
     fills_buffer: bool,
     pending: Option<Pending>,
+    /// While the host works on the command.
+    task: Option<Task>,
 }
 
 impl Worker<'_> {
@@ -79,17 +91,25 @@ impl Worker<'_> {
             if state.is_closing {
                 return Ok(());
             }
-            if !state.is_paused && hba.function.is_bus_master() {
+            if state.is_paused || !hba.function.is_bus_master() {
+                self.tickets.fill_with(|| None);
+            } else {
                 for (index, port) in state.registers.ports.iter_mut().enumerate() {
                     while let Some(slot) = port.waiting_slot()
                         && self.start(port, index, slot)
                     {}
+                    if let Some(ticket) = self.tickets.get_mut(index) {
+                        ticket.take_if(|_| !port.has_commands());
+                    }
                 }
             }
             hba.signal(&mut state, false);
             drop(state);
             hba.progress.notify_all();
-            self.engine.turn(true, &mut events)?;
+            match self.wake.take() {
+                Some(due) => self.engine.turn_until(due, &mut events)?,
+                None => self.engine.turn(true, &mut events)?,
+            }
         }
     }
 
@@ -108,45 +128,57 @@ impl Worker<'_> {
         if !is_queued && port.has_io() {
             return false;
         }
-        port.select(slot);
         if let Some(level) = request.software_reset() {
+            port.select(slot);
             port.set_software_reset(level, Some(memory));
             return true;
-        }
-        if is_queued {
-            port.accept_queued(TaskFile::success(&request), Some(memory));
         }
         let Some(drive) = &mut port.drive else {
             return false;
         };
-        let action;
-        (action, job.result) = drive.execute(unit, &job.command, memory);
+        let (action, task);
+        (action, task, job.result) = drive.execute(unit, &job.command, memory);
         let buffer = &job.command.buffer;
         job.length = match &action {
             Action::Reply(data) => data.len(),
             Action::Io { length, .. } => *length as usize,
         };
+        let (service, now) = (unit.service(), Instant::now());
+        if let Action::Io { operation, .. } = &action
+            && let Some(due) = service.delay(operation, job.length, &mut self.tickets[index], now)
+        {
+            self.wake = Some(self.wake.map_or(due, |wake| wake.min(due)));
+            return false;
+        }
+        port.select(slot);
+        if is_queued {
+            port.accept_queued(TaskFile::success(&request), Some(memory));
+        }
         if job.length > buffer.len() && job.command.buffer_is_cut {
             port.halt(cause::HOST_BUS_FATAL);
             return false;
         }
-        match action {
-            Action::Reply(data) => job.length = buffer.write(memory, 0, &data),
-            Action::Io { .. } if job.length > buffer.len() => {
+        match (action, task) {
+            (Action::Reply(data), _) => job.length = buffer.write(memory, 0, &data),
+            // An empty drive has nothing to flush.
+            (Action::Io { .. }, None) => {}
+            (Action::Io { .. }, _) if job.length > buffer.len() => {
                 port.raise(cause::OVERFLOW);
                 job.fail(ata::ABORTED);
             }
-            Action::Io { operation, .. } => {
+            (Action::Io { operation, .. }, Some(task)) => {
                 job.fills_buffer = matches!(operation, Operation::Read { .. });
                 let has_data = job.fills_buffer || matches!(operation, Operation::Write { .. });
                 let segments = buffer.segments(memory, 0..if has_data { job.length } else { 0 });
-                job.pending = Some(self.loads[index].begin(&operation, job.length, Instant::now()));
+                let loads = [&self.loads[index], service.meter.of_thread(0)];
+                job.pending = Some(Pending::begin(loads, &operation, job.length, now));
                 // SAFETY: the segments are guest RAM, to which no reference is ever made, and
                 // `self.hba` keeps it mapped for longer than the engine lives.
                 unsafe {
                     self.engine
-                        .submit(unit.image(), operation, segments, token as u64)
+                        .submit(task.image(), operation, segments, token as u64)
                 };
+                job.task = Some(task);
                 port.begin_io(slot, !is_queued);
                 return true;
             }
@@ -157,18 +189,27 @@ impl Worker<'_> {
 
     fn finish(&mut self, ports: &mut [Port], token: usize, result: Result<(), IoError>) {
         let (index, slot, job) = (token / SLOTS, token % SLOTS, &mut self.jobs[token]);
+        let (port, unit) = (&mut ports[index], &self.hba.units[index]);
         if let Some(pending) = job.pending.take() {
-            self.loads[index].end(pending, result.is_ok(), Instant::now());
+            let loads = [&self.loads[index], unit.service().meter.of_thread(0)];
+            pending.end(loads, result.is_ok(), Instant::now());
         }
+        job.task = None;
         if job.fills_buffer {
             let buffer = &job.command.buffer;
             buffer.mark_dirty(&self.hba.memory, 0..job.length);
         }
-        if let Err(error) = result {
-            job.fail(ata::host_error(&self.hba.units[index], &error));
+        let is_awaited = port.end_io(slot);
+        match result {
+            Err(error) if is_awaited && unit.service().holds(&error) => {
+                port.hold(slot);
+                return self.power.pause_for_disk(unit.serial(), &error.to_string());
+            }
+            Err(error) => job.fail(ata::host_error(unit, &error)),
+            Ok(()) => {}
         }
-        if ports[index].end_io(slot) {
-            job.report(&mut ports[index], self.hba);
+        if is_awaited {
+            job.report(port, self.hba);
         }
     }
 }

@@ -36,8 +36,8 @@ pub fn smi_feature_files() -> [File; 3] {
     ]
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct State([u8; 2]);
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct State([u8; 2]);
 
 pub(super) struct ApmPorts {
     state: Mutex<State>,
@@ -55,6 +55,14 @@ impl ApmPorts {
         let this = Arc::new(Self { state, power, smi });
         platform.ports.map(PORTS, 2, this.clone());
         this
+    }
+
+    pub fn state(&self) -> State {
+        self.state.lock().clone()
+    }
+
+    pub fn set_state(&self, state: State) {
+        *self.state.lock() = state;
     }
 }
 

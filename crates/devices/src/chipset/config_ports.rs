@@ -4,6 +4,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use serde::{Deserialize, Serialize};
+
 use crate::bus::{Access, BusDevice};
 use crate::pci::ConfigPorts;
 use crate::{Device, Platform, Power, PowerRequest};
@@ -11,6 +13,12 @@ use crate::{Device, Platform, Power, PowerRequest};
 const RESET_CONTROL: u64 = 1;
 const RESET_NOW: u8 = 1 << 2;
 const RESET_KIND: u8 = 0x0A;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct State {
+    address: u32,
+    reset_kind: u8,
+}
 
 pub(super) struct ConfigAndResetPorts {
     config: ConfigPorts,
@@ -29,6 +37,18 @@ impl ConfigAndResetPorts {
             .ports
             .map(ConfigPorts::BASE, ConfigPorts::SIZE, this.clone());
         this
+    }
+
+    pub fn state(&self) -> State {
+        State {
+            address: self.config.address(),
+            reset_kind: self.reset_kind.load(Ordering::Relaxed),
+        }
+    }
+
+    pub fn set_state(&self, state: &State) {
+        self.config.set_address(state.address);
+        (self.reset_kind).store(state.reset_kind & RESET_KIND, Ordering::Relaxed);
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::smram::Smram;
 use crate::bus::Window;
-use crate::pci::{Address, Builder, Ecam, Function, Identity, PciDevice};
+use crate::pci::{Address, Builder, Ecam, Function, FunctionState, Identity, PciDevice};
+use crate::state::{DeviceMemory, StateError};
 use crate::{Device, Platform};
 
 const ADDRESS: Address = Address::new(0, 0);
@@ -59,6 +60,15 @@ impl HostBridge {
         self.function.config_value(ECAM, 8) & ECAM_ADDRESS
     }
 
+    pub fn set_state(&self, state: &FunctionState) -> Result<(), StateError> {
+        self.function.restore(state)?;
+        if let Some(smram) = &self.smram {
+            smram.follow(&self.function);
+        }
+        self.apply();
+        Ok(())
+    }
+
     fn apply(&self) {
         let ecam = self.function.config_value(ECAM, 8);
         self.ecam
@@ -85,5 +95,14 @@ impl Device for HostBridge {
         self.function.reset();
         self.smram.iter().for_each(Smram::open);
         self.apply();
+    }
+
+    fn memories(&self) -> Vec<DeviceMemory> {
+        let describe = |smram: &Smram| DeviceMemory {
+            name: "SMRAM",
+            memory: smram.memory().clone(),
+            is_constant: false,
+        };
+        self.smram.iter().map(describe).collect()
     }
 }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use super::power::{self, PowerManagement};
 use crate::bus::Window;
-use crate::pci::{Address, Builder, Function, Identity, PciDevice, Pirqs, command, register};
+use crate::pci::{
+    Address, Builder, Function, FunctionState, Identity, PciDevice, Pirqs, command, register,
+};
+use crate::state::StateError;
 use crate::{Device, Platform};
 
 const ADDRESS: Address = Address::new(0x1F, 0);
@@ -71,6 +74,12 @@ impl Lpc {
 
     pub fn pm_base(&self) -> u16 {
         self.function.config_value(PM_BASE, 2) as u16 & PM_ADDRESS
+    }
+
+    pub fn set_state(&self, state: &FunctionState) -> Result<(), StateError> {
+        self.function.restore(state)?;
+        self.apply();
+        Ok(())
     }
 
     fn apply(&self) {

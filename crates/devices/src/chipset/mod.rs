@@ -13,6 +13,10 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use serde::{Deserialize, Serialize};
+
+use crate::pci::{FunctionState, PciDevice};
+use crate::state::{DeviceMemory, Outline, Saved, StateError};
 use crate::{Device, Platform};
 use apm::ApmPorts;
 pub use apm::smi_feature_files;
@@ -26,6 +30,15 @@ use smram::Smram;
 pub trait SmiPin: Send + Sync {
     /// The vCPU whose access this serves must enter SMM before its next instruction.
     fn raise(&self);
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    ports: config_ports::State,
+    host_bridge: FunctionState,
+    lpc: FunctionState,
+    power: power::State,
+    apm: apm::State,
 }
 
 pub struct Chipset {
@@ -85,6 +98,11 @@ impl Chipset {
         self.power.ring_alarm();
     }
 
+    /// Raises one of the 64 general-purpose events.
+    pub fn raise_event(&self, number: u8) {
+        self.power.raise_event(number);
+    }
+
     /// A guest that is not listening for the button never learns of the press.
     pub fn press_power_button(&self) {
         self.power.press_button();
@@ -100,5 +118,35 @@ impl Device for Chipset {
         self.lpc.reset();
         self.power.reset();
         self.apm.reset();
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("chipset"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&State {
+            ports: (self.ports.upgrade().map(|ports| ports.state())).unwrap_or_default(),
+            host_bridge: self.host_bridge.function().save(),
+            lpc: self.lpc.function().save(),
+            power: self.power.state(),
+            apm: self.apm.state(),
+        })
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let state: State = saved.read()?;
+        if let Some(ports) = self.ports.upgrade() {
+            ports.set_state(&state.ports);
+        }
+        self.host_bridge.set_state(&state.host_bridge)?;
+        self.lpc.set_state(&state.lpc)?;
+        self.power.set_state(state.power);
+        self.apm.set_state(state.apm);
+        Ok(())
+    }
+
+    fn memories(&self) -> Vec<DeviceMemory> {
+        self.host_bridge.memories()
     }
 }

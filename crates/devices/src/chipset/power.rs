@@ -43,8 +43,8 @@ const SMI_ENABLES: u64 = 0x30;
 const ANY_SMI: u32 = 1 << 0;
 const COMMAND_SMI: u32 = 1 << 5;
 
-#[derive(Default, Serialize, Deserialize)]
-struct State {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct State {
     status: u16,
     enabled: u16,
     control: u32,
@@ -88,6 +88,19 @@ impl PowerManagement {
 
     pub fn ring_alarm(&self) {
         self.change(|state| state.status |= RTC_ALARM);
+    }
+
+    pub fn raise_event(&self, number: u8) {
+        self.change(|state| state.gpe_status |= 1 << number);
+    }
+
+    pub fn state(&self) -> State {
+        self.state.lock().clone()
+    }
+
+    pub fn set_state(&self, state: State) {
+        *self.state.lock() = state;
+        self.change(|_| {});
     }
 
     pub fn set_acpi_mode(&self, on: bool) {

@@ -84,6 +84,16 @@ impl Smram {
         window.set_backing(self.backing(byte(EXTENDED_CONTROL) & TSEG_CLOSED != 0));
     }
 
+    /// Follows registers that were restored past the lock.
+    pub fn follow(&self, bridge: &Function) {
+        let closed = bridge.config_value(EXTENDED_CONTROL, 1) as u8 & TSEG_CLOSED != 0;
+        self.window.lock().set_backing(self.backing(closed));
+    }
+
+    pub fn memory(&self) -> &Arc<HostMemory> {
+        &self.memory
+    }
+
     /// Shows TSEG to all, as at power-on.
     pub fn open(&self) {
         self.window.lock().set_backing(self.backing(false));

@@ -35,7 +35,7 @@ const MAX_DEPTH: u16 = 32;
 const PLANAR_DEPTH: u16 = 4;
 const BANK_SIZE: usize = 64 << 10;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dispi {
     /// The register that [`Dispi::read`] and [`Dispi::write`] reach.
     pub index: u16,
@@ -129,6 +129,19 @@ impl Dispi {
             stride: self.stride(),
             dac_has_8_bits: self.enable & enable::DAC_8_BITS != 0,
         })
+    }
+
+    /// Whether writes could have led to these values.
+    pub fn is_possible(&self, memory_size: usize) -> bool {
+        let (width, height) = self.size;
+        let has_size =
+            (MIN_WIDTH..=MAX_WIDTH).contains(&width) && (1..=MAX_HEIGHT).contains(&height);
+        let fits = usize::from(width) * usize::from(height) <= memory_size;
+        let mut trimmed = self.clone();
+        if self.is_on() {
+            trimmed.trim();
+        }
+        self.memory_size == memory_size && has_size && fits && trimmed == *self
     }
 
     fn trim(&mut self) {

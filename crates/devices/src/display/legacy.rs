@@ -36,6 +36,8 @@ const ATTRIBUTE_INDEX_BITS: u8 = 0x1F;
 /// In the status register: the vertical retrace, and no pixel being drawn.
 const RETRACE: u8 = 1 << 3 | 1 << 0;
 const DAC_READING: u8 = 3;
+/// Any byte is an index.
+const INDEXES: usize = 256;
 
 /// The bits that each indexed register has.
 const SEQUENCER_BITS: [u8; 8] = [0x03, 0x3D, 0x0F, 0x3F, 0x0E, 0, 0, 0xFF];
@@ -49,9 +51,10 @@ const CRTC_LOCK: u8 = 1 << 7;
 const CRTC_OVERFLOW: u8 = 0x07;
 const OVERFLOW_NEVER_LOCKED: u8 = 1 << 4;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Indexed {
     index: u8,
+    #[serde(with = "serde_bytes")]
     values: Vec<u8>,
 }
 
@@ -59,7 +62,7 @@ impl Default for Indexed {
     fn default() -> Self {
         Self {
             index: 0,
-            values: vec![0; 256],
+            values: vec![0; INDEXES],
         }
     }
 }
@@ -78,7 +81,7 @@ impl Indexed {
 }
 
 /// A palette entry passes through the data port as red, green, then blue.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Dac {
     palette: Vec<[u8; 3]>,
     read_index: u8,
@@ -91,7 +94,7 @@ struct Dac {
 impl Default for Dac {
     fn default() -> Self {
         Self {
-            palette: vec![[0; 3]; 256],
+            palette: vec![[0; 3]; INDEXES],
             read_index: 0,
             write_index: 0,
             component: 0,
@@ -125,7 +128,7 @@ impl Dac {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Legacy {
     misc: u8,
     feature: u8,
@@ -140,6 +143,14 @@ pub struct Legacy {
 }
 
 impl Legacy {
+    /// Whether no access can fall outside a table.
+    pub fn is_possible(&self) -> bool {
+        let sets = [&self.attribute, &self.sequencer, &self.graphics, &self.crtc];
+        sets.iter().all(|set| set.values.len() == INDEXES)
+            && self.dac.palette.len() == INDEXES
+            && usize::from(self.dac.component) < self.dac.pending.len()
+    }
+
     pub fn is_blanked(&self) -> bool {
         !self.unblanked
     }

@@ -22,8 +22,9 @@ use stent_vnc::Screen;
 
 use crate::bus::{Access, Backing, BusDevice};
 use crate::memory::HostMemory;
-use crate::pci::{Address, Bar, Builder, Function, Identity, PciDevice};
+use crate::pci::{Address, Bar, Builder, Function, FunctionState, Identity, PciDevice};
 use crate::registers::{answer, read_bytes, read_dwords, value_of};
+use crate::state::{DeviceMemory, Outline, Saved, StateError, require};
 use crate::{Device, Platform};
 use dispi::Dispi;
 use legacy::Legacy;
@@ -66,7 +67,7 @@ const VGA_PORTS: [(u64, u64); 5] = [(0x3B4, 2), (0x3BA, 1), (0x3C0, 16), (0x3D4,
 const DISPI_PORT: u64 = 0x1CE;
 const DISPI_PORT_COUNT: u64 = 4;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct State {
     legacy: Legacy,
     dispi: Dispi,
@@ -81,6 +82,12 @@ impl State {
             big_endian: false,
         }
     }
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedVga {
+    function: FunctionState,
+    registers: State,
 }
 
 pub struct Vga {
@@ -176,6 +183,36 @@ impl Device for Vga {
     fn reset(&self) {
         self.function.reset();
         *self.state.lock() = State::new(self.memory.size(), self.preferred);
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("display"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&SavedVga {
+            function: self.function.save(),
+            registers: self.state.lock().clone(),
+        })
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let SavedVga {
+            function,
+            registers,
+        } = saved.read()?;
+        require(registers.dispi.is_possible(self.memory.size()), "mode")?;
+        require(registers.legacy.is_possible(), "VGA register")?;
+        *self.state.lock() = registers;
+        self.function.restore(&function)
+    }
+
+    fn memories(&self) -> Vec<DeviceMemory> {
+        vec![DeviceMemory {
+            name: "video memory",
+            memory: self.memory.clone(),
+            is_constant: false,
+        }]
     }
 }
 

@@ -13,6 +13,7 @@ mod tests;
 mod write_back;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -21,6 +22,7 @@ use vm_memory::Bytes;
 
 use crate::bus::{Access, Backing, BusDevice};
 use crate::memory::HostMemory;
+use crate::state::{DeviceMemory, Outline, Saved, StateError, require};
 use crate::{Device, Platform};
 pub use write_back::Medium;
 use write_back::WriteBack;
@@ -37,6 +39,9 @@ const CONFIRM: u8 = 0xD0;
 
 const READY: u8 = 1 << 7;
 
+/// Completes what the firmware left half done, and returns its changes in the order to store them.
+pub type Mend = fn(&mut [u8]) -> Option<[Range<usize>; 2]>;
+
 /// What the flash holds. Both parts are whole 4 KiB blocks, and together at most 16 MiB.
 pub struct Contents<'a> {
     pub code: &'a [u8],
@@ -45,6 +50,8 @@ pub struct Contents<'a> {
     pub medium: Option<Box<dyn Medium>>,
     /// Only code in system management mode may change the variables.
     pub secure: bool,
+    /// Runs on the variables before each boot.
+    pub mend: Mend,
 }
 
 /// What the next write means.
@@ -58,6 +65,7 @@ enum Expecting {
 
 #[derive(Serialize, Deserialize)]
 struct State {
+    #[serde(with = "serde_bytes")]
     variables: Vec<u8>,
     expecting: Expecting,
     status: u8,
@@ -69,6 +77,7 @@ pub struct Flash {
     /// What the guest reads.
     array: Arc<HostMemory>,
     secure: bool,
+    mend: Mend,
 }
 
 impl Flash {
@@ -84,9 +93,11 @@ impl Flash {
             state: Mutex::new((state, WriteBack::new(contents.medium))),
             array: Arc::new(HostMemory::new(size)?),
             secure: contents.secure,
+            mend: contents.mend,
         });
         this.show(0, contents.variables);
         this.show(contents.variables.len(), contents.code);
+        this.mend();
 
         let window = platform.mmio.protected_window(size as u64);
         window.attach(this.clone());
@@ -102,6 +113,15 @@ impl Flash {
     fn show(&self, offset: usize, bytes: &[u8]) {
         let written = self.array.bytes().write_slice(bytes, offset);
         written.expect("the bytes lie in the flash");
+    }
+
+    fn mend(&self) {
+        let (state, write_back) = &mut *self.state.lock();
+        for change in (self.mend)(&mut state.variables).into_iter().flatten() {
+            self.show(change.start, &state.variables[change.clone()]);
+            write_back.programmed(change);
+            write_back.settle(&state.variables);
+        }
     }
 
     fn hide_status(&self, state: &mut State) {
@@ -165,9 +185,48 @@ impl Device for Flash {
 
     fn reset(&self) {
         self.quiesce();
+        self.mend();
         let (state, _) = &mut *self.state.lock();
         self.hide_status(state);
         (state.expecting, state.status) = (Expecting::Command, READY);
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("flash").with(
+            "bytes of UEFI variables",
+            self.state.lock().0.variables.len(),
+        ))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&self.state.lock().0)
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let new: State = saved.read()?;
+        let (state, write_back) = &mut *self.state.lock();
+        let size = state.variables.len();
+        require(new.variables.len() == size, "size")?;
+        require(new.status_shown_at.is_none_or(|at| at < size), "status")?;
+        self.show(0, &new.variables);
+        if let Some(offset) = new.status_shown_at {
+            self.show(offset, &[new.status]);
+        }
+        if new.variables != state.variables {
+            write_back.programmed(0..size);
+            write_back.end_run(&new.variables);
+        }
+        *state = new;
+        Ok(())
+    }
+
+    /// The code travels too, as another host may have another release of it.
+    fn memories(&self) -> Vec<DeviceMemory> {
+        vec![DeviceMemory {
+            name: "flash",
+            memory: self.array.clone(),
+            is_constant: true,
+        }]
     }
 }
 

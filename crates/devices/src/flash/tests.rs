@@ -51,6 +51,10 @@ struct Driver {
 
 impl Driver {
     fn new(secure: bool) -> Self {
+        Self::mended_by(|_| None, secure)
+    }
+
+    fn mended_by(mend: Mend, secure: bool) -> Self {
         let (rig, disk) = (Rig::new(), Arc::<Mutex<Disk>>::default());
         disk.lock().bytes = vec![OLD; VARIABLES];
         let contents = Contents {
@@ -58,6 +62,7 @@ impl Driver {
             variables: &[OLD; VARIABLES],
             medium: Some(Box::new(disk.clone())),
             secure,
+            mend,
         };
         Self {
             flash: Flash::new(&rig.platform, contents).unwrap(),
@@ -137,6 +142,31 @@ fn the_file_never_shows_the_first_block_erased() {
     assert_eq!(driver.take_calls(), []);
     driver.program(0, b"header");
     assert_eq!(driver.take_calls(), [Call::Write(0..8192)]);
+}
+
+#[test]
+fn each_boot_begins_with_mended_variables_and_the_mark_is_stored_last() {
+    let mend: Mend = |variables| {
+        variables[..4].copy_from_slice(b"good");
+        variables[9000] = 0;
+        Some([0..4, 9000..9001])
+    };
+    let driver = Driver::mended_by(mend, false);
+    let check = || {
+        let calls = [
+            Call::Write(0..4),
+            Call::Sync,
+            Call::Write(9000..9001),
+            Call::Sync,
+        ];
+        assert!(driver.take_calls().ends_with(&calls));
+        assert_eq!(driver.read(0..4), b"good");
+        assert_eq!(driver.read(0..VARIABLES), driver.disk.lock().bytes);
+    };
+    check();
+    driver.erase(0);
+    driver.flash.reset();
+    check();
 }
 
 #[test]

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::bus::{Access, BusDevice};
 use crate::memory::Memory;
 use crate::registers::read_bytes;
+use crate::state::{Outline, Saved, StateError, require};
 use crate::{Device, Platform};
 
 const PORTS: u64 = 0x510;
@@ -36,12 +37,14 @@ const CPU_COUNT: u16 = 0x05;
 const MAX_CPU_COUNT: u16 = 0x0F;
 const DIRECTORY: u16 = 0x19;
 const FIRST_FILE: u16 = 0x20;
+const MAX_FILES: usize = (WRITE_CHANNEL - FIRST_FILE) as usize;
 const NAME_LENGTH: usize = 56;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct File {
     /// At most 55 bytes.
     pub name: String,
+    #[serde(with = "serde_bytes")]
     pub contents: Vec<u8>,
     /// Whether the guest may change the contents. It can't change their size.
     pub writable: bool,
@@ -181,5 +184,20 @@ impl BusDevice for FwCfg {
 impl Device for FwCfg {
     fn reset(&self) {
         *self.state.lock() = self.power_on.clone();
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("fw_cfg"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&*self.state.lock())
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let new: State = saved.read()?;
+        require(new.files.len() <= MAX_FILES, "number of files")?;
+        *self.state.lock() = new;
+        Ok(())
     }
 }

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::bus::{Access, BusDevice};
 use crate::irq::{GSI_COUNT, IrqLine};
 use crate::registers::{answer, value_of};
+use crate::state::{Outline, Saved, StateError, require};
 use crate::time::{Clock, Timer, time_of_tick};
 use crate::{Device, Platform};
 use comparator::{Comparator, Moment, ROUTES};
@@ -109,6 +110,8 @@ pub struct Hpet {
     counter: SharedCounter,
     clock: Arc<dyn Clock>,
     timer: Box<dyn Timer>,
+    /// A match then waits, as its edge could fall between the saving of one part and the next.
+    is_quiesced: AtomicBool,
     /// For each comparator, a line to each input that it can drive.
     lines: [Vec<(u8, IrqLine)>; COMPARATORS],
     legacy_route: Box<dyn Fn(bool) + Send + Sync>,
@@ -136,9 +139,10 @@ impl Hpet {
                 clock: platform.clock.clone(),
                 timer: platform.clock.timer(Box::new(move || {
                     if let Some(this) = this.upgrade() {
-                        this.access(|state, now| state.last_expiry = Some(now.time));
+                        this.expire();
                     }
                 })),
+                is_quiesced: AtomicBool::new(false),
                 lines: std::array::from_fn(|_| inputs().map(line).collect()),
                 legacy_route: Box::new(legacy_route),
             }
@@ -162,9 +166,19 @@ impl Hpet {
         }
     }
 
-    /// Brings the comparators up to date for `action`, and then the world up to date with it.
-    fn access<T>(&self, action: impl FnOnce(&mut State, Moment) -> T) -> T {
+    fn expire(&self) {
         let state = &mut *self.state.lock();
+        if !self.is_quiesced.load(Ordering::Relaxed) {
+            self.update(state, |state, now| state.last_expiry = Some(now.time));
+        }
+    }
+
+    fn access<T>(&self, action: impl FnOnce(&mut State, Moment) -> T) -> T {
+        self.update(&mut self.state.lock(), action)
+    }
+
+    /// Brings the comparators up to date for `action`, and then the world up to date with it.
+    fn update<T>(&self, state: &mut State, action: impl FnOnce(&mut State, Moment) -> T) -> T {
         let now = state.moment(self.time());
         for index in 0..COMPARATORS {
             if state.comparators[index].catch_up(now) {
@@ -279,7 +293,31 @@ impl BusDevice for Hpet {
 }
 
 impl Device for Hpet {
+    fn quiesce(&self) {
+        self.access(|_, _| self.is_quiesced.store(true, Ordering::Relaxed));
+    }
+
+    fn resume(&self) {
+        self.access(|_, _| self.is_quiesced.store(false, Ordering::Relaxed));
+    }
+
     fn reset(&self) {
         self.access(|state, _| *state = State::default());
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("HPET"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&*self.state.lock())
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let new: State = saved.read()?;
+        let latest = new.counter_time.max(new.last_expiry.unwrap_or(0));
+        require(latest <= self.time(), "time")?;
+        self.access(|state, _| *state = new);
+        Ok(())
     }
 }

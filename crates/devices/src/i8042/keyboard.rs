@@ -104,6 +104,12 @@ impl Keyboard {
         }
     }
 
+    pub fn release_all(&mut self) {
+        while let Some(&code) = self.held.last() {
+            self.key(code, false);
+        }
+    }
+
     /// A keystroke's bytes in set 1.
     fn sequence(&mut self, code: u16, down: bool) -> Vec<u8> {
         let holds = |keys: [u16; 2]| keys.iter().any(|key| self.held.contains(key));

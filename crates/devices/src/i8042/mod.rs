@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 
 use crate::bus::{Access, BusDevice};
 use crate::irq::IrqLine;
+use crate::state::{Outline, Saved, StateError};
 use crate::{Device, Platform, Power, PowerRequest};
 use controller::{Channel, Controller};
 pub use keyboard::Leds;
@@ -95,6 +96,22 @@ impl I8042 {
 impl Device for I8042 {
     fn reset(&self) {
         self.change(|controller| *controller = Controller::default());
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("PS/2 controller"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&*self.controller.lock())
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let mut new: Controller = saved.read()?;
+        // Whoever held a key is no longer at this keyboard.
+        new.keyboard.release_all();
+        self.change(|controller| *controller = new);
+        Ok(())
     }
 }
 

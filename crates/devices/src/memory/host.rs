@@ -1,16 +1,19 @@
 //! Host mappings that a guest may share.
 
+use std::fs::File;
 use std::io;
+use std::ops::Range;
 
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
-use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
+use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
 use super::PAGE_SIZE;
 
 const HUGE_PAGE_SIZE: usize = 2 << 20;
 
-/// Zeroed private memory on huge pages.
+/// Zeroed memory on huge pages. It is private, unless it was made [`shared`](Self::shared).
 #[derive(Debug)]
 pub struct HostMemory {
     /// Longer than `size`: KVM maps a huge page only where both addresses are aligned to it.
@@ -41,11 +44,43 @@ impl HostMemory {
         ))
     }
 
+    /// Memory that another process can map through [`file`](Self::file), and can't shrink. With a
+    /// `pool`, it comes from hugetlbfs's pages of that size.
+    pub fn shared(size: usize, pool: Option<usize>) -> io::Result<Self> {
+        let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        if let Some(page_size) = pool {
+            let page = page_size.ilog2() << libc::MFD_HUGE_SHIFT;
+            flags |= MemfdFlags::HUGETLB | MemfdFlags::from_bits_retain(page);
+        }
+        let file = File::from(memfd_create("stent-ram", flags)?);
+        let length = size.next_multiple_of(pool.unwrap_or(HUGE_PAGE_SIZE));
+        file.set_len(length as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let mapping = MmapRegion::build(
+            Some(FileOffset::new(file, 0)),
+            length,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_SHARED,
+        );
+        let mapping = mapping.map_err(io::Error::other)?;
+        Ok(Self::within(mapping, size, pool.unwrap_or(PAGE_SIZE)))
+    }
+
+    /// The file that holds shared memory, from its start.
+    pub fn file(&self) -> Option<&File> {
+        self.mapping.file_offset().map(FileOffset::file)
+    }
+
     fn within(mapping: MmapRegion, size: usize, page_size: usize) -> Self {
         let address = mapping.as_ptr().addr();
+        // Linux itself aligns the mapping of a file that can have huge pages.
+        let start = match mapping.file_offset() {
+            Some(_) => 0,
+            None => address.next_multiple_of(HUGE_PAGE_SIZE) - address,
+        };
         let this = Self {
             mapping,
-            start: address.next_multiple_of(HUGE_PAGE_SIZE) - address,
+            start,
             size,
             page_size,
         };
@@ -63,6 +98,19 @@ impl HostMemory {
             Err(Errno::FAULT) => Err(io::ErrorKind::OutOfMemory.into()),
             other => Ok(other?),
         }
+    }
+
+    pub fn allow_merging(&self) -> io::Result<()> {
+        Ok(self.advise(Advice::LinuxMergeable)?)
+    }
+
+    /// Gives the host the private pages that lie wholly in `range`. They then read as zeros.
+    pub fn discard(&self, range: Range<usize>) -> io::Result<()> {
+        let start = range.start.min(self.size).next_multiple_of(PAGE_SIZE);
+        let length = (range.end.min(self.size).saturating_sub(start)) & !(PAGE_SIZE - 1);
+        let address = self.as_ptr().wrapping_add(start).cast();
+        // SAFETY: The range is within the mapping, which is only ever read as volatile.
+        Ok(unsafe { madvise(address, length, Advice::LinuxDontNeed) }?)
     }
 
     /// The address and size in whole pages, for requests that can't split a huge page.

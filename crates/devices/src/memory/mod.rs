@@ -70,6 +70,10 @@ impl DirtyLog {
             .get_or_init(|| AtomicBitmap::new(self.host.size(), PAGE))
     }
 
+    fn is_started(&self) -> bool {
+        self.pages.get().is_some()
+    }
+
     /// The mapping under the region.
     pub fn host_memory(&self) -> &Arc<HostMemory> {
         &self.host

@@ -1,11 +1,11 @@
 //! A buffer in pieces of guest memory.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use stent_block::Segment;
 use thiserror::Error;
 use vm_memory::bitmap::{Bitmap, RefSlice};
-use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
 use super::{DirtyLog, Memory};
 
@@ -18,20 +18,54 @@ pub struct OutsideMemory {
 }
 
 /// Pieces of guest RAM that make up one buffer. Offsets and ranges count through all of them, and
-/// stop at the buffer's end. Reusing a list allocates nothing.
+/// stop at the buffer's end. Reusing a list allocates nothing, up to [`Segment::KEPT`] pieces.
 #[derive(Clone, Debug, Default)]
 pub struct ScatterList {
     pieces: Vec<(GuestAddress, usize)>,
     length: usize,
+    last_region: Region,
+}
+
+/// A request has hundreds of pieces, mostly in one region, which is then looked up only once.
+#[derive(Clone, Copy, Debug, Default)]
+struct Region {
+    start: u64,
+    size: u64,
+    host_address: usize,
+}
+
+impl Region {
+    /// The host's address of a piece. This becomes the region that holds it, if any does.
+    #[inline]
+    fn follow(&mut self, memory: &Memory, address: u64, length: usize) -> Option<*mut u8> {
+        if address.wrapping_sub(self.start) >= self.size {
+            *self = Self::around(memory, address)?;
+        }
+        let offset = address - self.start;
+        let place = std::ptr::with_exposed_provenance_mut(self.host_address + offset as usize);
+        (length as u64 <= self.size - offset).then_some(place)
+    }
+
+    fn around(memory: &Memory, address: u64) -> Option<Self> {
+        memory
+            .find_region(GuestAddress(address))
+            .map(|region| Self {
+                start: region.start_addr().0,
+                size: region.len(),
+                host_address: region.as_ptr().expose_provenance(),
+            })
+    }
 }
 
 impl ScatterList {
     pub fn clear(&mut self) {
         self.pieces.clear();
-        self.length = 0;
+        self.pieces.shrink_to(Segment::KEPT);
+        (self.length, self.last_region) = Default::default();
     }
 
     /// Appends a piece, which must lie in `memory`. The caller bounds how many it appends.
+    #[inline]
     pub fn push(
         &mut self,
         memory: &Memory,
@@ -41,7 +75,7 @@ impl ScatterList {
         if length == 0 {
             return Ok(());
         }
-        if memory.get_slice(GuestAddress(address), length).is_err() {
+        if self.last_region.follow(memory, address, length).is_none() {
             return Err(OutsideMemory { address, length });
         }
         match self.pieces.last_mut() {
@@ -57,8 +91,20 @@ impl ScatterList {
         self.length
     }
 
+    /// Pieces that adjoin count as one.
+    pub fn pieces(&self) -> usize {
+        self.pieces.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.length == 0
+    }
+
+    /// The guest's address and the length of each piece.
+    pub fn places(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.pieces
+            .iter()
+            .map(|&(address, length)| (address.0, length))
     }
 
     /// Copies from `offset` into `data`, and returns how many bytes there were.
@@ -79,13 +125,20 @@ impl ScatterList {
     /// The host memory under `range`, valid while `memory` lives. Once the kernel has written to
     /// it, call [`ScatterList::mark_dirty`].
     pub fn segments(&self, memory: &Memory, range: Range<usize>) -> impl Iterator<Item = Segment> {
-        self.slices(memory, range).map(|slice| Segment {
-            address: slice.ptr_guard_mut().as_ptr(),
-            length: slice.len(),
+        let mut region = Region::default();
+        self.within(range).filter_map(move |(address, length)| {
+            let address = region.follow(memory, address.0, length)?;
+            Some(Segment { address, length })
         })
     }
 
     pub fn mark_dirty(&self, memory: &Memory, range: Range<usize>) {
+        if !memory
+            .iter()
+            .any(|region| region.deref().bitmap().is_started())
+        {
+            return;
+        }
         for slice in self.slices(memory, range) {
             slice.bitmap().mark_dirty(0, slice.len());
         }
@@ -96,20 +149,27 @@ impl ScatterList {
         memory: &'m Memory,
         range: Range<usize>,
     ) -> impl Iterator<Item = VolatileSlice<'m, RefSlice<'m, DirtyLog>>> {
-        let Range { start, end } = range;
-        self.pieces
-            .iter()
-            .scan(0, move |position, &(address, length)| {
-                let first = *position;
-                *position += length;
-                (first < end).then_some((address, first, *position))
-            })
-            .filter_map(move |(address, first, last)| {
-                let skipped = start.saturating_sub(first);
-                let count = last.min(end).checked_sub(first + skipped)?;
-                let address = GuestAddress(address.0 + skipped as u64);
-                (count > 0).then(|| memory.get_slice(address, count).ok())?
-            })
+        (self.within(range)).filter_map(|(address, length)| memory.get_slice(address, length).ok())
+    }
+
+    /// The parts of the pieces that `range` covers.
+    #[inline]
+    fn within(&self, range: Range<usize>) -> impl Iterator<Item = (GuestAddress, usize)> {
+        let (mut to_skip, mut left) = (range.start, range.len());
+        let mut pieces = self.pieces.iter();
+        std::iter::from_fn(move || {
+            while left > 0 {
+                let &(address, length) = pieces.next()?;
+                if to_skip < length {
+                    let skipped = std::mem::take(&mut to_skip);
+                    let count = left.min(length - skipped);
+                    left -= count;
+                    return Some((GuestAddress(address.0 + skipped as u64), count));
+                }
+                to_skip -= length;
+            }
+            None
+        })
     }
 }
 
@@ -133,6 +193,28 @@ mod tests {
             assert_eq!(list.push(&memory, address, length), refused);
         }
         assert!(list.is_empty());
+    }
+
+    #[test]
+    fn a_cleared_list_keeps_little_room() {
+        let (memory, mut list) = (memory(), ScatterList::default());
+        (0..4096).for_each(|index| list.push(&memory, 2 * index, 1).unwrap());
+        assert_eq!(list.pieces(), 4096);
+        list.clear();
+        assert_eq!(list.pieces.capacity(), Segment::KEPT);
+    }
+
+    #[test]
+    fn pieces_may_alternate_between_regions() {
+        let (memory, mut list) = (memory(), ScatterList::default());
+        let addresses = [0xFFF0, 0x10_FFF0, 0, 0x10_0000];
+        for address in addresses {
+            list.push(&memory, address, 16).unwrap();
+            assert!(list.push(&memory, address | 0xFFF0, 17).is_err());
+        }
+        let expected = addresses.map(|at| memory.get_host_address(GuestAddress(at)).unwrap());
+        let found = list.segments(&memory, 0..64).map(|segment| segment.address);
+        assert!(found.eq(expected));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What all PCI functions do alike: configuration space, BARs and interrupts.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
@@ -9,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::config::{command, msi, register, status};
 use super::msix::{self, Msix};
 use super::{Address, Bar, Builder};
-use crate::bus::Window;
+use crate::bus::{Doorbell, Window};
 use crate::irq::{IrqLine, Message, MessageSender};
 use crate::registers::{read_bytes, value_of, write_bytes};
+use crate::state::{StateError, require};
 
 pub(super) struct MappedBar {
     pub index: usize,
@@ -20,7 +22,6 @@ pub(super) struct MappedBar {
 }
 
 /// Configuration space as the guest reads it.
-#[derive(Serialize, Deserialize)]
 struct Config(Vec<u8>);
 
 impl Config {
@@ -35,6 +36,13 @@ impl Config {
     fn bar_address(&self, mapped: &MappedBar) -> u64 {
         self.value(register::bar(mapped.index), mapped.bar.width()) & !(mapped.bar.size() - 1)
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FunctionState {
+    #[serde(with = "serde_bytes")]
+    config: Vec<u8>,
+    msix: Vec<msix::Entry>,
 }
 
 /// Any thread may call any method, under any of its device's locks.
@@ -106,6 +114,30 @@ impl Function {
         self.set_config(0, &self.power_on);
     }
 
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    pub fn save(&self) -> FunctionState {
+        FunctionState {
+            config: self.config.lock().0.clone(),
+            msix: self.msix.as_ref().map_or(Vec::new(), Msix::save),
+        }
+    }
+
+    /// Takes only the bits that can change. The BARs' windows follow, with their doorbells and
+    /// memory, and each vector gets its route when it next fires.
+    pub fn restore(&self, state: &FunctionState) -> Result<(), StateError> {
+        let fits = state.config.len() == self.config_size();
+        require(fits, "PCI configuration space")?;
+        if let Some(msix) = &self.msix {
+            msix.restore(&state.msix)?;
+        }
+        self.write_config(0, &state.config);
+        self.set_intx(state.config[register::STATUS] & status::INTERRUPT != 0);
+        Ok(())
+    }
+
     /// Whether the device may touch guest memory.
     pub fn is_bus_master(&self) -> bool {
         self.bus_master.load(Ordering::Acquire)
@@ -155,6 +187,13 @@ impl Function {
                 address: config.value(offset + msi::ADDRESS, 8),
                 data: config.word(offset + msi::DATA).into(),
             });
+        }
+    }
+
+    /// Has `doorbell` trigger the MSI-X vector `to` instead of `from`. Either may not exist.
+    pub fn move_trigger(&self, doorbell: &Arc<Doorbell>, from: u16, to: u16) {
+        if let Some(msix) = &self.msix {
+            msix.move_trigger(doorbell, from, to);
         }
     }
 

@@ -15,9 +15,11 @@ mod tests;
 
 pub use builder::{Bar, Builder, Identity, MsixLayout};
 pub use config::{command, register};
-pub use function::Function;
+pub use function::{Function, FunctionState};
 pub(crate) use intx::Pirqs;
 pub use root::{ConfigPorts, Ecam, Root};
+
+use std::fmt;
 
 use crate::Device;
 
@@ -31,6 +33,12 @@ pub struct Address {
 impl Address {
     pub const fn new(slot: u8, function: u8) -> Self {
         Self { slot, function }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "00:{:02x}.{}", self.slot, self.function)
     }
 }
 

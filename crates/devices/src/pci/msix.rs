@@ -9,8 +9,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::MsixLayout;
+use crate::bus::Doorbell;
 use crate::irq::{InterruptController, Message, MessageSender};
 use crate::registers::{half_of, read_dwords, write_dwords};
+use crate::state::{StateError, require};
 
 pub(super) const ID: u8 = 0x11;
 pub(super) const CONTROL: usize = 2;
@@ -21,8 +23,8 @@ const ENTRY_SIZE: u64 = 16;
 const ENTRY_DATA: u64 = 8;
 const ENTRY_CONTROL: u64 = 12;
 
-#[derive(Serialize, Deserialize)]
-struct Entry {
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Entry {
     message: Message,
     masked: bool,
     pending: bool,
@@ -41,6 +43,8 @@ impl Default for Entry {
 struct Vector {
     entry: Entry,
     sender: Box<dyn MessageSender>,
+    /// These send the message themselves, unless it is masked.
+    triggers: Vec<Arc<Doorbell>>,
 }
 
 pub(super) struct Msix {
@@ -61,6 +65,7 @@ impl Msix {
             Mutex::new(Vector {
                 entry: Entry::default(),
                 sender: interrupts.clone().message_sender(),
+                triggers: Vec::new(),
             })
         };
         Self {
@@ -75,6 +80,19 @@ impl Msix {
         for vector in &self.vectors {
             vector.lock().entry = Entry::default();
         }
+    }
+
+    pub fn save(&self) -> Vec<Entry> {
+        let entry = |vector: &Mutex<Vector>| vector.lock().entry.clone();
+        self.vectors.iter().map(entry).collect()
+    }
+
+    pub fn restore(&self, entries: &[Entry]) -> Result<(), StateError> {
+        require(entries.len() == self.vectors.len(), "MSI-X table")?;
+        for (vector, entry) in self.vectors.iter().zip(entries) {
+            vector.lock().entry = entry.clone();
+        }
+        Ok(())
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -97,8 +115,30 @@ impl Msix {
         }
     }
 
+    pub fn move_trigger(&self, doorbell: &Arc<Doorbell>, from: u16, to: u16) {
+        if let Some(vector) = self.vectors.get(usize::from(from)) {
+            let vector = &mut *vector.lock();
+            vector.triggers.retain(|one| !Arc::ptr_eq(one, doorbell));
+            vector.sender.set_triggers(&[], vector.entry.message);
+            self.deliver(vector);
+        }
+        if let Some(vector) = self.vectors.get(usize::from(to)) {
+            let vector = &mut *vector.lock();
+            vector.triggers.push(doorbell.clone());
+            self.deliver(vector);
+        }
+    }
+
     fn deliver(&self, vector: &mut Vector) {
         let open = self.control.load(Ordering::Acquire) & (ENABLE | FUNCTION_MASK) == ENABLE;
+        if !vector.triggers.is_empty() {
+            let live = if open && !vector.entry.masked {
+                &vector.triggers[..]
+            } else {
+                &[]
+            };
+            vector.sender.set_triggers(live, vector.entry.message);
+        }
         if open && vector.entry.pending && !vector.entry.masked {
             vector.entry.pending = false;
             vector.sender.send(vector.entry.message);

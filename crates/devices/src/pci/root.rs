@@ -117,6 +117,14 @@ impl ConfigPorts {
         }
     }
 
+    pub fn address(&self) -> u32 {
+        self.address.load(Ordering::Relaxed)
+    }
+
+    pub fn set_address(&self, address: u32) {
+        self.address.store(address, Ordering::Relaxed);
+    }
+
     /// The function and register that an access at `offset` in the ports reaches.
     fn selected(&self, offset: u64) -> Option<(u64, usize)> {
         let address = self.address.load(Ordering::Relaxed);
@@ -136,7 +144,7 @@ impl BusDevice for ConfigPorts {
 
     fn write(&self, Access { offset, .. }: Access, data: &[u8]) {
         if (offset, data.len()) == (0, 4) {
-            self.address.store(value_of(data) as u32, Ordering::Relaxed);
+            self.set_address(value_of(data) as u32);
         } else if let Some((id, register)) = self.selected(offset) {
             self.root.write(id, register, data);
         }
@@ -145,6 +153,6 @@ impl BusDevice for ConfigPorts {
 
 impl Device for ConfigPorts {
     fn reset(&self) {
-        self.address.store(0, Ordering::Relaxed);
+        self.set_address(0);
     }
 }

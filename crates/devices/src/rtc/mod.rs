@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bus::{Access, BusDevice};
 use crate::irq::IrqLine;
+use crate::state::{Outline, Saved, StateError, require};
 use crate::time::{Clock, Timer, ticks_in, time_of_tick};
 use crate::{Device, Platform};
 use calendar::{Format, is_time_register};
@@ -47,9 +48,13 @@ const BATTERY_GOOD: u8 = 1 << 7;
 /// Firmware would take a leftover value for a wake from sleep.
 const SHUTDOWN_STATUS: usize = 0x0F;
 
+/// Past all that the registers can hold, and far from any overflow.
+const LATEST_TIME: Duration = Duration::from_secs(1 << 40);
+
 #[derive(Serialize, Deserialize)]
 struct State {
     index: usize,
+    #[serde(with = "serde_bytes")]
     registers: Vec<u8>,
     /// The machine's clock when the flags were last brought up to date.
     seen_at: Duration,
@@ -262,5 +267,25 @@ impl Device for Rtc {
             state.registers[C] = 0;
             state.registers[SHUTDOWN_STATUS] = 0;
         });
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("RTC"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&*self.state.lock())
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let new: State = saved.read()?;
+        require(new.registers.len() == SIZE && new.index < SIZE, "register")?;
+        require(
+            new.seen_at <= self.clock.now() && new.time < LATEST_TIME,
+            "time",
+        )?;
+        *self.state.lock() = new;
+        self.change(|_| {});
+        Ok(())
     }
 }

@@ -31,6 +31,12 @@ impl ManualClock {
         *self.now.lock() = end;
     }
 
+    /// Moves on as after a stall of the host: every timer that fell due meanwhile runs late.
+    pub fn jump(&self, time: Duration) {
+        *self.now.lock() += time;
+        self.advance(Duration::ZERO);
+    }
+
     /// Whether a real clock's thread would sleep for ever.
     pub fn is_idle(&self) -> bool {
         self.next().is_none()

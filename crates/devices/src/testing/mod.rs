@@ -1,7 +1,8 @@
-//! A machine without KVM, for the tests of every device.
+//! A machine without KVM, for the tests and the fuzz targets of every device.
 
 mod clock;
 mod pci;
+#[cfg(test)]
 mod virtio;
 
 use std::collections::BTreeMap;
@@ -9,11 +10,13 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+#[cfg(test)]
 pub use stent_testkit::wait_until;
 use vm_memory::{Bytes, GuestAddress};
 
 pub use clock::ManualClock;
 pub use pci::PciDriver;
+#[cfg(test)]
 pub use virtio::{Buffer, Descriptor, VirtioDriver};
 
 use crate::bus::{Accelerator, Backing, Dispatcher, Doorbell};
@@ -32,6 +35,7 @@ struct Record {
     edges: [usize; GSI_COUNT as usize],
     messages: Vec<Message>,
     power: Vec<PowerRequest>,
+    failed_disks: Vec<(String, String)>,
     doorbells: Vec<u64>,
     backings: BTreeMap<u64, Backing>,
 }
@@ -47,10 +51,15 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new() -> Self {
+    #[cfg(test)]
+    pub(crate) fn new() -> Self {
+        Self::with_memory(memory::allocate(std::slice::from_ref(&(0..RAM_SIZE))).unwrap())
+    }
+
+    pub fn with_memory(memory: memory::Memory) -> Self {
         let (recorder, clock) = (Arc::<Recorder>::default(), Arc::<ManualClock>::default());
         let platform = Platform::new(Host {
-            memory: memory::allocate(std::slice::from_ref(&(0..RAM_SIZE))).unwrap(),
+            memory,
             accelerator: recorder.clone(),
             interrupts: recorder.clone(),
             clock: clock.clone(),
@@ -131,6 +140,11 @@ impl Rig {
         std::mem::take(&mut self.recorder.0.lock().power)
     }
 
+    /// The serial and the cause of each request for a pause.
+    pub fn take_failed_disks(&self) -> Vec<(String, String)> {
+        std::mem::take(&mut self.recorder.0.lock().failed_disks)
+    }
+
     /// The addresses that would not exit to the VMM.
     pub fn doorbells(&self) -> Vec<u64> {
         self.recorder.0.lock().doorbells.clone()
@@ -163,6 +177,13 @@ impl MessageSender for Arc<Recorder> {
 impl Power for Recorder {
     fn request(&self, request: PowerRequest) {
         self.0.lock().power.push(request);
+    }
+
+    fn pause_for_disk(&self, serial: &str, cause: &str) {
+        self.0
+            .lock()
+            .failed_disks
+            .push((serial.into(), cause.into()));
     }
 }
 

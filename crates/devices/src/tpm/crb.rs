@@ -49,6 +49,7 @@ pub(super) struct Crb {
     is_idle: bool,
     is_executing: bool,
     cancel: u32,
+    #[serde(with = "serde_bytes")]
     buffer: Vec<u8>,
 }
 

@@ -13,25 +13,30 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+use stent_sandbox::{Role, Thread};
 
 use crate::bus::{Access, BusDevice};
+use crate::state::{Outline, Saved, StateError, require};
 use crate::{Device, Platform};
 pub use backend::Backend;
-use crb::{Crb, Request};
+use backend::Blobs;
+use crb::{BUFFER_SIZE, Crb, Request};
 
 pub const BASE: u64 = 0xFED4_0000;
 pub const SIZE: u64 = 0x1000;
 
 /// A command never touches guest memory, so a pause need not wait for a TPM that hangs.
 const QUIESCE_PATIENCE: Duration = Duration::from_secs(2);
+/// A save must, and making a key can take many seconds.
+const SAVE_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Tpm {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 struct Shared {
@@ -47,7 +52,16 @@ struct State {
     command: Option<Vec<u8>>,
     /// The backend has been initialised since the machine's last reset, or is being so now.
     is_powered: bool,
+    /// The thread is using the backend.
+    is_busy: bool,
+    has_failed: bool,
     is_closing: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedTpm<C> {
+    crb: C,
+    blobs: Blobs,
 }
 
 impl Tpm {
@@ -58,8 +72,9 @@ impl Tpm {
             changed: Condvar::new(),
         });
         let served = shared.clone();
-        let thread = thread::Builder::new().name("tpm".into());
-        let thread = Some(thread.spawn(move || served.serve())?);
+        let thread = Some(stent_sandbox::spawn_soon("tpm", Role::Stream, move || {
+            served.serve()
+        })?);
         let tpm = Arc::new(Self { shared, thread });
         platform.mmio.map(BASE, SIZE, tpm.clone());
         Ok(tpm)
@@ -78,6 +93,8 @@ impl Shared {
                  stop the VM and run it again"
             );
         }
+        state.has_failed = true;
+        self.changed.notify_all();
         // Half a message may be left on the sockets, so the backend gets no second chance.
         while !state.is_closing {
             state.command = None;
@@ -92,9 +109,9 @@ impl Shared {
     fn forward(&self, state: &mut MutexGuard<'_, State>) -> io::Result<()> {
         while !state.is_closing {
             if !std::mem::replace(&mut state.is_powered, true) {
-                MutexGuard::unlocked(state, || self.backend.power_cycle())?;
+                self.call(state, Backend::power_cycle)?;
             } else if let Some(command) = state.command.take() {
-                let response = MutexGuard::unlocked(state, || self.backend.execute(&command))?;
+                let response = self.call(state, |backend| backend.execute(&command))?;
                 // After a reset, nobody waits for it.
                 if state.is_powered {
                     self.respond(state, &response);
@@ -104,6 +121,38 @@ impl Shared {
             }
         }
         Ok(())
+    }
+
+    fn call<T>(&self, state: &mut MutexGuard<'_, State>, call: impl FnOnce(&Backend) -> T) -> T {
+        state.is_busy = true;
+        let result = MutexGuard::unlocked(state, || call(&self.backend));
+        state.is_busy = false;
+        self.changed.notify_all();
+        result
+    }
+
+    /// Lets another thread use the backend, once ours has nothing left to do.
+    fn borrow<T>(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        call: impl FnOnce(&Backend) -> io::Result<T>,
+    ) -> Result<T, StateError> {
+        let has_work = |state: &mut State| {
+            !state.has_failed && (state.is_busy || !state.is_powered || state.crb.is_executing())
+        };
+        self.changed.wait_while_for(state, has_work, SAVE_PATIENCE);
+        if state.has_failed || has_work(state) {
+            return Err(StateError::new("swtpm has stopped working"));
+        }
+        let backend = &self.backend;
+        let result = backend
+            .set_patience(Some(SAVE_PATIENCE))
+            .and_then(|()| call(backend));
+        _ = backend.set_patience(None);
+        result.map_err(|error| {
+            backend.abandon_answer();
+            StateError::new(format_args!("swtpm failed, as {error}"))
+        })
     }
 
     fn respond(&self, state: &mut State, response: &[u8]) {
@@ -144,8 +193,35 @@ impl Device for Tpm {
     }
 
     fn reset(&self) {
-        *self.shared.state.lock() = State::default();
+        let state = &mut *self.shared.state.lock();
+        (state.crb, state.command, state.is_powered) = (Crb::default(), None, false);
         self.shared.changed.notify_all();
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("TPM"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        let state = &mut self.shared.state.lock();
+        let blobs = self.shared.borrow(state, Backend::blobs)?;
+        Saved::of(&SavedTpm {
+            crb: &state.crb,
+            blobs,
+        })
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let SavedTpm::<Crb> { crb, blobs } = saved.read()?;
+        require(
+            crb.buffer().len() == BUFFER_SIZE && !crb.is_executing(),
+            "buffer",
+        )?;
+        let state = &mut self.shared.state.lock();
+        self.shared
+            .borrow(state, |backend| backend.set_blobs(&blobs))?;
+        state.crb = crb;
+        Ok(())
     }
 }
 
@@ -155,7 +231,7 @@ impl Drop for Tpm {
         self.shared.changed.notify_all();
         self.shared.backend.disconnect();
         if let Some(thread) = self.thread.take() {
-            _ = thread.join();
+            thread.join();
         }
     }
 }

@@ -298,3 +298,20 @@ proptest! {
         prop_assert_eq!(machine.run(STARTUP), Ok(vec![]));
     }
 }
+
+#[test]
+fn the_guest_keeps_its_tpm_after_a_failed_save() {
+    let (mut puppet, machine) = Machine::on_puppet();
+    puppet.power_cycle();
+    // A refusal comes with the rest of its header.
+    puppet.control.write_all(&[9; 16]).unwrap();
+    assert!(machine.tpm.save().is_err());
+    puppet.control.read_exact(&mut [0; 16]).unwrap();
+
+    machine.tpm.reset();
+    puppet.power_cycle();
+    machine.start(&framed(STARTUP));
+    puppet.expect(STARTUP);
+    puppet.data.write_all(&framed("8001 00000000")).unwrap();
+    assert_eq!(machine.response(), Ok(Vec::new()));
+}

@@ -8,6 +8,7 @@ mod xhci;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::state::{Saved, StateError};
 pub use tablet::Tablet;
 pub use xhci::Xhci;
 
@@ -31,6 +32,11 @@ pub trait UsbDevice: Send {
 
     /// Whether the device, if suspended, would signal a remote wake-up.
     fn wants_to_wake(&self) -> bool;
+
+    fn save(&self) -> Result<Saved, StateError>;
+
+    /// `now` is the time of the machine's clock.
+    fn restore(&self, saved: &Saved, now: Duration) -> Result<(), StateError>;
 }
 
 /// A device's refusal of a request or a transfer.

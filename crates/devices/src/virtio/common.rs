@@ -11,6 +11,7 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 use super::Description;
 use super::signals::NO_VECTOR;
 use crate::registers::{half_of, read_bytes, value_of, write_bytes, write_dwords};
+use crate::state::{StateError, require};
 
 pub(crate) mod field {
     pub const DEVICE_FEATURE_SELECT: u64 = 0x00;
@@ -45,11 +46,14 @@ pub(super) struct QueueRegisters {
     pub descriptors: u64,
     pub available: u64,
     pub used: u64,
-    /// The index in both rings, as of the last time that the device stopped.
+    /// The used ring's index, as of the last time that the device stopped.
     pub position: u16,
+    /// The heads of the requests that it had taken by then and not completed, which it takes again.
+    #[serde(default)]
+    pub postponed: Vec<u16>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Common {
     offered_features: u64,
     vector_count: u16,
@@ -89,6 +93,28 @@ impl Common {
             queue_select: 0,
             queues: description.queue_sizes.iter().map(queue).collect(),
         }
+    }
+
+    /// Checks a restored value. It may offer less than the device now does, until the next reset.
+    pub fn check(&self, description: &Description) -> Result<(), StateError> {
+        let new = Self::new(description);
+        let accepted = if self.status & FEATURES_OK != 0 {
+            self.features
+        } else {
+            0
+        };
+        require(
+            (self.offered_features | accepted) & !new.offered_features == 0,
+            "feature",
+        )?;
+        require(self.vector_count == new.vector_count, "number of vectors")?;
+        let sizes = self.queues.iter().map(|queue| &queue.max_size);
+        require(sizes.eq(&description.queue_sizes), "queue")
+    }
+
+    pub fn without(mut self, features: u64) -> Self {
+        self.offered_features &= !features;
+        self
     }
 
     pub fn driver_is_ready(&self) -> bool {

@@ -7,13 +7,15 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::common::{Common, Effect};
-use super::signals::Signals;
+use super::signals::{Signals, SignalsState};
 use super::{Description, VirtioDevice, Virtqueue, Workers};
 use crate::bus::Doorbell;
-use crate::pci::{Address, Bar, Builder, Function, Identity, MsixLayout, PciDevice};
+use crate::pci::{Address, Bar, Builder, Function, FunctionState, Identity, MsixLayout, PciDevice};
 use crate::registers::answer;
+use crate::state::{Outline, Saved, StateError};
 use crate::{Device, Platform};
 
 const VENDOR: u16 = 0x1AF4;
@@ -52,6 +54,14 @@ struct Transport {
     device: Box<dyn VirtioDevice>,
 }
 
+#[derive(Serialize, Deserialize)]
+struct State {
+    function: FunctionState,
+    common: Common,
+    signals: SignalsState,
+    device: Saved,
+}
+
 impl VirtioPci {
     /// Starts the device's threads and puts it on the bus.
     pub fn new(
@@ -77,7 +87,7 @@ impl VirtioPci {
             signals,
             kicks,
             transport: Mutex::new(Transport {
-                common: Common::new(&description),
+                common: Common::new(&description).without(device.withheld_features()),
                 description,
                 quiesced: false,
                 workers,
@@ -134,13 +144,14 @@ impl Transport {
 
     fn stop(&mut self) {
         for queue in self.workers.stop() {
-            self.common.queues[usize::from(queue.index())].position = queue.position();
+            let registers = &mut self.common.queues[usize::from(queue.index())];
+            queue.stop(registers);
         }
     }
 
     fn reset(&mut self, signals: &Signals) {
         self.stop();
-        self.common = Common::new(&self.description);
+        self.common = Common::new(&self.description).without(self.device.withheld_features());
         self.device.reset();
         signals.reset();
     }
@@ -225,6 +236,40 @@ impl Device for VirtioPci {
             transport.reset(&self.signals);
             self.function().reset();
         });
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        let Transport {
+            description,
+            device,
+            ..
+        } = &*self.transport.lock();
+        let (name, address) = (description.name, self.function().address());
+        let outline = Outline {
+            features: description.features,
+            ..Outline::new(format_args!("{name} at {address}"))
+        };
+        Some(device.outline(outline.with("queues", description.queue_sizes.len())))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        let transport = self.transport.lock();
+        Saved::of(&State {
+            function: self.function().save(),
+            common: transport.common.clone(),
+            signals: self.signals.save(),
+            device: transport.device.save()?,
+        })
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let state: State = saved.read()?;
+        state.common.check(&self.transport.lock().description)?;
+        self.transport.lock().device.restore(&state.device)?;
+        self.function().restore(&state.function)?;
+        self.change(|transport| transport.common = state.common);
+        self.signals.restore(&state.signals);
+        Ok(())
     }
 }
 

@@ -1,13 +1,15 @@
 //! The device's side of a split virtqueue (Virtio 1.2, section 2.7).
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use thiserror::Error;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
+use virtio_queue::desc::split::Descriptor;
+use virtio_queue::{Queue, QueueState, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, VolatileMemory};
 
 use super::common::QueueRegisters;
 use super::signals::Signals;
@@ -21,6 +23,7 @@ const RING_INDEX: u64 = 2;
 const RING_ENTRIES: u64 = 4;
 const AVAIL_ENTRY_SIZE: u64 = 2;
 const USED_ENTRY_SIZE: u64 = 8;
+const DESCRIPTOR_SIZE: usize = size_of::<Descriptor>();
 
 /// Why a device can't go on. It then needs a reset.
 #[derive(Debug, Error)]
@@ -39,13 +42,21 @@ pub enum QueueError {
     Host(#[from] io::Error),
 }
 
-/// One request's buffers, all in guest RAM. Reusing a chain allocates nothing.
+/// One request's buffers, all in guest RAM.
 #[derive(Debug, Default)]
 pub struct Chain {
     /// What to pass to [`Virtqueue::complete`].
     pub head: u16,
     pub readable: ScatterList,
     pub writable: ScatterList,
+}
+
+impl Chain {
+    /// Gives back the memory that a long chain took. The head stays.
+    pub fn clear(&mut self) {
+        self.readable.clear();
+        self.writable.clear();
+    }
 }
 
 pub struct Virtqueue {
@@ -55,6 +66,11 @@ pub struct Virtqueue {
     index: u16,
     /// The used index as the driver sees it.
     published: u16,
+    /// How many requests the available ring is known to hold. The driver writes its index all the
+    /// time, so each reading costs a cache miss.
+    available: u16,
+    /// Taken before those.
+    postponed: VecDeque<u16>,
 }
 
 impl Virtqueue {
@@ -65,9 +81,13 @@ impl Virtqueue {
         memory: Memory,
         signals: Arc<Signals>,
     ) -> Result<Self, QueueError> {
+        let postponed = u16::try_from(registers.postponed.len()).unwrap_or(u16::MAX);
+        if postponed > registers.size || registers.available == 0 {
+            return Err(QueueError::BadRing);
+        }
         let ring = Queue::try_from(QueueState {
             max_size: registers.max_size,
-            next_avail: registers.position,
+            next_avail: registers.position.wrapping_add(postponed),
             next_used: registers.position,
             event_idx_enabled: event_index,
             size: registers.size,
@@ -83,6 +103,8 @@ impl Virtqueue {
             signals,
             index,
             published: registers.position,
+            available: 0,
+            postponed: registers.postponed.iter().copied().collect(),
         })
     }
 
@@ -96,33 +118,80 @@ impl Virtqueue {
         self.ring.size()
     }
 
-    /// Takes the next request into `chain`, or returns false.
-    pub fn pop(&mut self, chain: &mut Chain) -> Result<bool, QueueError> {
-        let Some(mut descriptors) = self.ring.iter(&self.memory)?.next() else {
-            return Ok(false);
-        };
-        if self.ring.next_avail().wrapping_sub(self.ring.next_used()) > self.ring.size() {
+    /// How many requests there are to take.
+    pub fn waiting(&mut self) -> Result<u16, QueueError> {
+        let index = self.ring.avail_idx(&self.memory, Ordering::Acquire)?.0;
+        let unanswered = index.wrapping_sub(self.ring.next_used());
+        let available = index.wrapping_sub(self.ring.next_avail());
+        if unanswered > self.size() || available > unanswered {
             return Err(QueueError::Malformed("more requests than its ring holds"));
         }
-        chain.head = descriptors.head_index();
-        chain.readable.clear();
-        chain.writable.clear();
+        self.available = available;
+        Ok(available.saturating_add(self.postponed.len() as u16))
+    }
 
-        // The iterator just stops at a loop, a nested table or a bad index.
-        for descriptor in descriptors.by_ref().take(MAX_DESCRIPTORS) {
+    /// Takes the next request into `chain`, or returns false.
+    pub fn pop(&mut self, chain: &mut Chain) -> Result<bool, QueueError> {
+        chain.head = match self.postponed.pop_front() {
+            Some(head) => head,
+            None if self.available == 0 && self.waiting()? == 0 => return Ok(false),
+            None => {
+                let position = self.ring.next_avail();
+                self.ring.set_next_avail(position.wrapping_add(1));
+                self.available -= 1;
+                let slot = u64::from(position & (self.size() - 1));
+                let entry = self.ring.avail_ring() + RING_ENTRIES + slot * AVAIL_ENTRY_SIZE;
+                self.memory.load(GuestAddress(entry), Ordering::Relaxed)?
+            }
+        };
+        self.walk(chain).map(|()| true)
+    }
+
+    /// virtio-queue's own walk starts only from the available ring, where a postponed head no
+    /// longer is.
+    fn walk(&self, chain: &mut Chain) -> Result<(), QueueError> {
+        const BROKEN: QueueError = QueueError::Malformed(
+            "a descriptor chain that is empty, broken, looping, nested or too long",
+        );
+        chain.clear();
+        let table_at = |address, length| self.memory.get_slice(address, length).or(Err(BROKEN));
+        let (mut next, mut steps) = (chain.head, usize::from(self.size()));
+        let mut table = table_at(
+            GuestAddress(self.ring.desc_table()),
+            steps * DESCRIPTOR_SIZE,
+        )?;
+        let (mut is_indirect, mut total) = (false, 0u32);
+        for _ in 0..=MAX_DESCRIPTORS {
+            steps = steps.checked_sub(1).ok_or(BROKEN)?;
+            let entry = table.get_ref::<Descriptor>(usize::from(next) * DESCRIPTOR_SIZE);
+            let descriptor = entry.or(Err(BROKEN))?.load();
+            let length = descriptor.len() as usize;
+            if descriptor.refers_to_indirect_table() {
+                if is_indirect || !length.is_multiple_of(DESCRIPTOR_SIZE) {
+                    break;
+                }
+                table = table_at(descriptor.addr(), length)?;
+                (is_indirect, next, steps) = (true, 0, length / DESCRIPTOR_SIZE);
+                continue;
+            }
+            total = total.checked_add(descriptor.len()).ok_or(BROKEN)?;
             let list = match descriptor.is_write_only() {
                 true => &mut chain.writable,
                 false if chain.writable.is_empty() => &mut chain.readable,
                 false => return Err(QueueError::Malformed("output after a request's input")),
             };
-            list.push(&self.memory, descriptor.addr().0, descriptor.len() as usize)?;
+            list.push(&self.memory, descriptor.addr().0, length)?;
             if !descriptor.has_next() {
-                return Ok(true);
+                return Ok(());
             }
+            next = descriptor.next();
         }
-        Err(QueueError::Malformed(
-            "a descriptor chain that is empty, broken, looping, nested or too long",
-        ))
+        Err(BROKEN)
+    }
+
+    /// Gives back any request that was taken and not completed. It stays in the device's state.
+    pub fn postpone(&mut self, head: u16) {
+        self.postponed.push_back(head);
     }
 
     /// Gives back the last `count` requests that were taken and not completed.
@@ -181,7 +250,15 @@ impl Virtqueue {
         Ok(self.ring.enable_notification(&self.memory)?)
     }
 
-    pub(super) fn position(&self) -> u16 {
-        self.ring.next_used()
+    /// Where the descriptors, the available ring and the used ring are.
+    pub(super) fn addresses(&self) -> [u64; 3] {
+        let ring = &self.ring;
+        [ring.desc_table(), ring.avail_ring(), ring.used_ring()]
+    }
+
+    /// Records where to go on from.
+    pub(super) fn stop(self, registers: &mut QueueRegisters) {
+        registers.position = self.ring.next_used();
+        registers.postponed = self.postponed.into();
     }
 }

@@ -4,17 +4,16 @@
 //! put in fewer than there is room for.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 
-use rustix::event::epoll;
 use rustix::io::retry_on_intr;
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Chain, Description, QueueError, QueueServer, Session, VirtioDevice, Workers};
+use super::sleeper::Sleeper;
+use super::{
+    Chain, Description, QueueError, QueueServer, Session, UNCLASSIFIED, VirtioDevice, Workers,
+};
 
-const UNCLASSIFIED: u32 = 0x00_FF_00;
 const QUEUE_SIZE: u16 = 8;
 const MOST_PER_REQUEST: usize = 4096;
 
@@ -34,19 +33,12 @@ impl VirtioDevice for Rng {
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
         workers.spawn("rng", vec![0], |doorbells| {
-            let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            let edge = epoll::EventFlags::IN | epoll::EventFlags::ET;
-            for doorbell in [doorbells.kicks[0], doorbells.stop] {
-                epoll::add(&poller, doorbell, epoll::EventData::new_u64(0), edge)?;
-            }
-            Ok(Server { poller })
+            Sleeper::new(&doorbells, None).map(Server)
         })
     }
 }
 
-struct Server {
-    poller: OwnedFd,
-}
+struct Server(Sleeper);
 
 impl QueueServer for Server {
     fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError> {
@@ -66,9 +58,7 @@ impl QueueServer for Server {
                     continue;
                 }
             }
-            let mut events = [MaybeUninit::uninit(); 2];
-            retry_on_intr(|| epoll::wait(&self.poller, &mut events, None).map(drop))
-                .map_err(io::Error::from)?;
+            self.0.sleep()?;
         }
         Ok(())
     }

@@ -8,21 +8,25 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+
+use stent_sandbox::{Role, Thread};
 
 use super::signals::Signals;
 use super::{QueueError, Virtqueue};
 use crate::bus::Doorbell;
 use crate::memory::Memory;
-use crate::{Activity, Platform};
+use crate::{Activity, Platform, Power};
 
 /// The work of one thread.
 pub trait QueueServer: Send + 'static {
+    /// What the sandbox lets the thread do.
+    const ROLE: Role = Role::Device;
+
     /// Serves the queues until [`Session::should_stop`], starting with the requests that are
     /// already there.
     ///
     /// Before it returns, even with an error, no I/O may be in flight. Unless it fails, it has also
-    /// completed and published, or put back, each request that it took.
+    /// completed and published, put back or postponed each request that it took.
     fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError>;
 }
 
@@ -65,14 +69,15 @@ struct Worker {
     stop_doorbell: Doorbell,
     lend: Sender<(Queues, u64)>,
     returned: Receiver<Queues>,
-    thread: JoinHandle<()>,
+    thread: Thread,
 }
 
 /// A device's threads.
 pub struct Workers {
     pub(super) memory: Memory,
     pub(super) activity: Arc<Activity>,
-    signals: Arc<Signals>,
+    pub(super) power: Arc<dyn Power>,
+    pub(super) signals: Arc<Signals>,
     kicks: Vec<Arc<Doorbell>>,
     workers: Vec<Worker>,
     running: bool,
@@ -87,6 +92,7 @@ impl Workers {
         Self {
             memory: platform.memory.clone(),
             activity: platform.activity.clone(),
+            power: platform.power.clone(),
             signals,
             kicks,
             workers: Vec::new(),
@@ -114,7 +120,7 @@ impl Workers {
         let stop = Arc::new(AtomicBool::new(false));
         let (memory, signals, stopping) = (self.memory.clone(), self.signals.clone(), stop.clone());
         let activity = self.activity.clone();
-        let thread = thread::Builder::new().name(name.into()).spawn(move || {
+        let thread = stent_sandbox::spawn_soon(name, S::ROLE, move || {
             activity.enlist_this_thread();
             for (mut queues, features) in lent {
                 let session = Session {
@@ -178,7 +184,7 @@ impl Drop for Workers {
         self.stop();
         for Worker { lend, thread, .. } in self.workers.drain(..) {
             drop(lend);
-            _ = thread.join();
+            thread.join();
         }
     }
 }

@@ -1,5 +1,7 @@
 //! How much of the APIC the processor runs without an exit.
 
+use std::borrow::Cow;
+
 use super::{boot_with, without_extensions};
 use crate::facts::Extension;
 use crate::finding::Known;
@@ -7,6 +9,7 @@ use crate::{Facts, Finding, Observation};
 
 const WITHOUT_APICV: &str = "Delivering an interrupt to a running vCPU takes an exit, and so do \
     most accesses to its APIC.";
+const AVOID_AUTO_EOI: &str = "Restart the VM with `hyperv = \"auto\"`, or add `apicv` to its list.";
 /// Interrupts from the legacy PIC are always injected, at 18 a second under a BIOS-like timer.
 const STRAY_INJECTIONS_PER_SECOND: f64 = 20.0;
 
@@ -77,12 +80,31 @@ pub(super) fn tpr_shadow(facts: &Facts) -> Known<Finding> {
     })
 }
 
-/// KVM doesn't publish a VM's inhibits. But while APICv is active it injects no interrupt from the
-/// APIC (`kvm_cpu_has_injectable_intr`), so its count of injections gives an inhibit away.
+/// What a KVM with stent's patches says of its own inhibits.
+fn published(name: &str, reasons: &[Cow<str>]) -> Finding {
+    let seen = format!("KVM inhibits {name}: {}.", reasons.join(", "));
+    let has = |reason: &str| reasons.iter().any(|it| it == reason);
+    if has("auto-eoi") {
+        Finding::warn(seen, WITHOUT_APICV, AVOID_AUTO_EOI)
+    } else if has("irq-window") && reasons.len() == 1 {
+        let remedy = "None. It ends when the guest takes its interrupt from the legacy PIC.";
+        Finding::note(seen, WITHOUT_APICV, remedy)
+    } else {
+        let remedy = "If the guest has finished booting, see that reason in docs/kernel.md.";
+        Finding::warn(seen, WITHOUT_APICV, remedy)
+    }
+}
+
+/// A stock KVM doesn't publish a VM's inhibits. But while APICv is active it injects no interrupt
+/// from the APIC (`kvm_cpu_has_injectable_intr`), so its count of injections gives an inhibit away.
 pub(super) fn inhibits(facts: &Facts, vm: &Observation) -> Known<Finding> {
     let Some((name, true)) = is_enabled(facts)? else {
         return Ok(Finding::not_applicable("The host has no APICv or AVIC on."));
     };
+    let reasons = vm.later.apicv_inhibits();
+    if let Some(reasons @ [_, ..]) = reasons.as_deref() {
+        return Ok(published(name, reasons));
+    }
     let injections = vm.growth("irq_injections")?;
     let rate = injections as f64 / vm.seconds();
     let offers = |name: &str| {
@@ -93,15 +115,20 @@ pub(super) fn inhibits(facts: &Facts, vm: &Observation) -> Known<Finding> {
             .any(|it| it == name)
     };
     let invites_auto_eoi = offers("synic") && !offers("apicv");
-    let auto_eoi_remedy = "Restart the VM with `hyperv = \"auto\"`, or add `apicv` to its list.";
     if rate > STRAY_INJECTIONS_PER_SECOND {
         let seen = format!("KVM injects {rate:.0} interrupts a second, so {name} is not in use.");
         if vm.growth("nested_run").is_ok_and(|runs| runs > 0) {
             let remedy = "None while the guest runs a hypervisor of its own, as for VBS.";
             return Ok(Finding::note(seen, WITHOUT_APICV, remedy));
         }
+        if reasons.is_some() {
+            let seen =
+                format!("KVM reports no inhibit, yet injects {rate:.0} interrupts a second.");
+            let remedy = "None while the guest uses the legacy PIC, or has its APIC off.";
+            return Ok(Finding::note(seen, WITHOUT_APICV, remedy));
+        }
         let remedy = match invites_auto_eoi {
-            true => auto_eoi_remedy,
+            true => AVOID_AUTO_EOI,
             false => {
                 "If the guest has finished booting, restart it under `sudo perf record -a -e \
                  kvm:kvm_apicv_inhibit_changed`; `perf script` then names the reason."
@@ -113,8 +140,10 @@ pub(super) fn inhibits(facts: &Facts, vm: &Observation) -> Known<Finding> {
         Finding::warn(
             "The guest has SynIC, and isn't told to avoid AutoEOI.",
             format!("Once it uses AutoEOI, as Windows does, KVM turns {name} off for the VM."),
-            auto_eoi_remedy,
+            AVOID_AUTO_EOI,
         )
+    } else if reasons.is_some() {
+        Finding::ok(format!("KVM reports that nothing inhibits {name}."))
     } else if vm.growth("halt_wakeup")? / 2 > injections {
         Finding::ok("The guest wakes without injected interrupts, so nothing inhibits it.")
     } else {

@@ -2,7 +2,7 @@
 
 use crate::facts::{Extension, path};
 use crate::finding::Known;
-use crate::{Facts, Finding, Verdict};
+use crate::{Facts, Finding, Observation, Verdict};
 
 const PATCH_PREFIX: &str = "stent_";
 
@@ -51,7 +51,11 @@ pub(super) fn nmi_watchdog(facts: &Facts) -> Known<Finding> {
 
 pub(super) fn patches(facts: &Facts) -> Known<Finding> {
     let mut modules = vec!["kvm"];
-    modules.extend((facts.extension()? == Extension::Vmx).then_some("kvm_intel"));
+    modules.extend(match facts.extension()? {
+        Extension::Vmx => Some("kvm_intel"),
+        Extension::Svm => Some("kvm_amd"),
+        Extension::Neither => None,
+    });
     let mut found = Vec::new();
     for module in modules {
         let names = facts.names_in(&path::parameters(module))?;
@@ -64,4 +68,20 @@ pub(super) fn patches(facts: &Facts) -> Known<Finding> {
         true => Finding::not_applicable("This KVM has no patch of stent's, and stent needs none."),
         false => Finding::ok(format!("Loaded: {}.", found.join(", "))),
     })
+}
+
+pub(super) fn fastpath(_: &Facts, vm: &Observation) -> Known<Finding> {
+    let rate = |counter| Ok(vm.growth(counter)? as f64 / vm.seconds());
+    let exits = rate("exits")?;
+    if vm.later.total("fastpath_exits").is_none() {
+        let seen = "Only a KVM with stent's patches counts its fast exits.";
+        return Ok(Finding::not_applicable(seen));
+    }
+    Ok(Finding::ok(format!(
+        "Of {:.0} exits a second, {:.0} re-enter the guest at once. {:.0} IPIs a second take a \
+         fastpath.",
+        exits,
+        rate("fastpath_exits")?,
+        rate("fastpath_ipis")?,
+    )))
 }

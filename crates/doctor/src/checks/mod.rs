@@ -40,6 +40,7 @@ type VmCheck = (
 
 const OF_A_VM: &[VmCheck] = &[
     ("vm-apicv", interrupts::inhibits),
+    ("vm-fastpath", kvm::fastpath),
     ("vm-ssbd", speculation::forced_on_a_vm),
     ("vm-halt-polls", time::poll_success),
     ("vm-huge-pages", memory::mapped_pages),

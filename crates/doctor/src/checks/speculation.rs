@@ -17,6 +17,12 @@ fn kernel_defence(facts: &Facts) -> Known<&str> {
     Ok(items.next().unwrap_or_default())
 }
 
+/// `vmx_spec_ctrl_is_quiet`, in stent's patches.
+fn keeps_intercepting(facts: &Facts) -> Known<bool> {
+    let budget = facts.parameter("kvm_intel", "stent_spec_ctrl_writes");
+    Ok(budget.is_ok_and(|writes| writes != "0") && facts.has_flag("ibrs_enhanced")?)
+}
+
 /// `vmx_spec_ctrl_restore_host` and `svm_vcpu_run`.
 pub(super) fn spec_ctrl(facts: &Facts) -> Known<Finding> {
     let extension = facts.extension()?;
@@ -40,11 +46,13 @@ pub(super) fn spec_ctrl(facts: &Facts) -> Known<Finding> {
         let seen = "The host sets BHI_DIS_S in SPEC_CTRL.";
         Finding::warn(seen, TWO_WRITES, boot_with("spectre_bhi=off"))
             .weakening("Guests and programs can then attack the host by branch history injection.")
+    } else if keeps_intercepting(facts)? {
+        Finding::ok("KVM reads SPEC_CTRL on exits only for a guest that writes it often.")
     } else {
         Finding::note(
             "KVM switches SPEC_CTRL in software.",
             "Once a guest has set any bit there, KVM reads the MSR on every exit.",
-            "None in a stock KVM.",
+            "None in a stock KVM. With VT-x and enhanced IBRS, see docs/kernel.md.",
         )
     })
 }

@@ -1,12 +1,33 @@
 //! The benchmark guest. `stent_guests::BENCH_GUEST` describes its requests.
+//!
+//! To add a request, write a function that prints one line, and list it below.
 
 #![cfg(not(test))]
 #![no_std]
 #![no_main]
 
-mod port_read;
+extern crate alloc;
+
+mod density;
+mod dirty;
+mod disk;
+mod exits;
+
+use core::str::{FromStr, Split};
 
 use runtime::{console, println, ring0};
+
+type Request = fn(&mut Words);
+
+const REQUESTS: &[(&str, Request)] = &[
+    ("case", exits::serve),
+    ("cpuid", cpuid),
+    ("requests", density::requests::serve),
+    ("visit", density::visit::serve),
+    ("off", |_| runtime::power::off()),
+    ("dirty", dirty::serve),
+    ("disk", |words| disk::serve(|| words.number())),
+];
 
 runtime::entry!(main);
 
@@ -15,19 +36,31 @@ fn main() -> ! {
     println!("ready");
     loop {
         let line = console::read_line();
-        let mut words = line.split(' ');
-        let request = words.next().unwrap_or_default();
-        let mut number = || -> u32 {
-            let word = words.next().expect("a missing argument");
-            word.parse().expect("a decimal argument")
+        let mut words = Words(line.split(' '));
+        let wanted = words.word();
+        let Some((_, request)) = REQUESTS.iter().find(|(name, _)| *name == wanted) else {
+            panic!("unknown request {wanted:?}");
         };
-        match request {
-            "port-read" => println!("{}", port_read::cycles(number())),
-            "cpuid" => {
-                let [eax, ebx, ecx, edx] = ring0::cpuid(number(), number());
-                println!("{eax} {ebx} {ecx} {edx}");
-            }
-            _ => panic!("unknown request {request:?}"),
-        }
+        request(&mut words);
     }
+}
+
+/// What is left of a request's line.
+pub struct Words<'a>(Split<'a, char>);
+
+impl<'a> Words<'a> {
+    pub fn word(&mut self) -> &'a str {
+        self.0.next().expect("a missing argument")
+    }
+
+    pub fn number<T: FromStr>(&mut self) -> T {
+        let word = self.word();
+        let number = word.parse();
+        number.unwrap_or_else(|_| panic!("{word:?} is not a decimal number"))
+    }
+}
+
+fn cpuid(words: &mut Words) {
+    let [eax, ebx, ecx, edx] = ring0::cpuid(words.number(), words.number());
+    println!("{eax} {ebx} {ecx} {edx}");
 }

@@ -29,6 +29,7 @@ static START_INFO: AtomicU64 = AtomicU64::new(0);
 
 global_asm!(
     include_str!("boot.s"),
+    include_str!("builtins.s"),
     boot_cpu_main = sym boot_cpu_main,
     other_cpu_main = sym smp::other_cpu_main,
     starting_cpu_area = sym smp::STARTING_CPU_AREA,

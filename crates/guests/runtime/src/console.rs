@@ -21,7 +21,7 @@ const EIGHT_BITS: u8 = 0b11;
 const MODEM_READY: u8 = 0b1011;
 const DATA_READY: u8 = 1 << 0;
 const TRANSMITTER_READY: u8 = 1 << 5;
-const VECTOR: u8 = 0x34;
+pub const VECTOR: u8 = 0x34;
 
 pub fn write_byte(byte: u8) {
     while input::<u8>(LINE_STATUS) & TRANSMITTER_READY == 0 {}
@@ -36,9 +36,13 @@ pub fn enable_input() {
     output(INTERRUPT_ENABLE, RECEIVE_INTERRUPT);
 }
 
+pub fn has_input() -> bool {
+    input::<u8>(LINE_STATUS) & DATA_READY != 0
+}
+
 /// Halts until a byte arrives. Other interrupts are dropped meanwhile.
 pub fn read_byte() -> u8 {
-    while input::<u8>(LINE_STATUS) & DATA_READY == 0 {
+    while !has_input() {
         interrupts::wait();
         apic::end_of_interrupt();
     }

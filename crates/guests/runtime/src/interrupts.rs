@@ -27,6 +27,7 @@ global_asm!(include_str!("interrupts.s"), report = sym report, options(att_synta
 unsafe extern "C" {
     static idt: u8;
     static interrupt_stubs: u8;
+    fn spin_for_interrupt(_: u64, _: u64) -> u64;
     fn halt_for_interrupt(_: u64, _: u64) -> u64;
 }
 
@@ -55,6 +56,12 @@ extern "C" fn report(frame: u64, _: u64, cr2: u64) -> ! {
 pub fn wait() -> u8 {
     // SAFETY: the stubs return from the routine with the stack as it was.
     unsafe { ring0::call(halt_for_interrupt, 0, 0) as u8 }
+}
+
+/// Like [`wait`], but without an exit.
+pub fn spin() -> u8 {
+    // SAFETY: as in `wait`.
+    unsafe { ring0::call(spin_for_interrupt, 0, 0) as u8 }
 }
 
 /// Like [`wait`], but gives up after `timeout`.
@@ -89,6 +96,19 @@ pub fn expect<T>(vector: u8, quiet_device: impl FnOnce() -> T) -> T {
 pub fn expect_none() {
     let vector = wait_timeout(QUIET);
     assert_eq!(vector, None, "unexpected interrupt");
+}
+
+/// Takes and ends each interrupt that is pending now, highest first, and waits for no other.
+pub fn take_pending(mut each: impl FnMut(u8)) {
+    apic::send_ipi(0, apic::TO_SELF | u32::from(TIMEOUT_VECTOR));
+    loop {
+        let vector = wait();
+        apic::end_of_interrupt();
+        if vector == TIMEOUT_VECTOR {
+            return;
+        }
+        each(vector);
+    }
 }
 
 /// Discards interrupts until none has come for a while.

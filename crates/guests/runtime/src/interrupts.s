@@ -8,6 +8,8 @@ interrupt_stubs:
     push $vector
     .if vector == 13
     jmp general_protection
+    .elseif vector == 6
+    jmp fault
     .elseif vector < 32
     jmp exception
     .else
@@ -22,38 +24,48 @@ ring0_gate:
     hlt
     ret
 
+# The same, but EDX then says whether the routine ended without a #GP or #UD.
+.global ring0_guarded_gate
+ring0_guarded_gate:
+    .irp register, rbx, rbp, r12, r13, r14, r15
+    push %\register
+    .endr
+guarded_entry:
+    hlt
+    mov $1, %edx
+    jmp 1f
+guarded_fault:
+    xor %edx, %edx
+1:  .irp register, r15, r14, r13, r12, rbp, rbx
+    pop %\register
+    .endr
+    ret
+
 general_protection:
     cmpq $ring0_gate, 16(%rsp)
-    jne msr_fault
-    call *%rax
+    je 1f
+    cmpq $guarded_entry, 16(%rsp)
+    jne fault
+1:  call *%rax
     add $16, %rsp
     incq (%rsp)
     iretq
 
-# Each takes an MSR's index and the address of its value, and returns 0 if the access faults.
-.global try_rdmsr, try_wrmsr
-try_rdmsr:
-    mov %edi, %ecx
-2:  rdmsr
-    mov %eax, (%rsi)
-    mov %edx, 4(%rsi)
-    mov $1, %eax
-    ret
-try_wrmsr:
-    mov %edi, %ecx
-    mov (%rsi), %eax
-    mov 4(%rsi), %edx
-3:  wrmsr
-    mov $1, %eax
-    ret
-msr_fault:
-    cmpq $2b, 16(%rsp)
-    je 1f
-    cmpq $3b, 16(%rsp)
+# The frame that left ring 3 ends this page of the stack, and shows which gate was used.
+fault:
+    mov %rsp, %rax
+    or $4095, %rax
+    sub $39, %rax
+    cmpq $guarded_entry, (%rax)
     jne exception
-1:  mov 40(%rsp), %rsp
-    xor %eax, %eax
-    ret
+    mov %rax, %rsp
+    movq $guarded_fault, (%rsp)
+    iretq
+
+.global spin_for_interrupt
+spin_for_interrupt:
+    sti
+1:  jmp 1b
 
 .global halt_for_interrupt
 halt_for_interrupt:
@@ -61,7 +73,7 @@ halt_for_interrupt:
 1:  hlt
     jmp 1b
 
-# Drops the interrupt's frame and returns the vector from halt_for_interrupt, interrupts off.
+# Drops the interrupt's frame and returns the vector from either of those, interrupts off.
 interrupt:
     testb $3, 16(%rsp)
     jnz exception

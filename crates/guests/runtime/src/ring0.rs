@@ -7,6 +7,8 @@
 
 use core::arch::{asm, naked_asm};
 
+use crate::msr;
+
 /// Assembly that follows the C calling convention. Compiled code won't do, as it may use SSE.
 pub type Routine = unsafe extern "C" fn(u64, u64) -> u64;
 
@@ -23,6 +25,21 @@ pub unsafe fn call(routine: Routine, first: u64, second: u64) -> u64 {
             in("rsi") second, clobber_abi("C"));
     }
     result
+}
+
+/// Like [`call`], but returns nothing if the routine raises #GP or #UD.
+///
+/// # Safety
+///
+/// The routine must be sound for these arguments, wherever it faults.
+pub unsafe fn try_call(routine: Routine, first: u64, second: u64) -> Option<u64> {
+    let (result, ended): (u64, u32);
+    // SAFETY: as in `call`. The gate restores the registers that a faulting routine could not.
+    unsafe {
+        asm!("call ring0_guarded_gate", inout("rax") routine as usize as u64 => result,
+            in("rdi") first, in("rsi") second, out("edx") ended, clobber_abi("C"));
+    }
+    (ended != 0).then_some(result)
 }
 
 /// Returns EAX, EBX, ECX and EDX. A page-table KVM may not see a CPUID in ring 3.
@@ -48,29 +65,18 @@ pub fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     registers
 }
 
+#[track_caller]
 pub fn read_msr(index: u32) -> u64 {
-    #[unsafe(naked)]
-    unsafe extern "C" fn routine(index: u64, _: u64) -> u64 {
-        naked_asm!("mov ecx, edi", "rdmsr", "shl rdx, 32", "or rax, rdx", "ret")
-    }
-    // SAFETY: the routine changes nothing, and an unknown index ends the guest with a report.
-    unsafe { call(routine, index.into(), 0) }
+    let Some(value) = msr::read(index) else {
+        panic!("MSR {index:#x} can't be read");
+    };
+    value
 }
 
+#[track_caller]
 pub fn write_msr(index: u32, value: u64) {
-    #[unsafe(naked)]
-    unsafe extern "C" fn routine(index: u64, value: u64) -> u64 {
-        naked_asm!(
-            "mov ecx, edi",
-            "mov eax, esi",
-            "mov rdx, rsi",
-            "shr rdx, 32",
-            "wrmsr",
-            "ret"
-        )
-    }
-    // SAFETY: a guest can harm nothing but itself.
-    unsafe { call(routine, index.into(), value) };
+    let worked = msr::write(index, value);
+    assert!(worked, "MSR {index:#x} refuses {value:#x}");
 }
 
 /// Stores a new value in the debug address register DR0, and returns the old one.
@@ -81,6 +87,21 @@ pub fn swap_dr0(value: u64) -> u64 {
     }
     // SAFETY: DR7 enables no breakpoint.
     unsafe { call(routine, value, 0) }
+}
+
+/// The state components that CPUID offers.
+pub fn offered_xcr0() -> u64 {
+    const XSAVE_LEAF: u32 = 0xd;
+    let [low, _, _, high] = cpuid(XSAVE_LEAF, 0);
+    u64::from(high) << 32 | u64::from(low)
+}
+
+/// CR4.OSXSAVE must be on.
+pub fn xcr0() -> u64 {
+    let (low, high): (u32, u32);
+    // SAFETY: XCR0 always exists, and without XSAVE the fault ends the guest with a report.
+    unsafe { asm!("xgetbv", in("ecx") 0, out("eax") low, out("edx") high) };
+    u64::from(high) << 32 | u64::from(low)
 }
 
 /// Turns on CR4.OSXSAVE and enables these state components.
@@ -101,6 +122,18 @@ pub fn set_xcr0(components: u64) {
     }
     // SAFETY: compiled code uses only SSE, which XCR0 does not gate.
     unsafe { call(routine, components, 0) };
+}
+
+/// Opens the ports to ring 3 without the TSS's bitmap. KVM restores a TSS as busy, and the AMD lab's
+/// emulator then ignores that bitmap.
+pub fn raise_io_privilege() {
+    #[unsafe(naked)]
+    unsafe extern "C" fn routine(_: u64, _: u64) -> u64 {
+        // The caller's flags lie above the return address, the vector, the error code, RIP and CS.
+        naked_asm!("or qword ptr [rsp + 40], 3 << 12", "ret")
+    }
+    // SAFETY: ring 3 has every port already.
+    unsafe { call(routine, 0, 0) };
 }
 
 /// Halts this CPU for good.

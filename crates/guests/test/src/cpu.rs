@@ -56,14 +56,9 @@ fn describe(id: u32) {
 }
 
 /// The state components that XCR0 may enable.
-pub fn offered_xcr0() -> u64 {
-    let [low, _, _, high] = cpuid(XSAVE, 0);
-    u64::from(high) << 32 | u64::from(low)
-}
-
 /// Enables every component on offer, and prints them in hexadecimal.
 pub fn xsave() {
-    let offered = offered_xcr0();
+    let offered = ring0::offered_xcr0();
     let has = |component: u32| offered >> component & 1 != 0;
     assert_eq!(offered & X87_AND_SSE, X87_AND_SSE);
     let [_, extended_ebx, extended_ecx, extended_edx] = cpuid(EXTENDED_FEATURES, 0);

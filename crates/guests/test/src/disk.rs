@@ -65,13 +65,20 @@ pub fn large_requests() {
     assert_eq!(stray, None, "the device wrote between the segments");
 }
 
-/// Copies the first `bytes=` of disk 0 to disk 1.
+/// Copies the first `bytes=` of disk 0 to disk 1. With `wait=true`, it asks before and after.
 pub fn copy() {
     let data = [Buffer::allocate(boot::option("bytes").expect("bytes="))];
     let mut controller = Controller::start(Options::default());
     controller.ready(1);
+    let ask = |question| {
+        if boot::option("wait") == Some(true) {
+            console::ask(question);
+        }
+    };
+    ask("ready");
     controller.run(0, &Request::read(0, 0, &data));
     controller.run(0, &Request::write(1, 0, &data));
+    ask("copied");
 }
 
 /// Starts the controller with request queue N on vector `VECTOR + N` of this CPU.

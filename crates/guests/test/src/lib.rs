@@ -8,14 +8,16 @@
 
 extern crate alloc;
 
+mod agent;
 mod bars;
 mod bus;
 mod cpu;
 mod desktop;
 mod disk;
 mod disk_interrupts;
-mod guarded;
+mod full_disk;
 mod hyperv;
+mod ipi;
 mod malformed;
 mod memory;
 mod nested;
@@ -23,12 +25,15 @@ mod reset;
 mod simple;
 mod survey;
 mod timers;
+mod travel;
+mod vhost_user;
 mod windows;
 mod xgetbv;
 
 use runtime::{boot, power, println};
 
 const SCENARIOS: &[(&str, fn())] = &[
+    ("agent", agent::relay),
     ("bar-moves", bars::moves),
     ("bar-overlaps", bars::overlaps),
     ("copy-disks", disk::copy),
@@ -37,18 +42,22 @@ const SCENARIOS: &[(&str, fn())] = &[
     ("echo", simple::echo),
     ("event-index", disk_interrupts::event_index),
     ("exitless-io", disk::exitless_io),
+    ("full-disk", full_disk::copy_initrd),
     ("hello", simple::hello),
     ("high-memory", memory::high),
     ("hyperv", hyperv::use_everything),
     ("hyperv-apicv", hyperv::apicv::interrupt_as_windows_does),
     ("hyperv-limits", hyperv::only_what_is_advertised),
+    ("hyperv-travel", hyperv::travel::keep_everything),
     ("intx", disk_interrupts::intx),
+    ("ipi-ping-pong", ipi::ping_pong),
     ("large-requests", disk::large_requests),
     ("malformed-chains", malformed::chains),
     ("malformed-rings", malformed::rings),
     ("msix", disk_interrupts::msix),
     ("multiqueue", disk_interrupts::multiqueue),
     ("nested", nested::run_a_guest),
+    ("nested-travel", nested::wait_inside),
     ("pit-gate", timers::pit_gate),
     ("pit-interrupt", timers::pit_interrupt),
     ("pm-timer", timers::pm_timer),
@@ -61,7 +70,12 @@ const SCENARIOS: &[(&str, fn())] = &[
     ("string-io", bus::string_io),
     ("survey", survey::all),
     ("topology", cpu::topology),
+    ("travel", travel::check_everything),
     ("unclaimed", bus::unclaimed),
+    ("vhost-lose-track", vhost_user::lose_track),
+    ("vhost-obey", vhost_user::obey),
+    ("vhost-read", vhost_user::read),
+    ("vhost-stress", vhost_user::stress),
     ("xgetbv", xgetbv::print),
     ("windows-bars", windows::bars::shuffle),
     ("windows-generation-id", windows::platform::generation_id),

@@ -109,7 +109,7 @@ fn disturb_cpu() {
         write(apic::LOCAL_BASE + offset, value);
     }
     ring0::swap_dr0(0x4000);
-    ring0::set_xcr0(cpu::offered_xcr0());
+    ring0::set_xcr0(ring0::offered_xcr0());
     // One interrupt in service, and one waiting.
     apic::send_ipi(0, SELF_IPI | u32::from(VECTOR));
     interrupts::wait();

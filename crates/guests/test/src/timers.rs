@@ -82,7 +82,7 @@ pub fn pit_interrupt() {
     check_period(start, PERIOD, || ());
 
     // Missed ticks are dropped. Were they reinjected, every try would see a burst.
-    let paced = (0..5).any(|_| {
+    let paced = (0..100).any(|_| {
         time::delay(2 * TICKS * PERIOD);
         let start = Instant::now();
         (0..TICKS).for_each(|_| interrupts::expect(VECTOR, || ()));

@@ -4,6 +4,7 @@ mod build;
 mod descriptor;
 mod error;
 mod image;
+mod journal;
 mod store;
 mod variables;
 mod volume;
@@ -18,6 +19,7 @@ use kvm_ioctls::Kvm;
 use build::Build;
 pub use descriptor::descriptor_directories;
 pub use error::FirmwareError;
+pub use journal::finish_compaction;
 pub use store::VariableStore;
 use variables::Variables;
 
@@ -81,7 +83,7 @@ impl Firmware {
     }
 
     /// Makes the store if it is new, and opens it for writing.
-    /// [`Self::variables`] is then what the file holds.
+    /// [`Self::variables`] is then what the file holds, which may need [`finish_compaction`].
     pub fn claim_store(&mut self) -> Result<Option<VariableStore>, FirmwareError> {
         let Some(path) = &self.store else {
             return Ok(None);

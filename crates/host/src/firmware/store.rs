@@ -19,24 +19,39 @@ pub struct VariableStore {
 impl VariableStore {
     /// Opens and locks the store, which starts as `initial` if it is new.
     pub(super) fn claim(path: &Path, initial: &[u8]) -> Result<Self, FirmwareError> {
-        let failed = |action| {
-            move |error| FirmwareError::Store {
-                path: path.into(),
-                action,
-                error,
-            }
-        };
         if !exists(path)
-            && let Some(created) = Self::create(path, initial).map_err(failed("create"))?
+            && let Some(created) = Self::create(path, initial).map_err(failed(path, "create"))?
         {
             return Ok(created);
         }
+        Self::open(path)
+    }
+
+    /// Claims the store for a guest that has moved here, and makes it hold that guest's variables.
+    pub fn take_over(path: &Path, variables: &[u8]) -> Result<Self, FirmwareError> {
+        let mut this = Self::claim(path, variables)?;
+        this.keep();
+        let mut held = vec![0; variables.len()];
+        if this.file.read_exact_at(&mut held, 0).is_err() || held != variables {
+            let written = this.write(0, variables).and_then(|()| this.sync());
+            written.map_err(failed(path, "write"))?;
+        }
+        Ok(this)
+    }
+
+    /// Makes a new store last, even if it is never written.
+    pub fn keep(&mut self) {
+        self.unused = None;
+    }
+
+    /// Opens and locks a store that exists.
+    pub fn open(path: &Path) -> Result<Self, FirmwareError> {
         let file = File::options().read(true).write(true).open(path);
-        let file = file.map_err(failed("open"))?;
+        let file = file.map_err(failed(path, "open"))?;
         match file.try_lock() {
             Ok(()) => Ok(Self { file, unused: None }),
             Err(TryLockError::WouldBlock) => Err(FirmwareError::StoreInUse { path: path.into() }),
-            Err(TryLockError::Error(error)) => Err(failed("lock")(error)),
+            Err(TryLockError::Error(error)) => Err(failed(path, "lock")(error)),
         }
     }
 
@@ -80,6 +95,14 @@ impl Drop for VariableStore {
         }
         // A child that another thread is starting shares the file until its `exec`.
         _ = self.file.unlock();
+    }
+}
+
+fn failed(path: &Path, action: &'static str) -> impl FnOnce(io::Error) -> FirmwareError {
+    move |error| FirmwareError::Store {
+        path: path.into(),
+        action,
+        error,
     }
 }
 

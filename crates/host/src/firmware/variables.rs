@@ -1,11 +1,12 @@
 //! A file of UEFI variables, as edk2 lays it out (`VariableFormat.h`, `VarStore.fdf.inc`).
 //!
 //! It is one firmware volume. A store header follows the volume's, and then a log of records, each
-//! with a state that says whether it still counts. While firmware compacts the log, the volume's
-//! second half holds a whole copy, from which it recovers after a loss of power.
+//! with a state that says whether it still counts. Firmware compacts the log through a
+//! [journal](super::journal).
 
 use std::path::{Path, PathBuf};
 
+use super::journal::as_firmware_sees;
 use super::volume::{Guid, Volume, field, guid};
 use super::{FirmwareError, read_file};
 
@@ -62,13 +63,14 @@ impl Variables {
     /// OVMF would wipe a file with a bad header, or hang on it.
     fn parse(path: &Path, bytes: Vec<u8>, renew: &'static str) -> Result<Self, FirmwareError> {
         let path = path.to_owned();
-        let reason = match Volume::at(&bytes).filter(|volume| volume.holds_variables) {
+        let seen = as_firmware_sees(&bytes);
+        let reason = match Volume::at(&seen).filter(|volume| volume.holds_variables) {
             None if bytes.is_empty() => "it is empty".into(),
             None => "its header is damaged, or it is another kind of file".into(),
             Some(Volume { length, .. }) if length != bytes.len() => {
                 format!("it has {} bytes, and should have {length}", bytes.len())
             }
-            Some(_) if logs(&bytes).next().is_none() => "its list of variables is damaged".into(),
+            Some(_) if records(&seen).is_none() => "its list of variables is damaged".into(),
             Some(_) => return Ok(Self { path, renew, bytes }),
         };
         Err(FirmwareError::DamagedVariables {
@@ -84,7 +86,9 @@ impl Variables {
 
     /// Fails unless firmware that starts with these variables checks signatures.
     pub fn check_secure_boot(&self) -> Result<(), FirmwareError> {
-        let value = |name| logs(&self.bytes).find_map(|log| value_in(&log, name));
+        let seen = as_firmware_sees(&self.bytes);
+        let log = records(&seen).unwrap_or_default();
+        let value = |name| value_in(&log, name);
         let reason = if value(PLATFORM_KEY).is_none() {
             "has no keys enrolled"
         } else if value(SECURE_BOOT_SWITCH) == Some(&[0]) {
@@ -106,13 +110,6 @@ struct Record<'a> {
     /// UTF-16, with a terminator.
     name: &'a [u8],
     data: &'a [u8],
-}
-
-/// The log and its spare copy, as far as each is intact.
-fn logs(file: &[u8]) -> impl Iterator<Item = Vec<Record<'_>>> {
-    [0, file.len() / 2]
-        .into_iter()
-        .filter_map(|start| records(&file[start..]))
 }
 
 fn records(volume: &[u8]) -> Option<Vec<Record<'_>>> {

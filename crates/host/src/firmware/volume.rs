@@ -20,7 +20,7 @@ const LENGTH: usize = 32;
 const SIGNATURE: usize = 40;
 const HEADER_LENGTH: usize = 48;
 const MIN_HEADER_LENGTH: usize = 72;
-const BLOCK_SIZE: usize = 4096;
+pub(super) const BLOCK_SIZE: usize = 4096;
 
 pub(super) struct Volume {
     /// As the header claims: some whole number of blocks.

@@ -81,6 +81,9 @@ pub struct SwtpmSockets {
 }
 
 impl Swtpm {
+    /// The file in its directory that holds all that outlasts a power cut.
+    pub const STATE_FILE: &str = STATE_FILE;
+
     /// Starts the TPM whose state is in `directory`, or a new one if there is none.
     pub fn start(directory: &Path) -> Result<(Self, SwtpmSockets), SwtpmError> {
         let mut command = CompanionCommand::find("swtpm", "swtpm")?;

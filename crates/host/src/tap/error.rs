@@ -8,6 +8,11 @@ use super::MAX_TAP_QUEUES;
 #[derive(Debug, thiserror::Error)]
 pub enum TapError {
     #[error(
+        "the descriptors are not the queues of one tap; open each with IFF_TAP, IFF_NO_PI and \
+         IFF_VNET_HDR"
+    )]
+    NotQueues,
+    #[error(
         "`{0}` can't name a network interface; use 1 to 15 characters, and no space, `/`, `:` or `%`"
     )]
     Name(String),
@@ -17,6 +22,11 @@ pub enum TapError {
         "/dev/net/tun does not open: {0}; run `sudo modprobe tun`, or in a container pass the device in"
     )]
     Driver(io::Error),
+    #[error(
+        "this user may not open /dev/net/tun; run `sudo chmod 666 /dev/net/tun`, which is udev's \
+         own setting and gives no right to any tap"
+    )]
+    DriverDenied,
     #[error(
         "{0} exists and is not a tap; choose another name, or if it is a bridge, give it as `bridge`"
     )]

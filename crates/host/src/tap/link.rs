@@ -5,13 +5,10 @@
 use std::io;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-const MESSAGE_HEADER: usize = 16;
+use crate::netlink::{self, Scope, number};
+
 const INTERFACE_HEADER: usize = 16;
-const ATTRIBUTE_HEADER: usize = 4;
-const ALIGNMENT: usize = 4;
-const LARGEST_REPLY: usize = 64 << 10;
 
 /// The attributes of a tun or tap device, from `linux/if_link.h`.
 mod tun {
@@ -48,8 +45,9 @@ pub(super) fn find(name: &str) -> io::Result<Option<Link>> {
         reply => reply?,
     };
     let (header, attributes) = reply
-        .split_at_checked(INTERFACE_HEADER)
-        .ok_or(io::ErrorKind::InvalidData)?;
+        .first()
+        .and_then(|body| body.split_at_checked(INTERFACE_HEADER))
+        .ok_or_else(netlink::malformed)?;
     let details = attribute(attributes, libc::IFLA_LINKINFO);
     let tap = |kind| number(attribute(attribute(details, libc::IFLA_INFO_DATA), kind));
     Ok(Some(Link {
@@ -93,77 +91,22 @@ pub(super) fn set_master(index: u32, master: u32) -> io::Result<()> {
     .map(drop)
 }
 
-/// Returns the body of the first reply.
 fn request(
     kind: u16,
     index: u32,
     flags_to_set: u32,
     attribute: Option<(u16, &[u8])>,
-) -> io::Result<Vec<u8>> {
+) -> io::Result<Vec<Vec<u8>>> {
     let mut body = [0, index, flags_to_set, flags_to_set]
         .map(u32::to_ne_bytes)
         .concat();
     if let Some((kind, value)) = attribute {
-        body.extend(
-            [(ATTRIBUTE_HEADER + value.len()) as u16, kind]
-                .map(u16::to_ne_bytes)
-                .concat(),
-        );
-        body.extend(value);
-        body.resize(body.len().next_multiple_of(ALIGNMENT), 0);
+        netlink::append(&mut body, kind, value);
     }
-    let length = (MESSAGE_HEADER + body.len()) as u32;
-    let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
-    let message = [
-        &length.to_ne_bytes()[..],
-        &kind.to_ne_bytes(),
-        &flags.to_ne_bytes(),
-        &[0; 8],
-        &body,
-    ]
-    .concat();
-
-    let socket = net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        None,
-    )?;
-    net::send(&socket, &message, SendFlags::empty())?;
-    let mut reply = vec![0; LARGEST_REPLY];
-    let (length, _) = net::recv(&socket, &mut reply[..], RecvFlags::empty())?;
-    let (header, body) = reply[..length]
-        .split_at_checked(MESSAGE_HEADER)
-        .ok_or(io::ErrorKind::InvalidData)?;
-    let is_status = number(&header[4..6]) == libc::NLMSG_ERROR as u32;
-    match number(body).cast_signed() {
-        status if is_status && status < 0 => Err(io::Error::from_raw_os_error(-status)),
-        _ => Ok(body.to_vec()),
-    }
+    netlink::ask(netlink::ROUTE, kind, Scope::One, &body)
 }
 
 /// An attribute's value, which is empty if there is none.
-fn attribute(mut list: &[u8], wanted: u16) -> &[u8] {
-    while let Some(header) = list.get(..ATTRIBUTE_HEADER) {
-        let length = number(&header[..2]) as usize;
-        let Some(value) = list.get(ATTRIBUTE_HEADER..length) else {
-            break;
-        };
-        if number(&header[2..]) & libc::NLA_TYPE_MASK.cast_unsigned() == u32::from(wanted) {
-            return value;
-        }
-        list = list
-            .get(length.next_multiple_of(ALIGNMENT)..)
-            .unwrap_or_default();
-    }
-    &[]
-}
-
-/// The little-endian number in up to four leading bytes.
-fn number(bytes: &[u8]) -> u32 {
-    bytes
-        .iter()
-        .take(4)
-        .rev()
-        .fold(0, |value, &byte| value << 8 | u32::from(byte))
+fn attribute(list: &[u8], wanted: u16) -> &[u8] {
+    netlink::attribute(list, wanted).unwrap_or_default()
 }

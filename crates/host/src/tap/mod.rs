@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "a tap is opened with an ioctl")]
 
+mod adopt;
 mod bridge;
 mod error;
 mod link;
@@ -38,7 +39,8 @@ pub enum TapQueues {
 pub struct Tap {
     name: String,
     mtu: u16,
-    _membership: Option<Membership>,
+    queues: u16,
+    membership: Option<Membership>,
 }
 
 impl Tap {
@@ -78,8 +80,12 @@ impl Tap {
         let (mut name, mut descriptors) = (pattern.to_owned(), Vec::new());
         for _ in 0..count {
             let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let queue = rustix::fs::open("/dev/net/tun", flags, Mode::empty())
-                .map_err(|errno| TapError::Driver(errno.into()))?;
+            let queue = rustix::fs::open("/dev/net/tun", flags, Mode::empty()).map_err(
+                |errno| match errno {
+                    Errno::ACCESS => TapError::DriverDenied,
+                    _ => TapError::Driver(errno.into()),
+                },
+            )?;
             name =
                 attach(&queue, &name, multiqueue).map_err(|cause| {
                     match Errno::from_io_error(&cause) {
@@ -120,12 +126,22 @@ impl Tap {
         Ok(Self {
             name,
             mtu: link.mtu.try_into().unwrap_or(u16::MAX),
-            _membership: membership.flatten(),
+            queues,
+            membership: membership.flatten(),
         })
     }
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn queues(&self) -> u16 {
+        self.queues
+    }
+
+    /// Whether dropping it runs `ovs-vsctl`.
+    pub fn leaves_by_program(&self) -> bool {
+        matches!(self.membership, Some(Membership::OpenVswitch { .. }))
     }
 
     pub fn mtu(&self) -> u16 {

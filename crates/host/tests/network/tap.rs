@@ -4,7 +4,7 @@ use std::process::{Child, Command, Stdio};
 
 use stent_host::TapQueues::{Exactly, UpTo};
 use stent_host::{Tap, TapError};
-use stent_testkit::{in_private_network, ip, require_program};
+use stent_testkit::{in_private_network, ip, lend_device, require_program};
 
 use crate::{NOBODY, as_nobody, assert_refused};
 
@@ -36,6 +36,18 @@ fn a_new_tap_comes_up_on_its_bridge_and_vanishes() {
         }
         drop((first, second));
         assert!(!ip("link").contains("stent"));
+    });
+}
+
+#[test]
+fn the_queues_of_one_open_tap_are_adopted() {
+    in_private_network(|| {
+        let (_first, mut queues) = open("tap0", None).unwrap();
+        ip("link set tap0 mtu 4000");
+        let adopted = Tap::adopt(&queues).unwrap();
+        assert_eq!((adopted.name(), adopted.mtu()), ("tap0", 4000));
+        queues.extend(open("tap1", None).unwrap().1);
+        assert!(matches!(Tap::adopt(&queues), Err(TapError::NotQueues)));
     });
 }
 
@@ -99,6 +111,7 @@ fn a_user_opens_the_taps_that_are_theirs() {
         ip("tuntap add roots mode tap user 0");
         ip("link set single up");
         ip("link set many up master br0");
+        lend_device("/dev/net/tun", NOBODY);
         as_nobody(|| {
             assert_eq!(open("single", None).unwrap().1.len(), 1);
             assert_eq!(open("many", Some("br0")).unwrap().1.len(), 4);
@@ -113,6 +126,8 @@ fn a_user_opens_the_taps_that_are_theirs() {
                 "sudo ip link set single master br0",
             );
         });
+        lend_device("/dev/net/tun", 0);
+        as_nobody(|| assert_refused(open("single", None), "sudo chmod 666 /dev/net/tun"));
     });
 }
 

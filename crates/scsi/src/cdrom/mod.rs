@@ -9,6 +9,7 @@ mod tray;
 
 use stent_block::Operation;
 
+use crate::attention::Attentions;
 use crate::cdb::{byte_range, opcode, short_capacity};
 use crate::inquiry::Product;
 use crate::mode::Modes;
@@ -16,6 +17,7 @@ use crate::{Action, Cdb, Outcome, Sense};
 use capabilities::DriveModes;
 use disc::Disc;
 pub(crate) use tray::Tray;
+pub use tray::TrayLocked;
 
 const BLOCK_SIZE: u64 = 2048;
 
@@ -33,6 +35,13 @@ impl Cdrom {
             disc: (blocks != 0).then_some(Disc { blocks }),
             is_atapi: false,
         }
+    }
+
+    /// Swaps what lies on the tray for a disc of `size` bytes, or for none.
+    pub fn change_disc(&mut self, size: u64, tray: &mut Tray, attentions: &mut Attentions) {
+        let had_disc = self.disc(tray).is_ok();
+        self.disc = Self::new(size).disc;
+        tray.close_after_change(had_disc, self.disc.is_some(), attentions);
     }
 
     pub fn product(&self) -> Product {
@@ -59,7 +68,7 @@ impl Cdrom {
         self.disc.ok_or(Sense::NO_MEDIUM_TRAY_CLOSED)
     }
 
-    pub fn execute(&self, tray: &mut Tray, attention: &mut Option<Sense>, cdb: &Cdb) -> Outcome {
+    pub fn execute(&self, tray: &mut Tray, attentions: &mut Attentions, cdb: &Cdb) -> Outcome {
         use opcode::*;
         let disc = self.disc(tray);
         match cdb.opcode() {
@@ -72,7 +81,7 @@ impl Cdrom {
             READ_DISC_INFORMATION => disc?.information(cdb),
             READ_TRACK_INFORMATION => disc?.track_information(cdb),
             READ_DISC_STRUCTURE => disc?.structure(cdb),
-            START_STOP_UNIT => tray.start_stop(cdb, self.disc.is_some(), attention),
+            START_STOP_UNIT => tray.start_stop(cdb, self.disc.is_some(), attentions),
             PREVENT_ALLOW_MEDIUM_REMOVAL => Ok(tray.prevent_allow(cdb)),
             GET_EVENT_STATUS_NOTIFICATION => tray.event_status(cdb, disc.is_ok()),
             MECHANISM_STATUS => Ok(tray.mechanism_status(cdb)),

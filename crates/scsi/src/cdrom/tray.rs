@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::attention::Attentions;
 use crate::cdb::put_length;
 use crate::{Action, Cdb, Outcome, Sense};
 
@@ -21,22 +22,62 @@ pub(crate) struct Tray {
     pub is_open: bool,
     pub is_locked: bool,
     event: MediaEvent,
+    /// Follows `event`, as Windows looks at a new disc only after the old one has gone.
+    #[serde(default)]
+    next_event: MediaEvent,
 }
+
+/// The initiator has locked the tray, as it does while it uses the disc.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TrayLocked;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 enum MediaEvent {
     #[default]
     NoChange = 0,
+    EjectRequest = 1,
     NewMedia = 2,
     MediaRemoval = 3,
 }
 
 impl Tray {
+    /// Presses the eject button, which on a locked tray only asks the initiator to let go.
+    pub fn press_eject(&mut self) -> Result<(), TrayLocked> {
+        if !self.is_locked {
+            return Ok(());
+        }
+        match self.event {
+            MediaEvent::NoChange | MediaEvent::EjectRequest => {
+                self.event = MediaEvent::EjectRequest
+            }
+            _ => self.next_event = MediaEvent::EjectRequest,
+        }
+        Err(TrayLocked)
+    }
+
+    pub(super) fn close_after_change(
+        &mut self,
+        had_disc: bool,
+        has_disc: bool,
+        attentions: &mut Attentions,
+    ) {
+        use MediaEvent::{MediaRemoval, NewMedia, NoChange};
+        let arrival = if has_disc { NewMedia } else { NoChange };
+        (self.event, self.next_event) = match had_disc || self.event == MediaRemoval {
+            true => (MediaRemoval, arrival),
+            false => (arrival, NoChange),
+        };
+        (self.is_open, self.is_locked) = (false, false);
+        if has_disc {
+            attentions.raise(Sense::MEDIUM_MAY_HAVE_CHANGED);
+        }
+    }
+
     pub(super) fn start_stop(
         &mut self,
         cdb: &Cdb,
         has_disc: bool,
-        attention: &mut Option<Sense>,
+        attentions: &mut Attentions,
     ) -> Outcome {
         let open = !cdb.has(4, START);
         if cdb.has(4, POWER_CONDITION) || !cdb.has(4, LOAD_EJECT) || open == self.is_open {
@@ -45,18 +86,18 @@ impl Tray {
         if open && self.is_locked {
             return Err(Sense::REMOVAL_PREVENTED);
         }
-        self.is_open = open;
+        (self.is_open, self.next_event) = (open, MediaEvent::NoChange);
         if has_disc && open {
             self.event = MediaEvent::MediaRemoval;
         } else if has_disc {
             self.event = MediaEvent::NewMedia;
-            *attention = Some(Sense::MEDIUM_MAY_HAVE_CHANGED);
+            attentions.raise(Sense::MEDIUM_MAY_HAVE_CHANGED);
         }
         Ok(Action::DONE)
     }
 
     pub(super) fn prevent_allow(&mut self, cdb: &Cdb) -> Action {
-        // The persistent lock only disables the eject button, which this drive lacks.
+        // The persistent lock only disables the eject button, and the host's is not a user's.
         if !cdb.has(4, PERSISTENT) {
             self.is_locked = cdb.has(4, PREVENT);
         }
@@ -72,12 +113,13 @@ impl Tray {
         let mut data = vec![0, 0, NO_EVENT_AVAILABLE, supported];
         if cdb.has(4, supported) {
             data[2] = MEDIA_CLASS;
+            let is_ready = is_ready && self.event != MediaEvent::MediaRemoval;
             let status = (u8::from(is_ready) << 1) | u8::from(self.is_open);
             // An event is reported only once its code has reached the initiator.
             let is_reported = allocation_length > data.len();
             data.extend([self.event as u8, status, 0, 0]);
             if is_reported {
-                self.event = MediaEvent::NoChange;
+                self.event = std::mem::take(&mut self.next_event);
             }
         }
         put_length(&mut data, 2);

@@ -3,9 +3,8 @@
 use std::io::Read;
 
 use serde::{Deserialize, Serialize};
-use stent_block::SECTOR_SIZE;
 
-use super::Disk;
+use super::{Disk, FLUSH};
 use crate::mode::{Modes, Values, blank_page};
 use crate::{Action, Cdb, Outcome};
 
@@ -41,7 +40,7 @@ impl Modes for DiskModes<'_> {
     }
 
     fn geometry(&self) -> Option<(u64, u64)> {
-        Some((self.0.blocks, SECTOR_SIZE))
+        Some((self.0.blocks, self.0.block_size))
     }
 
     fn pages(&self, values: Values) -> Vec<Vec<u8>> {
@@ -76,7 +75,7 @@ impl Disk {
         Ok(if settings.write_cache {
             Action::DONE
         } else {
-            self.flush()
+            FLUSH
         })
     }
 }

@@ -1,5 +1,5 @@
 use stent_block::Operation;
-use stent_scsi::{Action, Sense};
+use stent_scsi::{Action, Sense, TrayLocked};
 
 use crate::{DONE, Initiator, REQUEST_SENSE, TEST_UNIT_READY, cdrom};
 
@@ -131,4 +131,24 @@ fn an_atapi_drive_holds_sense_for_the_next_command() {
         Sense::INVALID_OPCODE.fixed_format()
     );
     assert_eq!(unit.ask(REQUEST_SENSE), Sense::NONE.fixed_format());
+}
+
+#[test]
+fn the_host_changes_a_disc_as_a_removal_and_an_arrival_and_asks_for_a_locked_one() {
+    let mut unit = cdrom(CD_BLOCKS);
+    unit.ask(&[0x1e, 0, 0, 0, 1]);
+    assert_eq!(unit.change_disc(2048, false), Err(TrayLocked));
+    assert_eq!(unit.ask(MEDIA_EVENT)[4..6], [1, 2]);
+    assert_eq!(unit.ask(&[0x25])[..4], [0, 0, 0x12, 0x33]);
+
+    assert_eq!(unit.change_disc(2048, true), Ok(()));
+    for expected in [[3, 0], [2, 2], [0, 2]] {
+        assert_eq!(unit.ask(MEDIA_EVENT)[4..6], expected);
+    }
+    assert_eq!(unit.run(&[0x28]), Err(Sense::MEDIUM_MAY_HAVE_CHANGED));
+    assert_eq!(unit.ask(&[0x25])[..4], [0; 4]);
+
+    assert_eq!(unit.change_disc(0, false), Ok(()));
+    assert_eq!(unit.ask(MEDIA_EVENT)[4..6], [3, 0]);
+    assert_eq!(unit.run(TEST_UNIT_READY), Err(Sense::NO_MEDIUM_TRAY_CLOSED));
 }

@@ -82,9 +82,9 @@ fn vital_product_data() {
                 "(WSNZ): 1",
                 "Optimal transfer length granularity: 8 blocks",
                 "Maximum transfer length: 65536 blocks",
-                "Maximum unmap LBA count: 2097152",
+                "Maximum unmap LBA count: 1048576",
                 "Maximum unmap block descriptor count: 255",
-                "Optimal unmap granularity: 8 blocks",
+                "Optimal unmap granularity: 128 blocks",
                 "Maximum write same length: 0x40000 blocks",
             ],
         ),
@@ -173,6 +173,38 @@ fn sense_data() {
         (
             Sense::UNIT_WAS_RESET,
             ["Unit Attention", "device reset function"],
+        ),
+        (
+            Sense::CAPACITY_CHANGED,
+            ["Unit Attention", "Capacity data has changed"],
+        ),
+        (
+            Sense::RESERVATIONS_PREEMPTED,
+            ["Unit Attention", "Reservations preempted"],
+        ),
+        (
+            Sense::RESERVATIONS_RELEASED,
+            ["Unit Attention", "Reservations released"],
+        ),
+        (
+            Sense::REGISTRATIONS_PREEMPTED,
+            ["Unit Attention", "Registrations preempted"],
+        ),
+        (
+            Sense::INVALID_RELEASE,
+            ["Illegal Request", "Invalid release"],
+        ),
+        (
+            Sense::NO_ROOM_TO_REGISTER,
+            ["Illegal Request", "Insufficient registration"],
+        ),
+        (
+            Sense::invalid_field_at(2),
+            ["Invalid field in cdb", "Error in Command: byte 2"],
+        ),
+        (
+            Sense::miscompare_at(258),
+            ["Miscompare during verify", "Info fld=0x102"],
         ),
         (Sense::WRITE_PROTECTED, ["Data Protect", "Write protected"]),
         (

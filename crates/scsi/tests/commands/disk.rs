@@ -1,9 +1,9 @@
 use std::io;
 
 use stent_block::{IoError, Operation};
-use stent_scsi::{Action, Cdb, LogicalUnit, Sense, execute_on_missing_lun};
+use stent_scsi::{Action, Cdb, DiskShape, LogicalUnit, Sense, execute_on_missing_lun};
 
-use crate::{DISK_BLOCKS, DONE, Initiator, REQUEST_SENSE, TEST_UNIT_READY, cdb_16, disk};
+use crate::{DISK_BLOCKS, DONE, Initiator, REQUEST_SENSE, SHAPE, TEST_UNIT_READY, cdb_16, disk};
 
 const READ_CAPACITY_16: &[u8] = &[0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32];
 const SENSE_CACHING_PAGE: &[u8] = &[0x1a, 0x08, 0x08, 0, 255];
@@ -51,7 +51,13 @@ fn commands_stop_at_the_last_block() {
 #[test]
 fn capacity_past_2_tib_needs_the_long_command() {
     assert_eq!(disk().ask(&[0x25]), [0, 0x3f, 0xff, 0xff, 0, 0, 2, 0]);
-    let mut large = LogicalUnit::disk("a", 4 << 40, 65536, false);
+    let mut large = LogicalUnit::disk(
+        "a",
+        DiskShape {
+            size: 4 << 40,
+            ..SHAPE
+        },
+    );
     assert_eq!(large.ask(&[0x25]), [0xff, 0xff, 0xff, 0xff, 0, 0, 2, 0]);
     let expected = [
         0, 0, 0, 1, 0xff, 0xff, 0xff, 0xff, 0, 0, 2, 0, 0, 3, 0x80, 0,
@@ -61,7 +67,13 @@ fn capacity_past_2_tib_needs_the_long_command() {
 
 #[test]
 fn a_read_only_disk_says_so_and_refuses_changes() {
-    let mut unit = LogicalUnit::disk("a", 1 << 20, 512, true);
+    let mut unit = LogicalUnit::disk(
+        "a",
+        DiskShape {
+            read_only: true,
+            ..SHAPE
+        },
+    );
     assert_eq!(unit.ask(SENSE_CACHING_PAGE)[2], 0x90);
     assert_eq!(unit.ask(READ_CAPACITY_16)[14], 0);
     for opcode in [0x0a, 0x2a, 0xaa, 0x8a, 0x41, 0x93, 0x42] {
@@ -132,7 +144,7 @@ fn unmap_checks_every_range_before_freeing_any() {
         Err(Sense::LBA_OUT_OF_RANGE)
     );
     assert_eq!(
-        unmap(&[(0, 1 << 21), (0, 1)]),
+        unmap(&[(0, 1 << 20), (0, 1)]),
         Err(Sense::INVALID_FIELD_IN_PARAMETERS)
     );
 }
@@ -213,9 +225,85 @@ fn only_lun_0_exists() {
 
 #[test]
 fn long_serials_stay_distinct_in_a_page_that_vioscsi_can_read() {
-    let pages = ["1", "2"].map(|end| {
-        LogicalUnit::disk(&("é".repeat(200) + end), 512, 512, false).ask(&[0x12, 1, 0x83, 4, 0])
-    });
+    let pages = ["1", "2"]
+        .map(|end| LogicalUnit::disk(&("é".repeat(200) + end), SHAPE).ask(&[0x12, 1, 0x83, 4, 0]));
     assert!(pages[0].len() < 256);
     assert_ne!(pages[0], pages[1]);
+}
+
+#[test]
+fn a_4kn_disk_counts_in_its_own_blocks() {
+    let mut unit = LogicalUnit::disk(
+        "a",
+        DiskShape {
+            block_size: 4096,
+            ..SHAPE
+        },
+    );
+    let capacity = [0, 0, 0, 0, 0, 0x07, 0xff, 0xff, 0, 0, 0x10, 0, 0, 0];
+    assert_eq!(unit.ask(READ_CAPACITY_16)[..14], capacity);
+    assert_eq!(
+        unit.run(&cdb_16(0x8a, 0, 3, 2)),
+        write(3 * 4096, 8192, false)
+    );
+    let limits = unit.ask(&[0x12, 1, 0xb0, 0, 64]);
+    assert_eq!((&limits[8..12], limits[31]), (&[0, 0, 0x20, 0][..], 16));
+    let short_block = unit.send(&cdb_16(0x93, 0, 0, 1), &[0; 512]);
+    assert_eq!(short_block, Err(Sense::PARAMETER_LIST_LENGTH_ERROR));
+}
+
+#[test]
+fn the_list_of_commands_has_exactly_those_that_work() {
+    for is_shared in [false, true] {
+        let mut unit = LogicalUnit::disk("a", DiskShape { is_shared, ..SHAPE });
+        let list = unit.ask(&[0xa3, 0x0c, 0, 0, 0, 0, 0, 0, 0x10, 0]);
+        for opcode in 0..=255 {
+            let entry = list[4..].chunks(8).find(|entry| entry[0] == opcode);
+            let works = unit.run(&[opcode]) != Err(Sense::INVALID_OPCODE);
+            assert_eq!(entry.is_some(), works, "{opcode:#x}");
+            let length = [6, 10, 10, 0, 16, 12, 0, 0][usize::from(opcode >> 5)];
+            assert!(entry.is_none_or(|entry| entry[7] == length), "{opcode:#x}");
+        }
+        assert_eq!(list[4..].chunks(8).any(|entry| entry[0] == 0x5f), is_shared);
+    }
+}
+
+#[test]
+fn no_unit_attention_hides_another() {
+    let mut unit = disk();
+    assert!(unit.resize(2 * SHAPE.size) && unit.resize(3 * SHAPE.size));
+    unit.reset_by_initiator();
+    assert_eq!(unit.run(TEST_UNIT_READY), Err(Sense::UNIT_WAS_RESET));
+    assert_eq!(unit.run(TEST_UNIT_READY), Err(Sense::CAPACITY_CHANGED));
+    assert_eq!(unit.ask(&[0x25])[..4], [0, 0xbf, 0xff, 0xff]);
+}
+
+#[test]
+fn a_command_may_reach_each_limit_and_not_pass_it() {
+    let blocks = |mib: u32| mib << 11;
+    let unmap = |count: usize, blocks: u32| {
+        let range = [&[0; 8][..], &blocks.to_be_bytes(), &[0; 4]].concat();
+        let [all, after_length, ranges] =
+            [8, 6, 0].map(|it| ((16 * count + it) as u16).to_be_bytes());
+        let list = [&after_length[..], &ranges, &[0; 4], &range.repeat(count)].concat();
+        disk().send(&[0x42, 0, 0, 0, 0, 0, 0, all[0], all[1]], &list)
+    };
+    for excess in [0, 1] {
+        for (opcode, mib) in [(0x88, 32), (0x8a, 32), (0x93, 128)] {
+            let outcome = disk().send(&cdb_16(opcode, 0, 0, blocks(mib) + excess), &[0; 512]);
+            assert_eq!(
+                outcome.err(),
+                (excess > 0).then_some(Sense::INVALID_FIELD_IN_CDB)
+            );
+        }
+        for outcome in [
+            unmap(255 + excess as usize, 1),
+            unmap(1, blocks(512) + excess),
+        ] {
+            assert_eq!(
+                outcome.err(),
+                (excess > 0).then_some(Sense::INVALID_FIELD_IN_PARAMETERS)
+            );
+        }
+    }
 }

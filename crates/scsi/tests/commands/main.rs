@@ -4,8 +4,9 @@ mod cdrom;
 mod decoders;
 mod disk;
 mod properties;
+mod reservations;
 
-use stent_scsi::{Action, Cdb, LogicalUnit, Sense};
+use stent_scsi::{Action, Cdb, DiskShape, LogicalUnit, Sense};
 
 const TEST_UNIT_READY: &[u8] = &[0];
 const REQUEST_SENSE: &[u8] = &[0x03, 0, 0, 0, 252];
@@ -13,8 +14,17 @@ const DONE: Result<Action, Sense> = Ok(Action::Reply(Vec::new()));
 
 const DISK_BLOCKS: u64 = 1 << 22;
 
+const SHAPE: DiskShape = DiskShape {
+    size: DISK_BLOCKS * 512,
+    block_size: 512,
+    physical_block_size: 4096,
+    unmap_granularity: 64 << 10,
+    read_only: false,
+    is_shared: false,
+};
+
 fn disk() -> LogicalUnit {
-    LogicalUnit::disk("ehr1-system", DISK_BLOCKS * 512, 4096, false)
+    LogicalUnit::disk("ehr1-system", SHAPE)
 }
 
 fn cdrom(blocks: u64) -> LogicalUnit {

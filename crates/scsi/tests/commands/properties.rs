@@ -1,10 +1,10 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use stent_block::Operation;
-use stent_scsi::{Action, LogicalUnit};
+use stent_scsi::{Action, DiskShape, LogicalUnit};
 use stent_testkit::seeded;
 
-use crate::Initiator;
+use crate::{Initiator, SHAPE};
 
 /// Mostly the values that get past a command's first checks.
 fn field() -> impl Strategy<Value = u8> {
@@ -19,9 +19,11 @@ proptest! {
         mut cdb in vec(field(), 16),
         mut data_out in vec(field(), 40),
         size in prop_oneof![Just(0), Just(2048), Just(1 << 20), Just(1u64 << 62)],
+        block_size in prop_oneof![Just(512), Just(4096)],
     ) {
-        data_out.resize(1024, 0);
-        for mut unit in [LogicalUnit::disk("a", size, 512, false), LogicalUnit::cdrom("a", size)] {
+        data_out.resize(block_size as usize, 0);
+        let shape = DiskShape { size, block_size, is_shared: true, ..SHAPE };
+        for mut unit in [LogicalUnit::disk("a", shape), LogicalUnit::cdrom("a", size)] {
             for opcode in 0..=255 {
                 cdb[0] = opcode;
                 let end = match unit.send(&cdb, &data_out) {
@@ -29,7 +31,7 @@ proptest! {
                         Operation::Read { offset } | Operation::Write { offset, .. } => offset + length,
                         Operation::Discard { ranges } => ranges.iter().map(|range| range.end).max().unwrap(),
                         Operation::WriteZeroes { range, .. } | Operation::Fill { range, .. } => range.end,
-                        Operation::Flush => 0,
+                        Operation::Flush | Operation::Call(_) => 0,
                     },
                     _ => 0,
                 };

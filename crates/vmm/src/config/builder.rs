@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{
     Cdrom, Config, Disk, Display, HaltPoll, HugePages, IdList, Net, OnReboot, PmuEvents, Rtc,
-    Serial, Settings, Size, UnknownMsrs, Vnc,
+    Serial, Settings, Size, UnknownMsrs, VhostUserScsi, Vnc,
 };
 
 /// Builds a [`Config`]. Each method has the name and meaning of a key in `vm.toml`.
@@ -18,13 +18,13 @@ pub struct ConfigBuilder(pub(super) Settings);
 impl ConfigBuilder {
     /// Boots this bzImage or PVH ELF file, without firmware.
     pub fn kernel(mut self, path: impl Into<PathBuf>) -> Self {
-        self.0.kernel = Some(path.into());
+        (self.0.kernel, self.0.kernel_file) = (Some(path.into()), Default::default());
         self
     }
 
     /// Gives the kernel an initial RAM disk.
     pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
-        self.0.initrd = Some(path.into());
+        (self.0.initrd, self.0.initrd_file) = (Some(path.into()), Default::default());
         self
     }
 
@@ -133,6 +133,18 @@ impl ConfigBuilder {
         self
     }
 
+    /// How many threads share virtio-scsi's queues.
+    pub fn io_threads(mut self, count: super::IoThreads) -> Self {
+        self.0.io_threads = count;
+        self
+    }
+
+    /// How long each of them may poll for more work before it sleeps.
+    pub fn io_poll(mut self, limit: super::IoPoll) -> Self {
+        self.0.io_poll = limit;
+        self
+    }
+
     /// Promises that nothing else needs the vCPUs' host CPUs, so that HLT, PAUSE and MWAIT need
     /// not exit.
     pub fn dedicated_cores(mut self, on: bool) -> Self {
@@ -149,6 +161,20 @@ impl ConfigBuilder {
     /// The pages under the guest's RAM.
     pub fn hugepages(mut self, pages: HugePages) -> Self {
         self.0.hugepages = pages;
+        self
+    }
+
+    /// Adds a balloon, through which the guest gives back its free memory. See
+    /// [`Vm::balloon`](crate::Vm::balloon).
+    pub fn balloon(mut self, on: bool) -> Self {
+        self.0.balloon = on;
+        self
+    }
+
+    /// Lets the host merge the guest's pages with equal ones. Guests that share pages can learn of
+    /// each other's contents by timing.
+    pub fn ksm(mut self, on: bool) -> Self {
+        self.0.ksm = on;
         self
     }
 
@@ -196,6 +222,12 @@ impl ConfigBuilder {
         self
     }
 
+    /// Adds a SCSI adapter whose disks another process serves.
+    pub fn vhost_user_scsi(mut self, adapter: VhostUserScsi) -> Self {
+        self.0.vhost_user_scsi.push(adapter.0);
+        self
+    }
+
     /// Adds a network card.
     pub fn net(mut self, net: Net) -> Self {
         self.0.nets.push(net.0);
@@ -205,6 +237,12 @@ impl ConfigBuilder {
     /// Gives the VM a TPM 2.0, on swtpm. Its state is in the VM's directory, or else temporary.
     pub fn tpm(mut self, on: bool) -> Self {
         self.0.tpm = on;
+        self
+    }
+
+    /// Adds the channel for qemu-guest-agent, which [`Vm::agent`](crate::Vm::agent) talks to.
+    pub fn agent(mut self, on: bool) -> Self {
+        self.0.agent = on;
         self
     }
 
@@ -255,6 +293,13 @@ impl ConfigBuilder {
     /// What a guest's reboot does.
     pub fn on_reboot(mut self, action: OnReboot) -> Self {
         self.0.on_reboot = action;
+        self
+    }
+
+    /// How long the guest should get to shut down: two minutes by default. See
+    /// [`Vm::stop_timeout`](crate::Vm::stop_timeout).
+    pub fn stop_timeout(mut self, timeout: impl Into<super::Timeout>) -> Self {
+        self.0.stop_timeout = Some(timeout.into());
         self
     }
 

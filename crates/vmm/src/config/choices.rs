@@ -1,5 +1,6 @@
 //! Settings that are one of a few words.
 
+use std::fmt;
 use std::str::FromStr;
 
 use super::value::choice;
@@ -39,6 +40,52 @@ impl FromStr for Bus {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         choice(text, &[("scsi", Self::Scsi), ("sata", Self::Sata)])
+    }
+}
+
+impl fmt::Display for Bus {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Scsi => "scsi",
+            Self::Sata => "sata",
+        })
+    }
+}
+
+/// A disk's logical and physical sectors. It parses from `512n`, `512e` and `4Kn`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SectorSize {
+    /// Both have 512 bytes.
+    Native512,
+    /// Logical ones of 512 bytes in physical ones of 4,096, as a file has by default.
+    Emulated512,
+    /// Both have 4,096 bytes. SATA does not take this.
+    Native4K,
+}
+
+impl SectorSize {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Native512 => "512n",
+            Self::Emulated512 => "512e",
+            Self::Native4K => "4Kn",
+        }
+    }
+}
+
+impl FromStr for SectorSize {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let all = [Self::Native512, Self::Emulated512, Self::Native4K];
+        choice(text, &all.map(|size| (size.name(), size)))
+    }
+}
+
+impl fmt::Display for SectorSize {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
     }
 }
 

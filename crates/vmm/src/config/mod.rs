@@ -3,37 +3,54 @@
 mod builder;
 mod choices;
 mod disk;
+mod disk_text;
 mod display;
 mod file;
+mod handed;
+mod nesting;
 mod net;
 mod options;
+mod paths;
 mod pmu_events;
+mod sandbox;
 mod serial;
+mod service;
 mod settings;
 mod size;
 #[cfg(test)]
 mod tests;
 mod text;
+mod timeout;
 mod tuning;
 mod value;
+mod vhost_user;
 
 use std::path::{Path, PathBuf};
 
 pub use builder::ConfigBuilder;
-pub use choices::{Bus, OnReboot, Rtc, UnknownMsrs};
-pub(crate) use disk::DiskSettings;
-pub use disk::{Cdrom, Disk};
+pub use choices::{Bus, OnReboot, Rtc, SectorSize, UnknownMsrs};
+pub use disk::{Cdrom, Disk, DiskFormat};
+pub(crate) use disk::{DiskSettings, Target};
+pub(crate) use disk_text::path_value;
 pub use display::{Display, Vnc};
 pub use file::shareable_settings;
+pub(crate) use file::{FILE_NAME, read_table};
+pub(crate) use file::{read_settings, settings_from};
 pub use net::Net;
 pub(crate) use net::NetSettings;
 pub use pmu_events::PmuEvents;
+pub use sandbox::{Sandbox, sandbox_policy};
 pub use serial::Serial;
 pub(crate) use serial::SerialSetting;
+pub use service::{IoPoll, IoThreads, OnError};
 pub(crate) use settings::Settings;
 pub use size::Size;
 pub use text::decode_text;
+pub(crate) use text::read as read_text;
+pub use timeout::Timeout;
 pub use tuning::{HaltPoll, HugePages, IdList};
+pub use vhost_user::VhostUserScsi;
+pub(crate) use vhost_user::VhostUserSettings;
 
 use crate::Error;
 
@@ -60,6 +77,11 @@ impl Config {
     /// The directory that the settings were loaded from, where the VM keeps its state.
     pub fn directory(&self) -> Option<&Path> {
         self.0.directory.as_deref()
+    }
+
+    /// The disks, in the order of [`Config::drives`].
+    pub fn disks(&self) -> Vec<Disk> {
+        self.0.disks.iter().cloned().map(Disk).collect()
     }
 
     /// Every file that the settings name, and the one that they were loaded from.

@@ -1,11 +1,13 @@
 //! A `[[net]]` table.
 
+use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
 use serde::Deserialize;
 use stent_devices::virtio::net::MacAddress;
 use stent_host::Forward;
 
+use super::handed::Handed;
 use super::options;
 use super::value::{each_parsed, some_parsed};
 use crate::Error;
@@ -32,11 +34,13 @@ pub(crate) struct NetSettings {
     pub queues: Option<u16>,
     #[serde(deserialize_with = "each_parsed")]
     pub forward: Vec<Forward>,
+    #[serde(skip)]
+    pub open_tap: Handed<Vec<OwnedFd>>,
 }
 
 impl NetSettings {
     pub fn uses_tap(&self) -> bool {
-        self.tap.is_some() || self.bridge.is_some()
+        self.tap.is_some() || self.bridge.is_some() || self.open_tap.was_given()
     }
 }
 

@@ -7,7 +7,7 @@ use super::value::reword;
 use crate::Error;
 
 /// Keys that need no value.
-const SWITCHES: [&str; 2] = ["readonly", "direct"];
+const SWITCHES: [&str; 3] = ["readonly", "direct", "shared"];
 /// The key that may come several times.
 const LIST: &str = "forward";
 

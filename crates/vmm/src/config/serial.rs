@@ -40,6 +40,7 @@ impl Serial {
         Self(SerialSetting::Streams(Streams {
             input: Some(stream.clone()),
             output: stream,
+            is_log: false,
         }))
     }
 
@@ -48,6 +49,7 @@ impl Serial {
         Self(SerialSetting::Streams(Streams {
             input: input.map(Arc::new),
             output: Arc::new(output),
+            is_log: false,
         }))
     }
 }
@@ -73,11 +75,11 @@ impl FromStr for SerialSetting {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text {
+        match text.trim().to_ascii_lowercase().as_str() {
             "" => Err(Error::config("give `stdio`, `none` or a file's path")),
             "stdio" => Ok(Self::Stdio),
             "none" => Ok(Self::None),
-            path => Ok(Self::File(path.into())),
+            _ => Ok(Self::File(text.into())),
         }
     }
 }

@@ -1,16 +1,19 @@
 //! Every setting, under its name in `vm.toml`.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
 use stent_cpu::{Cpu, Hyperv, Pmu, Topology, Wishes, Xsave};
 use uuid::Uuid;
 
 use super::disk::{CdromSettings, DiskSettings};
+use super::handed::Handed;
 use super::value::{parsed, some_parsed, switch, uuid};
 use super::{
     Display, HaltPoll, HugePages, IdList, NetSettings, OnReboot, PmuEvents, Rtc, SerialSetting,
-    Size, UnknownMsrs, Vnc,
+    Size, Timeout, UnknownMsrs, VhostUserSettings, Vnc,
 };
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -61,16 +64,31 @@ pub(crate) struct Settings {
     pub pin_vcpus: Option<IdList>,
     #[serde(deserialize_with = "some_parsed", alias = "pin_io")]
     pub pin_io: Option<IdList>,
+    #[serde(deserialize_with = "parsed", alias = "io_threads")]
+    pub io_threads: super::IoThreads,
+    #[serde(deserialize_with = "parsed", alias = "io_poll")]
+    pub io_poll: super::IoPoll,
     #[serde(deserialize_with = "switch", alias = "dedicated_cores")]
     pub dedicated_cores: bool,
     #[serde(deserialize_with = "some_parsed", alias = "numa_nodes")]
     pub numa_nodes: Option<IdList>,
     #[serde(deserialize_with = "parsed")]
     pub hugepages: HugePages,
+    #[serde(deserialize_with = "switch")]
+    pub balloon: bool,
+    #[serde(deserialize_with = "switch")]
+    pub ksm: bool,
     #[serde(deserialize_with = "parsed")]
     pub pmu: Pmu,
     #[serde(deserialize_with = "some_parsed", alias = "pmu_events")]
     pub pmu_events: Option<PmuEvents>,
+
+    #[serde(deserialize_with = "some_parsed")]
+    pub(super) sandbox: Option<super::Sandbox>,
+    #[serde(deserialize_with = "switch", alias = "force_ssbd")]
+    pub force_ssbd: bool,
+    #[serde(deserialize_with = "switch", alias = "force_stibp")]
+    pub force_stibp: bool,
 
     #[serde(deserialize_with = "uuid")]
     pub uuid: Option<Uuid>,
@@ -83,10 +101,14 @@ pub(crate) struct Settings {
     pub disks: Vec<DiskSettings>,
     #[serde(rename = "cdrom")]
     pub cdroms: Vec<CdromSettings>,
+    #[serde(alias = "vhost_user_scsi")]
+    pub vhost_user_scsi: Vec<VhostUserSettings>,
     #[serde(rename = "net")]
     pub nets: Vec<NetSettings>,
     #[serde(deserialize_with = "switch")]
     pub tpm: bool,
+    #[serde(deserialize_with = "switch")]
+    pub agent: bool,
     #[serde(deserialize_with = "parsed")]
     pub rtc: Rtc,
 
@@ -104,21 +126,44 @@ pub(crate) struct Settings {
     pub serial: SerialSetting,
     #[serde(deserialize_with = "parsed", alias = "on_reboot")]
     pub on_reboot: OnReboot,
+    #[serde(deserialize_with = "some_parsed", alias = "stop_timeout")]
+    pub(super) stop_timeout: Option<Timeout>,
 
     /// Where the VM keeps its state. A throwaway VM has none.
     #[serde(skip)]
     pub directory: Option<PathBuf>,
     #[serde(skip)]
-    pub(super) source: Option<PathBuf>,
+    pub source: Option<PathBuf>,
+    #[serde(skip)]
+    pub kernel_file: Handed<File>,
+    #[serde(skip)]
+    pub initrd_file: Handed<File>,
     #[serde(skip)]
     pub kick_signal: Option<i32>,
     #[serde(skip)]
     pub unregistered: bool,
+    /// Set while the guest, and so its files, are still another VM's.
+    #[serde(skip)]
+    pub predecessor: Option<crate::machine::Holdings>,
 }
 
 impl Settings {
+    pub fn is_incoming(&self) -> bool {
+        self.predecessor.is_some()
+    }
+
     pub fn memory(&self) -> Size {
         self.memory.unwrap_or(Size::from_bytes(1 << 30))
+    }
+
+    pub fn policy(&self) -> stent_sandbox::Policy {
+        self.sandbox
+            .map_or_else(Default::default, super::sandbox_policy)
+    }
+
+    pub fn stop_timeout(&self) -> Duration {
+        self.stop_timeout
+            .map_or(Duration::from_secs(120), Into::into)
     }
 
     /// What the settings alone ask of the processor. Placement on the host may add to it.
@@ -146,6 +191,16 @@ impl Settings {
         match self.compat {
             true => UnknownMsrs::Ignore,
             false => self.unknown_msrs,
+        }
+    }
+
+    /// What says which VM this is, and how its drives are laid out.
+    pub fn without_devices(&self) -> Self {
+        Self {
+            uuid: self.uuid,
+            compat: self.compat,
+            source: self.source.clone(),
+            ..Self::default()
         }
     }
 
@@ -179,8 +234,14 @@ impl Settings {
             self.vnc_tls_certificate.as_mut(),
             self.vnc_tls_key.as_mut(),
         ];
-        let disks = self.disks.iter_mut().map(|disk| &mut disk.path);
-        let cdroms = self.cdroms.iter_mut().map(|cdrom| &mut cdrom.path);
-        optional.into_iter().flatten().chain(disks).chain(cdroms)
+        let disks = self.disks.iter_mut().flat_map(DiskSettings::paths_mut);
+        let cdroms = self.cdroms.iter_mut().flat_map(|cdrom| &mut cdrom.path);
+        let sockets = self.vhost_user_scsi.iter_mut().map(|one| &mut one.path);
+        optional
+            .into_iter()
+            .flatten()
+            .chain(disks)
+            .chain(cdroms)
+            .chain(sockets)
     }
 }

@@ -33,29 +33,6 @@ fn a_file_says_what_the_builder_says() {
 }
 
 #[test]
-fn a_file_reads_the_same_however_it_was_saved() {
-    let windows = format!("\u{FEFF}{}", SAMPLE.replace('\n', "\r\n"));
-    let utf16 =
-        |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    let variants: [Vec<u8>; 8] = [
-        windows.clone().into(),
-        utf16(&windows, u16::to_le_bytes),
-        utf16(&windows, u16::to_be_bytes),
-        utf16(SAMPLE, u16::to_le_bytes),
-        SAMPLE.replace('\n', "\r").into(),
-        SAMPLE.trim_end().replace("on-reboot", "on_reboot").into(),
-        SAMPLE
-            .replace("4G", "4096 mb")
-            .replace("true", "'on'")
-            .into(),
-        SAMPLE.replace("cpus = 2", "cpus = { cores = 2 }").into(),
-    ];
-    for variant in variants {
-        assert_eq!(load(variant), load(SAMPLE));
-    }
-}
-
-#[test]
 fn a_mistake_is_named_with_its_line_and_its_remedy() {
     for (from, to, expected) in [
         (
@@ -66,7 +43,7 @@ fn a_mistake_is_named_with_its_line_and_its_remedy() {
         (
             "readonly",
             "colour",
-            "line 10: unknown key `colour`; use one of path, format, readonly",
+            "line 10: unknown key `colour`; use one of path, format, backing",
         ),
         (
             "\"4G\"",

@@ -10,7 +10,7 @@ use crate::Error;
 const SIZE_LIMIT: u64 = 1 << 20;
 
 /// Takes UTF-8 and UTF-16, with or without a byte order mark, and gives lines that end in LF.
-pub(super) fn read(role: &str, path: &Path) -> Result<String, Error> {
+pub(crate) fn read(role: &str, path: &Path) -> Result<String, Error> {
     let unreadable = |error| Error::unreadable(role, path, &error);
     let refuse = |why| Error::config(format_args!("{} {why}", path.display()));
     // A pipe must be refused, not waited for.
@@ -32,17 +32,25 @@ pub(super) fn read(role: &str, path: &Path) -> Result<String, Error> {
             "is larger than 1 MiB; check that it is the {role}"
         )));
     }
-    let text = decode_text(bytes)
-        .filter(|text| !text.contains('\0'))
-        .ok_or_else(|| {
-            refuse(format!(
-                "is not UTF-8 or UTF-16 text; check that it is the {role}, and save it as UTF-8"
-            ))
-        })?;
+    let text = decode_text(bytes.clone()).filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| {
+        let start = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let line = line_at(start, start.find('\0').unwrap_or(start.len()));
+        refuse(format!(
+            "is not UTF-8 or UTF-16 text from line {line} on; check that it is the {role}, and \
+             save it as UTF-8"
+        ))
+    })?;
     Ok(text
         .trim_start_matches('\u{FEFF}')
         .replace("\r\n", "\n")
         .replace('\r', "\n"))
+}
+
+/// The number of the line that a byte is in.
+pub(super) fn line_at(text: &str, offset: usize) -> usize {
+    let before = text.bytes().take(offset);
+    before.filter(|&byte| byte == b'\n').count() + 1
 }
 
 /// UTF-8 or UTF-16 of either byte order. A byte order mark is kept.

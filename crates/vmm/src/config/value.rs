@@ -92,6 +92,11 @@ fn flag_text(value: &Value) -> String {
     parts.join(",")
 }
 
+/// The key that serde complains of, if it doesn't know it.
+pub(super) fn unknown_key(complaint: &str) -> Option<&str> {
+    complaint.strip_prefix("unknown field `")?.split('`').next()
+}
+
 /// Rewords serde's complaint so that it names a remedy.
 pub(super) fn reword(complaint: &str) -> String {
     let mut quoted = complaint.split('`').skip(1).step_by(2);
@@ -104,17 +109,19 @@ pub(super) fn reword(complaint: &str) -> String {
     if complaint.starts_with("invalid type: map, expected a sequence") {
         return "there may be several of these; put the name in double brackets".into();
     }
-    let (true, Some(unknown)) = (complaint.starts_with("unknown field"), quoted.next()) else {
+    let Some(unknown) = unknown_key(complaint) else {
         return complaint.into();
     };
-    let known: Vec<_> = quoted.filter(|key| !key.contains('_')).collect();
-    let distance = |key: &&&str| strsim::damerau_levenshtein(&unknown.to_lowercase(), key);
-    match known
+    let known: Vec<_> = quoted.skip(1).filter(|key| !key.contains('_')).collect();
+    const MOST_SLIPS: usize = 2;
+    let slips = |key: &str| strsim::damerau_levenshtein(&unknown.to_lowercase(), key);
+    let nearest = known
         .iter()
-        .min_by_key(distance)
-        .filter(|key| distance(key) <= 2)
-    {
-        Some(key) => format!("unknown key `{unknown}`; did you mean `{key}`?"),
+        .filter(|key| unknown.len() <= key.len() + MOST_SLIPS)
+        .map(|key| (slips(key), key))
+        .min_by_key(|&(slips, _)| slips);
+    match nearest.filter(|&(slips, _)| slips <= MOST_SLIPS) {
+        Some((_, key)) => format!("unknown key `{unknown}`; did you mean `{key}`?"),
         None => format!("unknown key `{unknown}`; use one of {}", known.join(", ")),
     }
 }

@@ -1,9 +1,9 @@
 //! Booting through UEFI firmware. It starts at the reset vector, so a reboot needs nothing from here.
 
 mod smm;
+mod store;
 mod tables;
 
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,17 +12,20 @@ use kvm_ioctls::{Kvm, VmFd};
 use stent_boot::acpi;
 use stent_boot::firmware::BootDevice;
 use stent_boot::layout::Layout;
+use stent_devices::Platform;
 use stent_devices::chipset::Chipset;
-use stent_devices::flash::{Contents, Flash, Medium};
-use stent_devices::{Device, Platform};
-use stent_host::{Firmware, FirmwareError, FirmwareRequest, VariableStore};
+use stent_devices::flash::{Contents, Flash};
+use stent_devices::fw_cfg::FwCfg;
+use stent_host::{Firmware, FirmwareError, FirmwareRequest};
+
+pub(crate) use store::Store;
 
 use crate::config::Settings;
 use crate::error::Explain;
 use crate::{Error, ErrorKind, Size};
 
 /// The variable store in a VM's directory.
-const STORE_NAME: &str = "uefi-vars.fd";
+pub(crate) const STORE_NAME: &str = "uefi-vars.fd";
 /// With less, OVMF may hang before it has a console.
 const MIN_MEMORY: u64 = 128 << 20;
 
@@ -31,6 +34,8 @@ pub(crate) struct Uefi {
     firmware: Firmware,
     /// How much of low RAM is TSEG, if the machine has SMM.
     tseg_size: Option<u64>,
+    store: Option<PathBuf>,
+    is_incoming: bool,
 }
 
 impl Uefi {
@@ -52,7 +57,9 @@ impl Uefi {
                 "`initrd` and `cmdline` mean nothing to firmware; set `kernel` too, or remove them",
             ));
         }
-        let has_media = !settings.disks.is_empty() || !settings.cdroms.is_empty();
+        let has_media = !settings.disks.is_empty()
+            || !settings.cdroms.is_empty()
+            || !settings.vhost_user_scsi.is_empty();
         if settings.firmware.is_none() && !settings.secure_boot && !has_media {
             return Err(Error::config(
                 "there is nothing to boot; give the VM a `disk` or a `kernel`, or set `firmware` \
@@ -81,6 +88,8 @@ impl Uefi {
         Ok(Some(Self {
             firmware,
             tseg_size,
+            store,
+            is_incoming: settings.is_incoming(),
         }))
     }
 
@@ -125,20 +134,28 @@ impl Uefi {
         chipset: &Arc<Chipset>,
         description: &mut acpi::Machine,
         boot_order: &[BootDevice],
-    ) -> Result<[Arc<dyn Device>; 2], Error> {
+        store: &mut Option<Store>,
+    ) -> Result<(Arc<FwCfg>, Arc<Flash>), Error> {
         (description.fw_cfg, description.smm) = (true, self.has_smm());
         let fw_cfg = tables::offer(platform, chipset, description, boot_order);
 
-        let store = self.firmware.claim_store().map_err(Explain::explain)?;
+        *store = match self.store.take() {
+            Some(path) if self.is_incoming => Some(Store::awaited(path, self.firmware.variables())),
+            path => {
+                let file = self.firmware.claim_store().map_err(Explain::explain)?;
+                path.zip(file).map(|(path, file)| Store::held(path, file))
+            }
+        };
         tracing::debug!("the firmware is {}", self.firmware.path().display());
         let contents = Contents {
             code: self.firmware.code(),
             variables: self.firmware.variables(),
-            medium: store.map(|store| Box::new(StoreMedium(store)) as _),
+            medium: store.clone().map(|store| Box::new(store) as _),
             secure: self.has_smm(),
+            mend: stent_host::finish_compaction,
         };
         let flash = Flash::new(platform, contents).map_err(Error::host("map the flash"))?;
-        Ok([fw_cfg, flash])
+        Ok((fw_cfg, flash))
     }
 }
 
@@ -146,18 +163,6 @@ impl Uefi {
 pub(crate) fn store_path(settings: &Settings) -> Option<PathBuf> {
     let in_directory = || Some(settings.directory.as_ref()?.join(STORE_NAME));
     settings.uefi_vars.clone().or_else(in_directory)
-}
-
-struct StoreMedium(VariableStore);
-
-impl Medium for StoreMedium {
-    fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.0.write(offset, bytes)
-    }
-
-    fn sync(&mut self) -> io::Result<()> {
-        self.0.sync()
-    }
 }
 
 impl Explain for FirmwareError {

@@ -10,11 +10,16 @@ use kvm_bindings::{
 };
 use kvm_ioctls::VmFd;
 use parking_lot::Mutex;
+use stent_devices::bus::Doorbell;
 use stent_devices::irq::{GSI_COUNT, InterruptController, Message, MessageSender};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use super::slots::as_eventfd;
+
 /// The PICs' cascade input, and the I/O APIC input that the timer's IRQ 0 takes instead.
 const CASCADE: u32 = 2;
+/// In a message's address.
+const TO_EVERY_PROCESSOR: u64 = 0xFF << 12;
 
 pub(crate) struct Interrupts {
     /// The screen and its wires outlast the machine, and must not keep KVM's timers running.
@@ -102,6 +107,7 @@ impl InterruptController for Interrupts {
             interrupts: self,
             route: None,
             irqfd: None,
+            triggers: Vec::new(),
         })
     }
 }
@@ -112,15 +118,42 @@ struct Vector {
     interrupts: Arc<Interrupts>,
     route: Option<(u32, Message)>,
     irqfd: Option<EventFd>,
+    /// More irqfds for the same GSI.
+    triggers: Vec<Arc<Doorbell>>,
 }
 
 impl Vector {
-    fn send_by_irqfd(&mut self, message: Message) -> io::Result<()> {
+    fn gsi_for(&mut self, message: Message) -> io::Result<u32> {
         let gsi = match self.route {
             Some((gsi, routed)) if routed == message => gsi,
             old => self.interrupts.route(old.map(|(gsi, _)| gsi), message)?,
         };
         self.route = Some((gsi, message));
+        Ok(gsi)
+    }
+
+    fn replace_triggers(&mut self, wanted: &[Arc<Doorbell>], message: Message) -> io::Result<()> {
+        let has = |list: &[Arc<Doorbell>], one| list.iter().any(|other| Arc::ptr_eq(one, other));
+        let vm = self.interrupts.vm()?;
+        let old = std::mem::take(&mut self.triggers);
+        let gsi = wanted.first().and_then(|_| self.gsi_for(message).ok());
+        for doorbell in &old {
+            if gsi.is_some() && has(wanted, doorbell) {
+                self.triggers.push(doorbell.clone());
+            } else if let Some((gsi, _)) = self.route {
+                _ = vm.unregister_irqfd(&as_eventfd(doorbell), gsi);
+            }
+        }
+        let Some(gsi) = gsi else { return Ok(()) };
+        for doorbell in wanted.iter().filter(|doorbell| !has(&old, doorbell)) {
+            vm.register_irqfd(&as_eventfd(doorbell), gsi)?;
+            self.triggers.push(doorbell.clone());
+        }
+        Ok(())
+    }
+
+    fn send_by_irqfd(&mut self, message: Message) -> io::Result<()> {
+        let gsi = self.gsi_for(message)?;
         let irqfd = match &self.irqfd {
             Some(irqfd) => irqfd,
             None => {
@@ -134,11 +167,17 @@ impl Vector {
 }
 
 impl MessageSender for Vector {
+    fn set_triggers(&mut self, doorbells: &[Arc<Doorbell>], message: Message) {
+        _ = self.replace_triggers(doorbells, message);
+    }
+
     fn send(&mut self, message: Message) {
-        if self.send_by_irqfd(message).is_err()
+        // An irqfd leaves a broadcast to a kernel thread, which might run only after a save.
+        let is_broadcast = message.address & TO_EVERY_PROCESSOR == TO_EVERY_PROCESSOR;
+        if (is_broadcast || self.send_by_irqfd(message).is_err())
             && let Ok(vm) = self.interrupts.vm()
         {
-            // Out of descriptors or routes. A message that names no processor is simply lost.
+            // A message that names no processor is simply lost.
             _ = vm.signal_msi(kvm_msi {
                 address_lo: message.address as u32,
                 address_hi: (message.address >> 32) as u32,

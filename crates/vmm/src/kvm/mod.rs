@@ -1,16 +1,21 @@
 //! A KVM virtual machine, dressed as the traits that devices use.
 
 mod controllers;
+mod dirty;
 mod interrupts;
 mod slots;
 
 use std::sync::Arc;
 
-use kvm_bindings::{KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_UNKNOWN, kvm_enable_cap};
+use kvm_bindings::{
+    KVM_CAP_EXCEPTION_PAYLOAD, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_UNKNOWN,
+    kvm_enable_cap,
+};
 use kvm_ioctls::{Kvm, VmFd};
 use stent_boot::layout::{KVM_IDENTITY_MAP, KVM_TSS};
 
-pub(crate) use controllers::Controllers;
+pub(crate) use controllers::{Controllers, SavedControllers};
+pub(crate) use dirty::WriteLog;
 pub(crate) use interrupts::Interrupts;
 pub(crate) use slots::Slots;
 
@@ -40,5 +45,12 @@ pub(crate) fn create_vm(kvm: &Kvm) -> Result<Arc<VmFd>, Error> {
         ..Default::default()
     })
     .map_err(Error::host("have KVM pass on unknown MSRs"))?;
+    // A saved exception that a nested hypervisor may yet intercept must not look delivered.
+    vm.enable_cap(&kvm_enable_cap {
+        cap: KVM_CAP_EXCEPTION_PAYLOAD,
+        args: [1, 0, 0, 0],
+        ..Default::default()
+    })
+    .map_err(Error::host("have KVM tell pending exceptions apart"))?;
     Ok(Arc::new(vm))
 }

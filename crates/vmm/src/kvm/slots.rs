@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 use std::sync::Arc;
 
-use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use parking_lot::Mutex;
 use stent_devices::bus::{Accelerator, Backing, Doorbell};
@@ -21,7 +21,7 @@ const SMM_SPACE: u32 = 1 << 16;
 
 /// Every vCPU holds this through its buses, so no slot outlasts its memory while a guest can run.
 pub(crate) struct Slots {
-    vm: Arc<VmFd>,
+    pub(super) vm: Arc<VmFd>,
     smm: bool,
     /// By slot number: the guest address, and what lies there.
     slots: Mutex<Vec<Option<(u64, Backing)>>>,
@@ -45,6 +45,23 @@ impl Slots {
         Ok(Arc::new(this))
     }
 
+    /// The regions of RAM have the first slots, in order, in each address space.
+    pub(super) fn numbers_of_ram(&self, index: usize) -> impl Iterator<Item = u32> {
+        let spaces = [Some(NORMAL_SPACE), self.smm.then_some(SMM_SPACE)];
+        (spaces.into_iter().flatten()).map(move |space| space | index as u32)
+    }
+
+    pub(super) fn log_writes(&self, index: usize, is_on: bool) -> io::Result<()> {
+        let slots = self.slots.lock();
+        let (address, backing) = slots[index].as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let (size, flags) = (
+            backing.memory.size(),
+            u32::from(is_on) * KVM_MEM_LOG_DIRTY_PAGES,
+        );
+        (self.numbers_of_ram(index))
+            .try_for_each(|slot| self.set_with_flags(slot, *address, backing, size, flags))
+    }
+
     /// A size of zero deletes the slot.
     fn set(&self, slot: usize, address: u64, backing: &Backing, size: usize) -> io::Result<()> {
         let spaces = [(NORMAL_SPACE, !backing.smm_only), (SMM_SPACE, self.smm)];
@@ -56,18 +73,27 @@ impl Slots {
     }
 
     fn set_one(&self, slot: u32, address: u64, backing: &Backing, size: usize) -> io::Result<()> {
+        let flags = u32::from(backing.read_only) * KVM_MEM_READONLY;
+        self.set_with_flags(slot, address, backing, size, flags)
+    }
+
+    fn set_with_flags(
+        &self,
+        slot: u32,
+        address: u64,
+        backing: &Backing,
+        size: usize,
+        flags: u32,
+    ) -> io::Result<()> {
         let region = kvm_userspace_memory_region {
             slot,
-            flags: if backing.read_only {
-                KVM_MEM_READONLY
-            } else {
-                0
-            },
+            flags,
             guest_phys_addr: address,
             memory_size: size as u64,
             userspace_addr: backing.memory.as_ptr().addr() as u64,
         };
-        // SAFETY: The memory is at least this long, and `slots` holds it until the slot is gone.
+        // SAFETY: The memory is at least this long, and `slots` holds it until the slot is gone or
+        // no vCPU is left to use it.
         Ok(unsafe { self.vm.set_user_memory_region(region) }?)
     }
 }
@@ -121,7 +147,8 @@ impl Accelerator for Slots {
 }
 
 /// The result must not outlive `doorbell`.
-fn as_eventfd(doorbell: &Doorbell) -> ManuallyDrop<EventFd> {
-    // SAFETY: The descriptor is an open eventfd, and is not closed through this copy.
+pub(super) fn as_eventfd(doorbell: &Doorbell) -> ManuallyDrop<EventFd> {
+    // SAFETY: The descriptor is an open eventfd, and is not closed through this copy. Each caller
+    // uses the copy for one call, during which it borrows `doorbell`.
     ManuallyDrop::new(unsafe { EventFd::from_raw_fd(doorbell.as_fd().as_raw_fd()) })
 }

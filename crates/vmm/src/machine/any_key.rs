@@ -6,7 +6,7 @@
 //! would either miss the prompt on a slow host or click on in Setup on a fast one.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use stent_devices::i8042::I8042;
 use stent_devices::time::{Clock, Timer};
 use stent_devices::uart::Console;
 use stent_devices::{Device, Platform};
+
+use crate::supervisor::Inbox;
 
 const LOADER_STARTS: &[u8] = b"BdsDxe: starting Boot";
 const PAUSE: Duration = Duration::from_millis(300);
@@ -35,6 +37,7 @@ pub(super) struct AnyKey {
     keyboard: Arc<I8042>,
     /// Removed with the first press, so that a start which got nowhere doesn't count as a boot.
     marker: PathBuf,
+    inbox: Inbox,
     stage: Mutex<Stage>,
     clock: Arc<dyn Clock>,
     timer: Box<dyn Timer>,
@@ -46,6 +49,7 @@ impl AnyKey {
         console: Arc<dyn Console>,
         keyboard: Arc<I8042>,
         marker: PathBuf,
+        inbox: Inbox,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
@@ -54,6 +58,7 @@ impl AnyKey {
                 console,
                 keyboard,
                 marker,
+                inbox,
                 stage: Mutex::new(Stage::Watching(0)),
                 clock: platform.clock.clone(),
                 timer: platform.clock.timer(Box::new(paused)),
@@ -72,16 +77,21 @@ impl AnyKey {
             Stage::Done
         };
         drop(stage);
-        if left == PRESSES
-            && let Err(error) = fs::remove_file(&self.marker)
-        {
-            let marker = self.marker.display();
-            tracing::warn!(
-                "cannot remove {marker}: {error}; remove it, or the next start may reinstall"
-            );
+        if left == PRESSES {
+            let marker = self.marker.clone();
+            self.inbox.post(move |_| remove(&marker));
         }
         self.keyboard.key(ENTER, true);
         self.keyboard.key(ENTER, false);
+    }
+}
+
+fn remove(marker: &Path) {
+    if let Err(error) = fs::remove_file(marker) {
+        let marker = marker.display();
+        tracing::warn!(
+            "cannot remove {marker}: {error}; remove it, or the next start may reinstall"
+        );
     }
 }
 

@@ -1,6 +1,10 @@
 //! What stands behind the network cards and the TPM on the host: taps, passt and swtpm.
 
-use std::path::PathBuf;
+mod handover;
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use stent_devices::tpm;
@@ -8,7 +12,9 @@ use stent_devices::virtio::net::{self, Net};
 use stent_host::{Companion, PasstError, Swtpm, SwtpmError, Tap, TapError, TapQueues, start_passt};
 use tempfile::TempDir;
 
-use super::{identity, slot};
+pub(crate) use handover::Holdings;
+
+use super::slot;
 use crate::config::{NetSettings, Settings};
 use crate::{Error, ErrorKind};
 
@@ -18,21 +24,25 @@ const DEFAULT_PAIRS_LIMIT: u32 = 8;
 /// Dropping it stops the programs and lets go of the taps, so it must outlast the devices.
 #[derive(Default)]
 pub(super) struct Backends {
+    /// One for each network card.
+    sockets: Vec<handover::Socket>,
     taps: Vec<Tap>,
     passts: Vec<Companion>,
     swtpm: Option<Swtpm>,
+    tpm_parent: Option<PathBuf>,
     temporary_tpm_state: Option<TempDir>,
-    new_tpm_state: UnusedDirectory,
+    new_tpm_state: Unused,
+    new_store: Unused,
 }
 
-/// A directory that this start has made, and that goes again if the start fails.
+/// A file or a directory that this start has made, and that goes again if the start fails.
 #[derive(Default)]
-struct UnusedDirectory(Option<PathBuf>);
+struct Unused(Option<PathBuf>);
 
-impl Drop for UnusedDirectory {
+impl Drop for Unused {
     fn drop(&mut self) {
-        if let Some(directory) = &self.0 {
-            _ = fs::remove_dir_all(directory);
+        if let Some(path) = &self.0 {
+            _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
     }
 }
@@ -46,15 +56,16 @@ impl Backends {
                 slot::MAX_NETS
             )));
         }
-        let mut cards = Vec::new();
-        for (index, net) in settings.nets.iter().enumerate() {
-            let backend = match net.uses_tap() {
-                true => self.tap(net, settings.cpus.vcpus())?,
-                false => self.passt(net)?,
-            };
-            cards.push(Net::new(identity::mac(settings, index), backend));
+        let cards = (0..settings.nets.len()).map(|index| self.card(settings, index));
+        cards.collect()
+    }
+
+    fn backend(&mut self, settings: &Settings, index: usize) -> Result<net::Backend, Error> {
+        let net = &settings.nets[index];
+        match net.uses_tap() {
+            true => self.tap(net, settings.cpus.vcpus()),
+            false => self.passt(net),
         }
-        Ok(cards)
     }
 
     fn tap(&mut self, net: &NetSettings, vcpus: u32) -> Result<net::Backend, Error> {
@@ -66,13 +77,17 @@ impl Backends {
         }
         let default = TapQueues::UpTo(vcpus.min(DEFAULT_PAIRS_LIMIT) as u16);
         let queues = net.queues.map_or(default, TapQueues::Exactly);
-        let opened = Tap::open(net.tap.as_deref(), net.bridge.as_deref(), queues);
+        let opened = match net.open_tap.take()? {
+            Some(queues) => Tap::adopt(&queues).map(|tap| (tap, queues)),
+            None => Tap::open(net.tap.as_deref(), net.bridge.as_deref(), queues),
+        };
         let (tap, queues) = opened.map_err(|error| {
             let kind = match error {
                 TapError::Busy(_) => ErrorKind::Busy,
-                TapError::Driver(_) | TapError::Kernel { .. } | TapError::OpenVswitch { .. } => {
-                    ErrorKind::Host
-                }
+                TapError::Driver(_)
+                | TapError::DriverDenied
+                | TapError::Kernel { .. }
+                | TapError::OpenVswitch { .. } => ErrorKind::Host,
                 _ => ErrorKind::Config,
             };
             Error::new(kind, error)
@@ -104,15 +119,18 @@ impl Backends {
 
     pub fn tpm(&mut self, settings: &Settings) -> Result<tpm::Backend, Error> {
         let parent = match &settings.directory {
-            Some(directory) => directory.as_path(),
+            Some(directory) => directory.clone(),
             None => {
-                let temporary = TempDir::with_prefix("stent-")
+                let temporary = tempfile::Builder::new()
+                    .prefix("stent-")
+                    .permissions(Permissions::from_mode(0o700))
+                    .tempdir()
                     .map_err(Error::host("make a temporary directory"))?;
-                self.temporary_tpm_state.insert(temporary).path()
+                self.temporary_tpm_state.insert(temporary).path().into()
             }
         };
-        let state = parent.join("tpm");
-        let is_new = matches!(fs::symlink_metadata(&state), Err(error) if error.kind() == io::ErrorKind::NotFound);
+        let state = self.place_tpm(settings, &parent);
+        let is_new = is_missing(&state);
         let (swtpm, sockets) = Swtpm::start(&state).map_err(|error| {
             let kind = match error {
                 SwtpmError::InUse { .. } => ErrorKind::Busy,
@@ -126,8 +144,26 @@ impl Backends {
         Ok(tpm::Backend::new(sockets.control, sockets.data))
     }
 
-    /// The guest is about to run, so a new TPM's state must last.
-    pub fn keep_state(&mut self) {
-        self.new_tpm_state.0 = None;
+    /// `install` may create the variable store, which then goes again if the start fails.
+    pub fn with_store<T>(
+        &mut self,
+        settings: &Settings,
+        install: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let new = crate::firmware::store_path(settings).filter(|path| is_missing(path));
+        install().inspect(|_| self.new_store.0 = new)
     }
+
+    pub fn end_runs_a_program(&self) -> bool {
+        self.taps.iter().any(Tap::leaves_by_program)
+    }
+
+    /// The guest is about to run, so a new TPM's state and a new variable store must last.
+    pub fn keep_state(&mut self) {
+        (self.new_tpm_state.0, self.new_store.0) = (None, None);
+    }
+}
+
+fn is_missing(path: &Path) -> bool {
+    matches!(fs::symlink_metadata(path), Err(error) if error.kind() == io::ErrorKind::NotFound)
 }

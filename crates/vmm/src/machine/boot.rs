@@ -17,6 +17,7 @@ use crate::vcpu::Vcpu;
 pub(super) struct Boot {
     kernel: Kernel,
     paths: Paths,
+    pub generation_id_address: Option<u64>,
 }
 
 struct Paths {
@@ -34,13 +35,17 @@ impl Boot {
             kernel,
             initrd: settings.initrd.clone(),
         };
-        let kernel = open("kernel", &paths.kernel)?;
-        let initrd = paths.initrd.as_deref().map(|path| open("initrd", path));
+        let kernel = open("kernel", &paths.kernel, settings.kernel_file.take()?)?;
+        let initrd = paths
+            .initrd
+            .as_deref()
+            .map(|path| open("initrd", path, settings.initrd_file.take()?));
         let cmdline = settings.cmdline.as_deref().unwrap_or("console=ttyS0");
         let kernel = Kernel::new(kernel, initrd.transpose()?, cmdline);
         Ok(Some(Self {
             kernel: kernel.map_err(|error| paths.blame(&error))?,
             paths,
+            generation_id_address: None,
         }))
     }
 
@@ -59,6 +64,7 @@ impl Boot {
             .assign_resources(layout.pci_window_32(), layout.pci_window_64());
         let entry = self.kernel.load(&platform.memory, description);
         let entry = entry.map_err(|error| self.paths.blame(&error))?;
+        self.generation_id_address = entry.generation_id_address;
         for (index, vcpu) in vcpus.iter().enumerate() {
             vcpu.skip_firmware((index == 0).then_some(&entry))
                 .map_err(Error::host("set a vCPU's registers"))?;
@@ -81,7 +87,10 @@ impl Paths {
     }
 }
 
-fn open(role: &str, path: &Path) -> Result<File, Error> {
+fn open(role: &str, path: &Path, handed: Option<File>) -> Result<File, Error> {
+    if let Some(file) = handed {
+        return Ok(file);
+    }
     File::options()
         .read(true)
         // A pipe must be refused, not waited for.

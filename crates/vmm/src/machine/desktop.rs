@@ -19,19 +19,48 @@ pub(super) fn screen_size(settings: &Settings) -> Option<(u16, u16)> {
         .map_or(wanted.then_some(DEFAULT_SIZE), |display| display.0)
 }
 
+fn wanted_address(settings: &Settings) -> Option<Address> {
+    match (&settings.vnc, &settings.directory) {
+        (Some(Vnc(address)), _) => address.clone(),
+        (None, Some(directory)) if screen_size(settings).is_some() => {
+            Some(Address::Unix(directory.join("vnc.sock")))
+        }
+        _ => None,
+    }
+}
+
+/// Where the server listens, or will once a migration's source has ended.
+pub(super) fn address(settings: &Settings, server: Option<&Server>) -> Option<String> {
+    let inherited = || wanted_address(settings).filter(|_| settings.is_incoming());
+    let address = server.map(|it| it.address().clone()).or_else(inherited);
+    address.as_ref().map(Address::to_string)
+}
+
+/// Leaves out a server whose address a migration's source may have. A socket that another host
+/// listens on looks dead, and must not be cleared away.
+pub(super) fn listen_unless_inherited(settings: &Settings) -> Result<Option<Server>, Error> {
+    if !settings.is_incoming() {
+        return listen(settings);
+    }
+    if matches!(wanted_address(settings), Some(Address::Unix(path)) if path.exists()) {
+        return Ok(None);
+    }
+    match listen(settings) {
+        Err(error) if error.kind() == ErrorKind::Busy => Ok(None),
+        other => other,
+    }
+}
+
 /// Takes the server's address, so that a busy one is found before the guest starts.
 pub(super) fn listen(settings: &Settings) -> Result<Option<Server>, Error> {
-    let has_screen = screen_size(settings).is_some();
-    let address = match (&settings.vnc, &settings.directory) {
-        (Some(Vnc(Some(_))), _) if !has_screen => {
-            return Err(Error::config(
-                "VNC has no screen to show; remove `vnc`, or `display = \"none\"`",
-            ));
-        }
-        (Some(Vnc(Some(address))), _) => address.clone(),
-        (None, Some(directory)) if has_screen => Address::Unix(directory.join("vnc.sock")),
-        _ => return Ok(None),
+    let Some(address) = wanted_address(settings) else {
+        return Ok(None);
     };
+    if screen_size(settings).is_none() {
+        return Err(Error::config(
+            "VNC has no screen to show; remove `vnc`, or `display = \"none\"`",
+        ));
+    }
     let tls = match (&settings.vnc_tls_certificate, &settings.vnc_tls_key) {
         (Some(certificate), key) => Some(TlsFiles {
             certificate: certificate.clone(),

@@ -8,24 +8,30 @@ use stent_boot::acpi;
 use stent_devices::ahci::{self, Ahci};
 use stent_devices::chipset::Chipset;
 use stent_devices::display::Vga;
+use stent_devices::flash::Flash;
+use stent_devices::fw_cfg::FwCfg;
 use stent_devices::hpet::Hpet;
 use stent_devices::i8042::I8042;
 use stent_devices::rtc::Rtc;
-use stent_devices::storage::Unit;
+use stent_devices::state::Outline;
 use stent_devices::tpm::{self, Tpm};
 use stent_devices::uart::{Console, Uart};
 use stent_devices::usb::{Tablet, Xhci};
+use stent_devices::virtio::balloon::{Balloon, Valve};
 use stent_devices::virtio::net::Net;
 use stent_devices::virtio::rng::Rng;
+use stent_devices::virtio::serial::{Channel, Serial};
 use stent_devices::virtio::{VirtioPci, scsi};
 use stent_devices::{Device, Platform};
 
 use super::any_key::AnyKey;
+use super::storage::Storage;
 use super::{desktop, slot};
 use crate::config::Settings;
 use crate::console::Cable;
 use crate::kvm::Controllers;
-use crate::{Error, FIRST_BOOT_MARKER};
+use crate::supervisor::Inbox;
+use crate::{Error, FIRST_BOOT_MARKER, agent};
 
 pub(super) struct Devices {
     pub chipset: Arc<Chipset>,
@@ -33,6 +39,8 @@ pub(super) struct Devices {
     pub uart: Arc<Uart>,
     pub cable: Arc<Cable>,
     pub desktop: Option<(Arc<Vga>, Tablet)>,
+    pub fw_cfg: Option<Arc<FwCfg>>,
+    pub cards: Vec<Arc<VirtioPci>>,
     all: Vec<Arc<dyn Device>>,
 }
 
@@ -45,6 +53,7 @@ impl Devices {
         chipset: Arc<Chipset>,
         controllers: &Controllers,
         description: &mut acpi::Machine,
+        inbox: &Inbox,
     ) -> Result<Self, Error> {
         let alarmed = chipset.clone();
         let rtc = Rtc::new(platform, utc_offset(settings.rtc), move || {
@@ -66,7 +75,7 @@ impl Devices {
             .as_ref()
             .map(|directory| directory.join(FIRST_BOOT_MARKER));
         if let Some(marker) = marker.filter(|marker| marker.exists()) {
-            let any_key = AnyKey::new(platform, console, keyboard.clone(), marker);
+            let any_key = AnyKey::new(platform, console, keyboard.clone(), marker, inbox.clone());
             all.push(any_key.clone());
             console = any_key;
         }
@@ -96,6 +105,8 @@ impl Devices {
             uart,
             cable,
             desktop,
+            fw_cfg: None,
+            cards: Vec::new(),
             all,
         })
     }
@@ -104,14 +115,17 @@ impl Devices {
     pub fn add_storage(
         &mut self,
         platform: &Platform,
-        scsi: Vec<Unit>,
-        sata: Vec<Unit>,
-        vcpus: u32,
+        storage: &Storage,
+        settings: &Settings,
     ) -> Result<(), Error> {
-        let queues = (vcpus as u16).min(scsi::MAX_REQUEST_QUEUES);
-        let controller = VirtioPci::new(platform, slot::SCSI, scsi::Controller::new(scsi, queues));
+        storage.list_disks(platform);
+        let queues = (settings.cpus.vcpus() as u16).min(scsi::MAX_REQUEST_QUEUES);
+        let controller = scsi::Controller::new(storage.targets.clone(), queues)
+            .tuned(settings.io_threads.0, settings.io_poll.0);
+        let controller = VirtioPci::new(platform, slot::SCSI, controller);
         self.all
             .push(controller.map_err(Error::host("start virtio-scsi"))?);
+        let sata = storage.sata_units();
         if !sata.is_empty() {
             let controller = Ahci::new(platform, ahci::ADDRESS, sata);
             self.all
@@ -123,10 +137,28 @@ impl Devices {
     pub fn add_network_cards(&mut self, platform: &Platform, cards: Vec<Net>) -> Result<(), Error> {
         for (index, card) in cards.into_iter().enumerate() {
             let card = VirtioPci::new(platform, slot::net(index), card);
-            self.all
-                .push(card.map_err(Error::host("start virtio-net"))?);
+            let card = card.map_err(Error::host("start virtio-net"))?;
+            self.cards.push(card.clone());
+            self.all.push(card);
         }
         Ok(())
+    }
+
+    pub fn add_agent(&mut self, platform: &Platform) -> Result<agent::Line, Error> {
+        let failed = || Error::host("start virtio-serial");
+        let channel = Channel::new().map_err(failed())?;
+        let line = agent::Line::new(&channel);
+        let device = VirtioPci::new(platform, slot::AGENT, Serial(channel));
+        self.all.push(device.map_err(failed())?);
+        Ok(line)
+    }
+
+    pub fn add_balloon(&mut self, platform: &Platform) -> Result<Arc<Valve>, Error> {
+        let failed = || Error::host("start virtio-balloon");
+        let valve = Valve::new().map_err(failed())?;
+        let device = VirtioPci::new(platform, slot::BALLOON, Balloon(valve.clone()));
+        self.all.push(device.map_err(failed())?);
+        Ok(valve)
     }
 
     pub fn add_tpm(&mut self, platform: &Platform, backend: tpm::Backend) -> Result<(), Error> {
@@ -135,8 +167,27 @@ impl Devices {
         Ok(())
     }
 
-    pub fn extend(&mut self, devices: impl IntoIterator<Item = Arc<dyn Device>>) {
-        self.all.extend(devices);
+    pub fn add(&mut self, device: Arc<dyn Device>) {
+        self.all.push(device);
+    }
+
+    pub fn add_firmware(&mut self, (fw_cfg, flash): (Arc<FwCfg>, Arc<Flash>)) {
+        self.fw_cfg = Some(fw_cfg.clone());
+        self.all.push(fw_cfg);
+        self.all.push(flash);
+    }
+
+    /// Those that have a state to save, in the order in which they were built.
+    pub fn saved(&self) -> impl Iterator<Item = (Outline, &Arc<dyn Device>)> {
+        (self.all.iter()).filter_map(|device| Some((device.outline()?, device)))
+    }
+
+    pub fn quiesce(&self) {
+        self.all.iter().rev().for_each(|device| device.quiesce());
+    }
+
+    pub fn resume(&self) {
+        self.all.iter().for_each(|device| device.resume());
     }
 
     pub fn reset(&self) {

@@ -1,29 +1,45 @@
-//! Putting a machine together, and rebooting it.
+//! Putting a machine together.
 
 mod any_key;
 mod backends;
+mod blueprint;
 mod boot;
+mod capture;
+mod confinement;
+mod custody;
 mod desktop;
 mod devices;
+mod heir;
 mod identity;
+mod lifecycle;
 mod processor;
 mod ram;
 mod serial;
 mod slot;
 mod storage;
+mod vhost_user;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use stent_boot::acpi;
 use stent_cpu::Plan;
 use stent_devices::chipset::Chipset;
 use stent_devices::time::HostClock;
+use stent_devices::virtio::balloon::Valve;
 use stent_devices::{Host, Platform};
 use stent_registry::Registration;
+use stent_sandbox::Policy;
 use stent_vnc::{Screen, Server};
 
+pub(crate) use backends::Holdings;
+pub(crate) use blueprint::{Arrival, Blueprint, Fill, Region};
+pub(crate) use capture::State;
+pub use confinement::unconfined;
 pub use processor::cpu_plan;
+pub(crate) use storage::Drive;
+pub use storage::{DriveInfo, Locked, Persistence};
 
 use crate::config::Settings;
 use crate::console::Connection;
@@ -31,29 +47,43 @@ use crate::error::Explain;
 use crate::event::Events;
 use crate::firmware::Uefi;
 use crate::keyboard::Typist;
-use crate::kvm::{self, Controllers, Interrupts, Slots};
+use crate::kvm::{self, Controllers, Interrupts, Slots, WriteLog};
+use crate::monitor::Gauges;
 use crate::placement::{self, Placement, ThisHost};
+use crate::supervisor::Inbox;
 use crate::vcpu::{Counters, Halt, Halter, KickSignal, Threads, Vcpu};
-use crate::{Error, directory, monitor};
+use crate::{Error, agent, backup, monitor};
 use backends::Backends;
 use boot::Boot;
+use custody::Custody;
 use devices::Devices;
+use heir::Heir;
+use lifecycle::Lifecycle;
 use storage::Storage;
 
 /// Fields are dropped in this order.
 pub(crate) struct Machine {
-    _registration: Option<Registration>,
-    threads: Threads,
+    registration: Option<Registration>,
+    pub gauges: Arc<Gauges>,
+    heir: Option<Heir>,
+    pub threads: Threads,
+    lifecycle: Lifecycle,
+    pub backups: backup::Sources,
     _console: Option<Connection>,
     _vnc: Option<Server>,
     boot: Option<Boot>,
     devices: Devices,
+    storage: Storage,
     platform: Platform,
+    slots: Arc<Slots>,
     controllers: Controllers,
+    kvm: capture::Handles,
     plan: Plan,
     description: acpi::Machine,
     backends: Backends,
-    _directory_lock: Option<directory::DirectoryLock>,
+    custody: Custody,
+    /// What the supervisor has yet to put itself under.
+    policy: Policy,
 }
 
 /// What a VM's owner can reach while the supervisor has the machine. It keeps no file open.
@@ -64,35 +94,45 @@ pub(crate) struct Panel {
     pub enlightenments: Vec<&'static str>,
     pub firmware: Option<PathBuf>,
     pub screen: Option<Arc<dyn Screen>>,
+    pub activity: Arc<stent_devices::Activity>,
     pub typist: Typist,
+    pub agent: Option<agent::Line>,
+    pub balloon: Option<Weak<Valve>>,
+    pub stop_timeout: Duration,
     pub vnc_address: Option<String>,
+    pub has_vhost_user: bool,
 }
 
 impl Machine {
-    /// A machine that is ready for its first instruction. The calling thread is pinned as an I/O
-    /// thread, for the others to inherit.
-    pub fn build(settings: &Settings, events: &Arc<Events>) -> Result<(Self, Panel), Error> {
+    /// A machine that is ready for its first instruction, or for the guest of a `blueprint`. The
+    /// calling thread is pinned as an I/O thread, for the others to inherit.
+    pub fn build(
+        settings: &Settings,
+        events: &Arc<Events>,
+        inbox: Inbox,
+        blueprint: Option<&Blueprint>,
+    ) -> Result<(Self, Panel), Error> {
         let placement = Placement::choose(settings, &ThisHost, placement::affinity())?;
         if let Some(placement) = &placement {
             placement::pin_this_thread(&placement.io)?;
         }
-        let directory_lock = settings
-            .directory
-            .as_deref()
-            .map(directory::lock)
-            .transpose()?;
+        let policy = confinement::adopt(settings)?;
+        let mut custody = Custody::new(settings)?;
         // The user's own files come first, as the likelier mistake.
         let uefi = Uefi::find(settings)?;
         let boot = Boot::open(settings)?;
         let storage = Storage::open(settings)?;
-        let mut vnc = desktop::listen(settings)?;
+        let adapters = vhost_user::Adapters::connect(settings, &inbox)?;
+        let mut vnc = desktop::listen_unless_inherited(settings)?;
         let mut backends = Backends::default();
         let cards = backends.network_cards(settings)?;
-        let halter = Arc::new(Halter::new(KickSignal::claim(settings.kick_signal)?));
+        let halter = Arc::new(Halter::new(KickSignal::claim(settings.kick_signal)?, inbox));
 
         let kvm = stent_host::open_kvm().map_err(Explain::explain)?;
         uefi.iter().try_for_each(|uefi| uefi.check_host(&kvm))?;
-        let (plan, mut notes) = processor::plan(settings, &kvm, placement.as_ref())?;
+        let carried = blueprint.map(|blueprint| &blueprint.processor);
+        let (plan, mut notes) = processor::plan(settings, &kvm, placement.as_ref(), carried)?;
+        notes.extend(confinement::note(policy));
         let layout = ram::lay_out(settings, &plan, &mut notes)?;
         let ram = uefi.as_ref().map_or(layout.ram(), |uefi| uefi.ram(&layout));
         let memory = ram::allocate(settings, &ram)?;
@@ -103,11 +143,12 @@ impl Machine {
         let slots = Slots::new(&vm, &memory, smm).map_err(Error::host("give KVM the memory"))?;
         let interrupts_failed = || Error::host("create the interrupt controllers");
         let controllers = Controllers::create(&vm).map_err(interrupts_failed())?;
+        let clock = Arc::new(HostClock::start().map_err(Error::host("start a thread"))?);
         let platform = Platform::new(Host {
             memory,
-            accelerator: slots,
+            accelerator: slots.clone(),
             interrupts: Interrupts::new(&vm).map_err(interrupts_failed())?,
-            clock: Arc::new(HostClock::start().map_err(Error::host("start a thread"))?),
+            clock: clock.clone(),
             power: halter.clone(),
         });
         for range in kvm::SERVED_BY_KVM {
@@ -118,16 +159,35 @@ impl Machine {
         let create = |&apic_id| Vcpu::create(&vm, &plan, apic_id);
         let vcpus = apic_ids.iter().map(create).collect::<Result<Vec<_>, _>>();
         let vcpus = vcpus.map_err(Error::host("create a vCPU"))?;
+        let handles = capture::Handles::new(&kvm, &vm, clock, &plan, &vcpus, blueprint)?;
+        // Early, so that they confine themselves while the devices are built.
+        let threads = Threads::spawn(vcpus, halter, &platform, events, settings.unknown_msrs());
+        let threads = threads.map_err(Error::host("start a thread"))?;
+        let (vcpus, inbox) = (&threads.vcpus, &threads.halter.inbox);
         let mut description = acpi::Machine::new(layout, apic_ids);
         description.identity = identity::smbios(settings, &plan);
-        description.generation_id = Some(identity::generation_id(settings));
+        let generation_id = blueprint.map(|blueprint| blueprint.generation_id);
+        description.generation_id =
+            generation_id.or_else(|| Some(identity::generation_id(settings)));
         let chipset = match &uefi {
             Some(uefi) => uefi.chipset(&platform, &vm, &layout)?,
             None => Chipset::new(&platform),
         };
-        let mut devices =
-            Devices::new(settings, &platform, chipset, &controllers, &mut description)?;
-        devices.add_storage(&platform, storage.scsi, storage.sata, settings.cpus.vcpus())?;
+        let mut devices = Devices::new(
+            settings,
+            &platform,
+            chipset,
+            &controllers,
+            &mut description,
+            inbox,
+        )?;
+        devices.add_storage(&platform, &storage, settings)?;
+        adapters.plug(&platform, &mut devices)?;
+        let traffic = cards.iter().map(|card| card.traffic()).collect();
+        let agent = settings.agent.then(|| devices.add_agent(&platform));
+        let agent = agent.transpose()?;
+        let balloon = settings.balloon.then(|| devices.add_balloon(&platform));
+        let balloon = balloon.transpose()?;
         devices.add_network_cards(&platform, cards)?;
         if settings.tpm {
             devices.add_tpm(&platform, backends.tpm(settings)?)?;
@@ -136,71 +196,106 @@ impl Machine {
         let firmware = uefi.as_ref().map(|uefi| uefi.path().into());
         // Last, as firmware is told of all the others.
         if let Some(uefi) = uefi {
-            let order = &storage.boot_order;
-            devices.extend(uefi.install(&platform, &devices.chipset, &mut description, order)?);
+            let order = &vhost_user::add_to_boot_order(settings, storage.boot_order());
+            let (chipset, store) = (&devices.chipset, &mut custody.store);
+            let install = || uefi.install(&platform, chipset, &mut description, order, store);
+            let firmware = backends.with_store(settings, install)?;
+            devices.add_firmware(firmware);
         }
         if let (Some(server), Some((vga, tablet))) = (&mut vnc, devices.desktop.clone()) {
             desktop::serve(server, vga, devices.keyboard.clone(), tablet)?;
         }
 
-        let registration = monitor::register(settings, &plan, &platform, &vm, &vcpus, &mut notes);
+        let gauges = Arc::new(Gauges::new(&platform, &vm, vcpus, events, traffic));
+        let registration = monitor::register(settings, &plan, gauges.clone(), &mut notes);
         let panel = Panel {
             chipset: Arc::downgrade(&devices.chipset),
             counters: vcpus.iter().map(|vcpu| vcpu.counters.clone()).collect(),
             notes,
             enlightenments: plan.enlightenments(),
+            has_vhost_user: !settings.vhost_user_scsi.is_empty(),
             firmware,
             screen: devices.desktop.as_ref().map(|(vga, _)| vga.clone() as _),
+            agent,
+            balloon: balloon.as_ref().map(Arc::downgrade),
+            stop_timeout: settings.stop_timeout(),
+            activity: platform.activity.clone(),
             typist: Typist::new(Arc::downgrade(&devices.keyboard)),
-            vnc_address: vnc.as_ref().map(|server| server.address().to_string()),
+            vnc_address: desktop::address(settings, vnc.as_ref()),
         };
-        let threads = Threads::spawn(vcpus, halter, &platform, events, settings.unknown_msrs());
         let mut machine = Self {
-            _registration: registration,
-            threads: threads.map_err(Error::host("start a thread"))?,
+            registration,
+            gauges,
+            heir: Heir::expected(settings),
+            threads,
+            lifecycle: Lifecycle::new(settings.on_reboot, events.clone()),
+            backups: backup::Sources::new(settings),
             _console: None,
             _vnc: vnc,
             boot,
             devices,
+            storage,
             platform,
+            slots,
             controllers,
+            kvm: handles,
             plan,
             description,
             backends,
-            _directory_lock: directory_lock,
+            custody,
+            policy,
         };
         if let Some(placement) = &placement {
             let pinned = machine.threads.halter.pin(&placement.vcpus);
             pinned.map_err(Error::host("pin a vCPU"))?;
         }
-        machine.prepare_boot()?;
+        match blueprint {
+            Some(blueprint) => machine
+                .finish_start()
+                .and_then(|()| machine.expect(blueprint))?,
+            None => machine
+                .prepare_boot()
+                .map(|()| machine.finish_start_later())?,
+        }
         // Last, as this may create a file.
         machine._console = serial::connect(settings, &machine.devices)?;
-        machine.backends.keep_state();
         Ok((machine, panel))
+    }
+
+    /// The slow steps, which a guest's first instructions can do without.
+    fn finish_start(&self) -> Result<(), Error> {
+        self.registration.iter().for_each(Registration::sweep);
+        (self.controllers.stop_reinjecting()).map_err(Error::host("set up the PIT"))
+    }
+
+    fn finish_start_later(&self) {
+        self.threads.halter.inbox.post(|machine| {
+            if let Err(error) = machine.finish_start() {
+                machine.threads.halter.halt(Halt::Failure(error));
+            }
+        });
+    }
+
+    /// The last step of a start. A machine that was built from a blueprint gets its guest.
+    pub fn admit(&mut self, settings: &Settings, fill: Option<Fill>) -> Result<(), Error> {
+        let has_arrived = fill.map(|fill| fill(self)).transpose()?.is_some();
+        self.backends.keep_state();
+        if let Some(directory) = &settings.directory {
+            crate::snapshot::break_seal(directory);
+        }
+        if has_arrived && self.paused().is_none() {
+            self.move_again();
+        }
+        Ok(())
     }
 
     pub fn halter(&self) -> Arc<Halter> {
         self.threads.halter.clone()
     }
 
-    /// Runs the guest until something halts it.
-    pub fn run(&mut self) -> Halt {
-        self.threads.run()
-    }
-
-    /// Returns a halted machine to its first instruction. RAM keeps its contents, as in a real one.
-    pub fn reboot(&mut self) -> Result<(), Error> {
-        // Devices first, so that none interrupts a controller that has been reset.
-        self.devices.reset();
-        self.controllers
-            .reset()
-            .map_err(Error::host("reset the interrupt controllers"))?;
-        for vcpu in &self.threads.vcpus {
-            vcpu.reset(&self.plan)
-                .map_err(Error::host("reset a vCPU"))?;
-        }
-        self.prepare_boot()
+    /// Logs the writes to the region of RAM at `address`.
+    pub fn log_writes(&self, address: u64) -> std::io::Result<WriteLog> {
+        WriteLog::start(&self.slots, &self.platform.memory, address)
     }
 
     fn prepare_boot(&mut self) -> Result<(), Error> {

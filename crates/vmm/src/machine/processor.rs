@@ -1,9 +1,10 @@
 //! Planning the guest's processor, and telling KVM which of its exits the plan does without.
 
 use kvm_ioctls::{Kvm, VmFd};
-use stent_cpu::{Plan, Pmu, Wishes};
+use stent_cpu::{CarriedPlan, Plan, Pmu, Wishes};
 use stent_host::IdleExits;
 
+use super::blueprint::unfit;
 use crate::config::Settings;
 use crate::error::Explain;
 use crate::placement::{self, Placement, ThisHost};
@@ -13,13 +14,14 @@ use crate::{Config, Error};
 pub fn cpu_plan(config: &Config) -> Result<(Plan, Vec<String>), Error> {
     let placement = Placement::choose(&config.0, &ThisHost, placement::affinity())?;
     let kvm = stent_host::open_kvm().map_err(Explain::explain)?;
-    plan(&config.0, &kvm, placement.as_ref())
+    plan(&config.0, &kvm, placement.as_ref(), None)
 }
 
 pub(super) fn plan(
     settings: &Settings,
     kvm: &Kvm,
     placement: Option<&Placement>,
+    carried: Option<&CarriedPlan>,
 ) -> Result<(Plan, Vec<String>), Error> {
     if settings.pmu_events.is_some() && settings.pmu == Pmu::Off {
         return Err(Error::config(
@@ -33,7 +35,10 @@ pub(super) fn plan(
         ..settings.wishes()
     };
     let facts = stent_host::cpu_facts(kvm).map_err(Explain::explain)?;
-    let plan = stent_host::plan_cpu(&facts, &wishes).map_err(Error::config)?;
+    let plan = match carried {
+        Some(carried) => stent_host::adopt_cpu(&facts, &wishes, carried).map_err(unfit)?,
+        None => stent_host::plan_cpu(&facts, &wishes).map_err(Error::config)?,
+    };
     if settings.guest_haltpoll && !plan.enlightenments().is_empty() {
         return Err(Error::config(
             "`guest-haltpoll` is one of KVM's own hints, which Hyper-V's hide; set `hyperv` to `off`",
@@ -68,17 +73,9 @@ pub(super) fn tune(settings: &Settings, kvm: &Kvm, vm: &VmFd, plan: &Plan) -> Re
         stent_host::disable_pmu(vm).map_err(Error::host("turn the virtual PMU off"))?;
     }
     if let Some(filter) = &settings.pmu_events {
-        let (events, fixed_counters) = filter.codes(is_amd(plan));
+        let (events, fixed_counters) = filter.codes(plan.is_amd());
         stent_host::filter_pmu_events(vm, filter.deny, &events, fixed_counters)
             .map_err(Error::host("filter the PMU's events"))?;
     }
     Ok(())
-}
-
-/// Hygon's counters are AMD's too.
-fn is_amd(plan: &Plan) -> bool {
-    let is_vendor = |word: u32| [*b"Auth", *b"Hygo"].contains(&word.to_le_bytes());
-    plan.cpuid(0)
-        .iter()
-        .any(|entry| entry.function == 0 && is_vendor(entry.ebx))
 }

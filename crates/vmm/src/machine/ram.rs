@@ -22,7 +22,17 @@ pub(super) fn lay_out(
             host >> 20
         )));
     }
-    if settings.hugepages.0.is_none() && !stent_host::transparent_huge_pages() {
+    check_reclaiming(settings, notes)?;
+    if settings.hugepages.0.is_none() && is_shared(settings) {
+        if !stent_host::shared_huge_pages() {
+            notes.push(
+                "Memory that is shared with a vhost-user backend gets no huge pages on this host, \
+                 which slows the guest; set `hugepages` to 2M, or write `advise` to \
+                 /sys/kernel/mm/transparent_hugepage/shmem_enabled."
+                    .into(),
+            );
+        }
+    } else if settings.hugepages.0.is_none() && !stent_host::transparent_huge_pages() {
         notes.push(
             "Transparent huge pages are off, which slows the guest's memory; write `madvise` to \
              /sys/kernel/mm/transparent_hugepage/enabled."
@@ -32,12 +42,49 @@ pub(super) fn lay_out(
     Layout::new(size.bytes(), plan.physical_address_bits()).map_err(Error::config)
 }
 
+/// The balloon and KSM give pages back to the host, which works only for its ordinary ones.
+fn check_reclaiming(settings: &Settings, notes: &mut Vec<String>) -> Result<(), Error> {
+    let key = match (settings.balloon, settings.ksm) {
+        (true, _) => "balloon",
+        (_, true) => "ksm",
+        _ => return Ok(()),
+    };
+    if settings.hugepages.0.is_some() || is_shared(settings) {
+        let holder = match is_shared(settings) {
+            true => "a vhost-user backend may pin",
+            false => "`hugepages` reserves",
+        };
+        return Err(Error::config(format_args!(
+            "`{key}` can't give back memory that {holder}; drop one of the two"
+        )));
+    }
+    match settings.ksm.then(stent_host::merges_pages) {
+        Some(None) => {
+            let message = "this kernel has no KSM; drop `ksm`, or use one with CONFIG_KSM";
+            return Err(Error::new(ErrorKind::Host, message));
+        }
+        Some(Some(false)) => notes.push(
+            "KSM is not running, so none of the guest's pages is merged yet; write 1 to \
+             /sys/kernel/mm/ksm/run."
+                .into(),
+        ),
+        _ => {}
+    }
+    Ok(())
+}
+
 pub(super) fn allocate(settings: &Settings, ranges: &[Range<u64>]) -> Result<Memory, Error> {
     let map = |size| {
         let memory = match settings.hugepages.0 {
+            page if is_shared(settings) => {
+                HostMemory::shared(size, page.map(|page| page.bytes() as usize))?
+            }
             Some(page) => HostMemory::from_pool(size, page.bytes() as usize)?,
             None => HostMemory::new(size)?,
         };
+        if settings.ksm {
+            memory.allow_merging()?;
+        }
         if let Some(nodes) = &settings.numa_nodes {
             let (address, size) = memory.whole_pages();
             stent_host::bind_memory(address.addr(), size, &nodes.0)?;
@@ -49,6 +96,11 @@ pub(super) fn allocate(settings: &Settings, ranges: &[Range<u64>]) -> Result<Mem
         Ok(memory)
     };
     memory::allocate_with(ranges, map).map_err(|error| explain(settings, ranges, &error))
+}
+
+/// Whether another process maps the guest's RAM.
+fn is_shared(settings: &Settings) -> bool {
+    !settings.vhost_user_scsi.is_empty()
 }
 
 fn explain(settings: &Settings, ranges: &[Range<u64>], error: &io::Error) -> Error {

@@ -17,6 +17,7 @@ pub(super) fn connect(settings: &Settings, devices: &Devices) -> Result<Option<C
         SerialSetting::File(path) => Streams {
             input: None,
             output: Arc::new(open_log(path, settings)?.into()),
+            is_log: true,
         },
     };
     let uart = Arc::downgrade(&devices.uart);

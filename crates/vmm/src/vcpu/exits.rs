@@ -11,7 +11,7 @@ use stent_devices::{LogLimit, Platform};
 use super::run_page::Exit;
 use super::{Halt, Halter, Space, Vcpu};
 use crate::event::Events;
-use crate::{Crash, Error, ErrorKind, Event, UnknownMsrs};
+use crate::{Crash, Error, Event, UnknownMsrs};
 
 const HV_STATUS_INVALID_HYPERCALL_CODE: u64 = 2;
 /// The first of five.
@@ -109,7 +109,10 @@ impl ExitHandler {
                 Exit::SystemEvent(KVM_SYSTEM_EVENT_RESET) => halter.halt(Halt::Reset),
                 Exit::SystemEvent(_) => halter.halt(Halt::PowerOff),
                 Exit::TripleFault => halter.halt(Halt::TripleFault),
-                Exit::Failure(cause) => return Err(self.failure(&vcpu.fd, &cause)),
+                Exit::Failure(cause) => {
+                    halter.halt(self.stuck(&vcpu.fd, &cause));
+                    return Ok(());
+                }
             }
         }
     }
@@ -146,19 +149,11 @@ impl ExitHandler {
     }
 
     #[cold]
-    fn failure(&self, vcpu: &VcpuFd, cause: &str) -> Error {
+    fn stuck(&self, vcpu: &VcpuFd, cause: &str) -> Halt {
         let (index, rip) = (self.index, vcpu.get_regs().map_or(0, |regs| regs.rip));
-        let what = format!("the guest stopped at {rip:#x} on vCPU {index}, as {cause}");
-        match stent_host::stock_kernel_support() {
-            Err(unsupported) => Error::new(ErrorKind::Host, format_args!("{what}: {unsupported}")),
-            Ok(()) => Error::new(
-                ErrorKind::Guest,
-                format_args!(
-                    "{what}; it has probably jumped outside memory, so check its kernel and its \
-                     serial output"
-                ),
-            ),
-        }
+        Halt::Stuck(format!(
+            "the guest stopped at {rip:#x} on vCPU {index}, as {cause}"
+        ))
     }
 }
 

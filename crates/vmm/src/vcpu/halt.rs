@@ -7,15 +7,18 @@
 
 use std::io;
 use std::os::unix::thread::JoinHandleExt;
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use rustix::thread::CpuSet;
 use stent_devices::{Power, PowerRequest};
+use stent_sandbox::Role;
 
 use super::KickSignal;
 use super::run_page::Brake;
-use crate::{Error, placement};
+use crate::supervisor::Inbox;
+use crate::{Error, Pause, placement};
 
 /// Why the vCPUs left the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,24 +28,35 @@ pub(crate) enum Halt {
     /// The VM's owner wants it gone.
     Stop,
     PowerOff,
+    Saved,
+    Migrated,
+    /// KVM could not run the guest on. The words say where and why.
+    Stuck(String),
     Failure(Error),
 }
 
 impl Halt {
+    pub fn is_reboot(&self) -> bool {
+        matches!(self, Self::Reset | Self::TripleFault)
+    }
+
     /// Of several reasons at once, the weightiest counts.
     fn weight(&self) -> u8 {
         match self {
             Self::Reset | Self::TripleFault => 0,
             Self::Stop => 1,
-            Self::PowerOff => 2,
-            Self::Failure(_) => 3,
+            Self::PowerOff | Self::Saved | Self::Migrated => 2,
+            Self::Stuck(_) | Self::Failure(_) => 3,
         }
     }
 }
 
 pub(crate) struct Halter {
     signal: KickSignal,
+    pub inbox: Inbox,
     state: Mutex<State>,
+    /// How often the devices have retried or dropped the disk requests that they held.
+    retries: AtomicU64,
 }
 
 #[derive(Default)]
@@ -52,32 +66,63 @@ struct State {
 }
 
 impl Halter {
-    pub fn new(signal: KickSignal) -> Self {
+    pub fn new(signal: KickSignal, inbox: Inbox) -> Self {
         Self {
             signal,
+            inbox,
             state: Mutex::default(),
+            retries: AtomicU64::default(),
         }
     }
 
     /// Returns at once. A vCPU that calls this runs no further instruction.
     pub fn halt(&self, reason: Halt) {
         let mut state = self.state.lock();
-        for (thread, brake) in &state.threads {
-            // The brake stops a thread that is about to enter the guest, and the signal one inside.
-            brake.set(true);
-            // SAFETY: We hold the thread's handle.
-            unsafe { self.signal.send(thread.as_pthread_t()) };
+        self.kick(&state);
+        if state.reason.is_none() {
+            self.inbox.wake();
         }
         if (state.reason.as_ref()).is_none_or(|other| other.weight() < reason.weight()) {
             state.reason = Some(reason);
         }
     }
 
-    /// Once every vCPU is out: why, and they may run again.
-    pub(super) fn take_reason(&self) -> Option<Halt> {
-        let mut state = self.state.lock();
-        state.threads.iter().for_each(|(_, brake)| brake.set(false));
-        state.reason.take()
+    /// Brings the vCPUs out for no reason of the machine's.
+    pub(super) fn brake(&self) {
+        self.kick(&self.state.lock());
+    }
+
+    fn kick(&self, state: &State) {
+        for (thread, brake) in &state.threads {
+            // The brake stops a thread that is about to enter the guest, and the signal one inside.
+            brake.set(true);
+            // SAFETY: We hold the thread's handle.
+            unsafe { self.signal.send(thread.as_pthread_t()) };
+        }
+    }
+
+    /// Once every vCPU is out: they may run again, unless a reason is waiting.
+    pub(super) fn release(&self) {
+        let state = self.state.lock();
+        if state.reason.is_none() {
+            state.threads.iter().for_each(|(_, brake)| brake.set(false));
+        }
+    }
+
+    pub fn reason(&self) -> Option<Halt> {
+        self.state.lock().reason.clone()
+    }
+
+    /// Once every vCPU is out: forgets a reason to reboot, and returns it.
+    pub fn take_reboot(&self) -> Option<Halt> {
+        let reason = &mut self.state.lock().reason;
+        reason.take_if(|reason| reason.is_reboot())
+    }
+
+    /// While the devices are still: drops the pauses that they have asked for. A request that fails
+    /// again asks again.
+    pub fn forget_disk_failures(&self) {
+        self.retries.fetch_add(1, SeqCst);
     }
 
     pub(super) fn spawn(
@@ -87,7 +132,7 @@ impl Halter {
         work: impl FnOnce() + Send + 'static,
     ) -> io::Result<()> {
         let signal = self.signal;
-        let thread = thread::Builder::new().name(name).spawn(move || {
+        let thread = stent_sandbox::spawn(name, Role::Vcpu, move || {
             signal.unblock();
             work();
         })?;
@@ -123,5 +168,50 @@ impl Power for Halter {
             PowerRequest::Off => Halt::PowerOff,
             PowerRequest::Reset => Halt::Reset,
         });
+    }
+
+    fn pause_for_disk(&self, serial: &str, cause: &str) {
+        let (serial, cause) = (serial.into(), cause.into());
+        let retries = self.retries.load(SeqCst);
+        self.inbox.post(move |machine| {
+            let is_held = machine.halter().retries.load(SeqCst) == retries;
+            // Of many failures at once, the first is told.
+            if is_held && matches!(machine.paused(), None | Some(Pause::Requested)) {
+                let pause = Pause::Disk { serial, cause };
+                tracing::warn!("the VM is pausing, as {pause}");
+                _ = machine.pause(pause);
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use stent_guests::TEST_GUEST;
+
+    use super::*;
+    use crate::{Config, Serial, Vm};
+
+    #[test]
+    fn a_disk_failure_pauses_nothing_once_its_request_has_been_retried() {
+        if !stent_testkit::require_kvm() {
+            return;
+        }
+        let kernel = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&kernel, TEST_GUEST).unwrap();
+        let config = Config::builder().kernel(kernel.path()).cmdline("echo");
+        let vm = Vm::start(config.serial(Serial::file("/dev/null")).build()).unwrap();
+        for is_retried in [true, false] {
+            let fail = vm.ask(move |machine| {
+                machine.halter().pause_for_disk("records", "no space");
+                match is_retried {
+                    true => machine.while_still(|_| ()),
+                    false => Ok(()),
+                }
+            });
+            fail.unwrap();
+            let paused = vm.ask(|machine| Ok(machine.paused())).unwrap();
+            assert_eq!(paused.is_none(), is_retried);
+        }
     }
 }

@@ -1,13 +1,18 @@
 //! The virtual processors, each on a thread of its own.
 
 mod counters;
+mod entry;
 mod exits;
 mod halt;
 mod machine_check;
+pub(crate) mod msrs;
+mod requests;
 mod run_page;
+mod saved;
 mod signal;
 mod state;
 mod threads;
+pub(crate) mod tsc;
 mod unclaimed;
 
 use std::io;
@@ -18,7 +23,9 @@ use stent_boot::linux::Entry;
 use stent_cpu::Plan;
 
 pub(crate) use counters::Counters;
+pub use entry::enter_kernel;
 pub(crate) use halt::{Halt, Halter};
+pub(crate) use saved::SavedVcpu;
 pub(crate) use signal::KickSignal;
 pub(crate) use threads::Threads;
 pub(crate) use unclaimed::Tally;
@@ -53,6 +60,15 @@ impl Vcpu {
         stent_host::KvmStats::of_vcpu(&self.fd)
     }
 
+    pub fn raise_nmi(&self) -> io::Result<()> {
+        Ok(self.fd.nmi()?)
+    }
+
+    /// Keeps a guest on KVM's clock from taking a pause for a lock-up. Others have no such flag.
+    pub fn tell_of_pause(&self) {
+        _ = self.fd.kvmclock_ctrl();
+    }
+
     pub fn reset(&self, plan: &Plan) -> io::Result<()> {
         stent_host::leave_nested(&self.fd, plan)?;
         self.power_on.restore(&self.fd, &plan.reset_msrs())
@@ -61,6 +77,6 @@ impl Vcpu {
     /// Does what firmware would before a kernel starts. Only the first processor gets the `entry`.
     pub fn skip_firmware(&self, entry: Option<&Entry>) -> io::Result<()> {
         state::enable_caches(&self.fd)?;
-        entry.map_or(Ok(()), |entry| state::enter_kernel(&self.fd, entry))
+        entry.map_or(Ok(()), |entry| enter_kernel(&self.fd, entry))
     }
 }

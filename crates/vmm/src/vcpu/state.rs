@@ -1,4 +1,4 @@
-//! A processor's registers at power-on, and at a kernel's entry point.
+//! A processor's registers at power-on.
 
 #![expect(unsafe_code, reason = "the size of the XSAVE area depends on the host")]
 
@@ -6,7 +6,6 @@ use std::io;
 
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
-use stent_boot::linux::Entry;
 
 const MTRR_DEFAULT_TYPE: u32 = 0x2FF;
 const MTRRS_ON_AND_WRITE_BACK: u64 = 0x806;
@@ -69,6 +68,11 @@ impl PowerOnState {
         })
     }
 
+    /// An area of the size that KVM reads and writes on this host.
+    pub fn xsave_area(&self) -> Xsave {
+        self.xsave.clone()
+    }
+
     pub fn restore(&self, vcpu: &VcpuFd, planned_msrs: &[(u32, u64)]) -> io::Result<()> {
         // Only a read turns an SMI that is on its way into an event that the write below drops.
         vcpu.get_vcpu_events()?;
@@ -108,40 +112,6 @@ fn get_xsave(vm: &VmFd, vcpu: &VcpuFd) -> io::Result<Xsave> {
 /// With the MTRRs off, all memory is uncached.
 pub(super) fn enable_caches(vcpu: &VcpuFd) -> io::Result<()> {
     stent_host::set_msrs(vcpu, &[(MTRR_DEFAULT_TYPE, MTRRS_ON_AND_WRITE_BACK)])
-}
-
-pub(super) fn enter_kernel(vcpu: &VcpuFd, entry: &Entry) -> io::Result<()> {
-    const CODE: u8 = 0xB;
-    const DATA: u8 = 0x3;
-    /// Protection and the FPU type bit, with caching on and paging off.
-    const CR0: u64 = 0x11;
-    const RFLAGS_RESERVED: u64 = 1 << 1;
-
-    let flat = |selector, type_| kvm_segment {
-        limit: u32::MAX,
-        selector,
-        type_,
-        present: 1,
-        db: 1,
-        s: 1,
-        g: 1,
-        ..Default::default()
-    };
-    let mut sregs = vcpu.get_sregs()?;
-    sregs.cs = flat(entry.code_selector, CODE);
-    [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [flat(entry.data_selector, DATA); 5];
-    (sregs.gdt.base, sregs.gdt.limit) = (entry.gdt_base, entry.gdt_limit);
-    // With no IDT, an early fault resets the machine instead of jumping through stray memory.
-    sregs.idt.limit = 0;
-    sregs.cr0 = CR0;
-    vcpu.set_sregs(&sregs)?;
-    Ok(vcpu.set_regs(&kvm_regs {
-        rip: entry.rip,
-        rbx: entry.rbx,
-        rsi: entry.rsi,
-        rflags: RFLAGS_RESERVED,
-        ..Default::default()
-    })?)
 }
 
 #[cfg(test)]

@@ -9,15 +9,19 @@ use stent_devices::Platform;
 
 use super::exits::ExitHandler;
 use super::{Halt, Halter, Vcpu};
-use crate::UnknownMsrs;
 use crate::event::Events;
 use crate::supervisor::panicked;
+use crate::{Error, UnknownMsrs};
+
+/// What a thread does with its vCPU instead of running it.
+type Errand = Box<dyn FnOnce(&Vcpu) + Send>;
+type Loan = (Vcpu, Option<Errand>);
 
 /// Holds the vCPUs while they are out of the guest, and lends each to its thread to run.
 pub(crate) struct Threads {
     pub vcpus: Vec<Vcpu>,
     pub halter: Arc<Halter>,
-    channels: Vec<(Sender<Vcpu>, Receiver<Vcpu>)>,
+    channels: Vec<(Sender<Loan>, Receiver<Vcpu>)>,
 }
 
 impl Threads {
@@ -34,14 +38,20 @@ impl Threads {
             channels: Vec::new(),
         };
         for (index, vcpu) in this.vcpus.iter().enumerate() {
-            let (lend, lent) = mpsc::channel::<Vcpu>();
+            let (lend, lent) = mpsc::channel::<Loan>();
             let (give_back, returned) = mpsc::channel();
             let mut handler = ExitHandler::new(index, platform, events.clone(), unknown_msrs);
             let (halter, activity) = (this.halter.clone(), platform.activity.clone());
             let work = move || {
                 activity.enlist_this_thread();
-                for mut vcpu in lent {
-                    let run = AssertUnwindSafe(|| handler.run(&mut vcpu, &halter));
+                for (mut vcpu, errand) in lent {
+                    let run = AssertUnwindSafe(|| match errand {
+                        Some(errand) => {
+                            errand(&vcpu);
+                            Ok(())
+                        }
+                        None => handler.run(&mut vcpu, &halter),
+                    });
                     if let Err(error) = panic::catch_unwind(run).unwrap_or_else(|_| Err(panicked()))
                     {
                         halter.halt(Halt::Failure(error));
@@ -56,20 +66,53 @@ impl Threads {
         Ok(this)
     }
 
-    /// Runs the guest until something halts it.
-    pub fn run(&mut self) -> Halt {
-        for (vcpu, (lend, _)) in self.vcpus.drain(..).zip(&self.channels) {
-            _ = lend.send(vcpu);
+    /// Lets the guest run, and returns at once.
+    pub fn enter(&mut self) {
+        if self.vcpus.is_empty() {
+            return;
         }
+        self.halter.release();
+        for (vcpu, (lend, _)) in self.vcpus.drain(..).zip(&self.channels) {
+            _ = lend.send((vcpu, None));
+        }
+    }
+
+    /// Brings the vCPUs back, each between two instructions.
+    pub fn leave(&mut self) {
+        if !self.vcpus.is_empty() {
+            return;
+        }
+        self.halter.brake();
+        self.take_back();
+    }
+
+    /// Does `work` for all the vCPUs at once, each on its own thread. They must be out.
+    pub fn on_each<T: Send + 'static>(
+        &mut self,
+        work: impl Fn(usize, &Vcpu) -> T + Send + Sync + 'static,
+    ) -> Result<Vec<T>, Error> {
+        assert!(!self.vcpus.is_empty(), "the machine is not paused");
+        let (work, mut answers) = (Arc::new(work), Vec::new());
+        for (index, (vcpu, (lend, _))) in self.vcpus.drain(..).zip(&self.channels).enumerate() {
+            let ((answer, answered), work) = (mpsc::channel(), work.clone());
+            let errand = move |vcpu: &Vcpu| _ = answer.send(work(index, vcpu));
+            _ = lend.send((vcpu, Some(Box::new(errand))));
+            answers.push(answered);
+        }
+        self.take_back();
+        let answers = answers.iter().map(Receiver::recv);
+        answers.collect::<Result<_, _>>().map_err(|_| panicked())
+    }
+
+    fn take_back(&mut self) {
         let returned = self.channels.iter().map(|(_, returned)| returned.recv());
         self.vcpus.extend(returned.flatten());
-        let reason = self.halter.take_reason();
-        reason.unwrap_or_else(|| Halt::Failure(panicked()))
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
+        self.leave();
         self.channels.clear();
         self.halter.join();
     }

@@ -174,6 +174,22 @@ fn viewers_and_handshakes_are_bounded() {
 }
 
 #[test]
+fn a_clipboard_may_reach_its_limit_and_not_pass_it() {
+    const LIMIT: u32 = 64 << 20;
+    let fixture = Fixture::new();
+    let mut wire = Wire::connect(&fixture);
+    let announce = |length: u32| [[6, 0, 0, 0], length.to_be_bytes()].concat();
+    wire.send(&announce(LIMIT));
+    wire.send(&vec![0; LIMIT as usize]);
+    wire.request(false, CORNER);
+    wire.expect(&[0, 0]);
+
+    let mut wire = Wire::connect(&fixture);
+    wire.send(&announce(LIMIT + 1));
+    assert_eq!(wire.rest(), "");
+}
+
+#[test]
 fn a_bad_message_ends_the_connection() {
     let fixture = Fixture::new();
     for message in [&[7][..], &[255, 1], &[6, 0, 0, 0, 0xFF, 0xFF, 0xFF, 0xFF]] {

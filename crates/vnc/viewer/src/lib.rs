@@ -17,7 +17,6 @@ pub mod keysym {
     pub const ENTER: u32 = 0xFF0D;
     pub const ESCAPE: u32 = 0xFF1B;
     pub const DOWN: u32 = 0xFF54;
-    pub const F2: u32 = 0xFFBF;
     pub const SHIFT: u32 = 0xFFE1;
     pub const CONTROL: u32 = 0xFFE3;
 }

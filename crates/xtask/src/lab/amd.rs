@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Boot, wire};
+use super::{Boot, Machine, wire};
 use crate::debian::Tree;
 use crate::initramfs;
 use crate::kernel::Kernel;
@@ -44,10 +44,13 @@ pub struct Parts {
 
 impl Parts {
     /// Downloads and builds whichever are not cached.
-    pub fn build() -> Result<Self> {
-        let kernel = Kernel::stock()?;
+    pub fn build(patched: bool, lockdep: bool) -> Result<Self> {
+        let kernel = super::kernel(lockdep)?;
         let qemu = Tree::unpack("qemu", "QEMU", &["qemu-system-x86"])?;
-        let modules = kernel.load_order_with(MODULES, &kernel.kvm_amd_for_qemu()?)?;
+        let kvm = kernel.kvm_for(Machine::Amd, patched)?;
+        // That kernel has what the lab needs built in, and no more.
+        let names = if lockdep { &["kvm_amd"] } else { MODULES };
+        let modules = kernel.load_order_with(names, &kvm)?;
         let initrd = initramfs::build("lab-initramfs", &kernel, INIT, &modules)?;
         Ok(Self {
             qemu,
@@ -63,7 +66,7 @@ pub fn emulator(boot: &Boot) -> Result<Vec<OsString>> {
         qemu,
         kernel,
         initrd,
-    } = Parts::build()?;
+    } = Parts::build(boot.patched, boot.lockdep)?;
     let program = qemu.program("usr/bin/qemu-system-x86_64");
     let mut words: Vec<_> = program.into_iter().map(PathBuf::into_os_string).collect();
     words.extend(MACHINE.split_whitespace().map(OsString::from));

@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::luggage::Luggage;
-use super::{Job, send_job};
+use super::{Job, Machine, send_job};
 use crate::debian::{self, Tree};
 use crate::kernel::Kernel;
 use crate::{initramfs, process, workspace};
@@ -67,11 +67,12 @@ pub struct Parts {
 
 impl Parts {
     /// Downloads and builds whichever are not cached.
-    pub fn build() -> Result<Self> {
+    pub fn build(patched: bool, lockdep: bool) -> Result<Self> {
         debian::install(TOOLS)?;
-        let kernel = Kernel::stock()?;
+        let kernel = super::kernel(lockdep)?;
         let bochs = Tree::unpack("bochs", "Bochs", PACKAGES)?;
-        let modules = kernel.load_order_with(&["kvm_intel"], &kernel.kvm_intel_for_bochs()?)?;
+        let kvm = kernel.kvm_for(Machine::Intel, patched)?;
+        let modules = kernel.load_order_with(&["kvm_intel"], &kvm)?;
         let initrd = initramfs::build("intel-lab-initramfs", &kernel, INIT, &modules)?;
         Ok(Self {
             bochs,
@@ -118,7 +119,7 @@ impl Parts {
 /// The command that starts the lab on its job, with the wire on its standard output and the console
 /// on its standard error.
 pub fn emulator(job: &Job, work_directory: &Path) -> Result<Vec<OsString>> {
-    let parts = Parts::build()?;
+    let parts = Parts::build(job.patched, job.lockdep)?;
     let scratch = tempfile::tempdir_in(work_directory)?;
     parts.make_cd(job, scratch.path())?;
     eprintln!("xtask: booting the Intel lab, which takes about a minute");

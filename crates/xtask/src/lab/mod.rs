@@ -22,6 +22,7 @@ use std::{env, fmt, thread};
 use anyhow::{Context, Result, bail};
 
 use self::wire::Kind;
+use crate::kernel::Kernel;
 use crate::{process, workspace};
 
 /// The status that a shell gives a command whose reader has gone.
@@ -49,20 +50,36 @@ impl Machine {
             Self::Intel => 600,
         })
     }
+
+    /// How many seconds each boot but the last gets to come up. One takes about eight on a quiet
+    /// machine, so the first hang costs little, and a busy machine still gets its time.
+    fn early_boots(self) -> &'static [u64] {
+        match self {
+            Self::Amd => &[30, 60, 120],
+            Self::Intel => &[],
+        }
+    }
 }
 
 /// A command to run in a lab.
+#[derive(Default)]
 pub struct Job {
     pub command: Vec<OsString>,
     /// More options for the lab's kernel.
     pub host_cmdline: String,
     /// If not, the command's input is empty, as it always is in the Intel lab.
     pub forward_stdin: bool,
+    /// Whether KVM has the patches in `resources/kernel`.
+    pub patched: bool,
+    /// Whether to boot [`Kernel::with_lockdep`] instead of Debian's.
+    pub lockdep: bool,
 }
 
 /// What QEMU has to provide.
 struct Boot<'a> {
     cmdline: &'a str,
+    patched: bool,
+    lockdep: bool,
     /// Where the console's output is appended.
     log: &'a Path,
     /// The directory that holds xtask.
@@ -81,26 +98,35 @@ impl Drop for Emulator {
     }
 }
 
+fn kernel(lockdep: bool) -> Result<Kernel> {
+    match lockdep {
+        true => Kernel::with_lockdep(),
+        false => Kernel::stock(),
+    }
+}
+
 /// Downloads and builds what a lab is made of, so that [`run`] needn't.
 pub fn prepare(machine: Machine) -> Result<()> {
     match machine {
-        Machine::Amd => amd::Parts::build().map(drop),
-        Machine::Intel => intel::Parts::build().map(drop),
+        Machine::Amd => amd::Parts::build(false, false).map(drop),
+        Machine::Intel => intel::Parts::build(false, false).map(drop),
     }
 }
 
 /// Boots a lab, runs the job in it, and returns the command's exit status.
 pub fn run(machine: Machine, job: &Job) -> Result<u8> {
-    // Now and then, on a busy machine, one of QEMU's processors comes up without its timer. The
-    // command has not begun by then, so it still runs only once.
+    // Now and then one of QEMU's processors comes up without its timer. The command has not begun
+    // by then, so it still runs only once.
     let mut came_up = false;
-    boot_and_run(machine, job, &mut came_up).or_else(|error| {
-        if came_up || !error.is::<Silence>() {
-            return Err(error);
+    for &seconds in machine.early_boots() {
+        match boot_and_run(machine, job, Duration::from_secs(seconds), &mut came_up) {
+            Err(error) if !came_up && error.is::<Silence>() => {
+                eprintln!("xtask: the lab did not come up, so it boots again; {error:#}");
+            }
+            outcome => return outcome,
         }
-        eprintln!("xtask: the lab did not come up, so it boots once more");
-        boot_and_run(machine, job, &mut came_up)
-    })
+    }
+    boot_and_run(machine, job, machine.patience(), &mut came_up)
 }
 
 /// The lab has said nothing for this long.
@@ -117,7 +143,12 @@ impl fmt::Display for Silence {
     }
 }
 
-fn boot_and_run(machine: Machine, job: &Job, came_up: &mut bool) -> Result<u8> {
+fn boot_and_run(
+    machine: Machine,
+    job: &Job,
+    to_come_up: Duration,
+    came_up: &mut bool,
+) -> Result<u8> {
     let xtask = workspace::xtask()?;
     let target = workspace::target()?;
     // One process may run a lab on each of its threads.
@@ -129,6 +160,8 @@ fn boot_and_run(machine: Machine, job: &Job, came_up: &mut bool) -> Result<u8> {
     }
     let boot = Boot {
         cmdline: &job.host_cmdline,
+        patched: job.patched,
+        lockdep: job.lockdep,
         log: &log,
         agent_directory: xtask.parent().context("xtask is in no directory")?,
         shares: &shares,
@@ -152,7 +185,7 @@ fn boot_and_run(machine: Machine, job: &Job, came_up: &mut bool) -> Result<u8> {
         .context("can't start setpriv; install util-linux")?;
     let status = converse(
         Emulator(emulator),
-        machine.patience(),
+        [to_come_up, machine.patience()],
         job,
         &shares,
         came_up,
@@ -170,7 +203,7 @@ fn boot_and_run(machine: Machine, job: &Job, came_up: &mut bool) -> Result<u8> {
 
 fn converse(
     mut emulator: Emulator,
-    patience: Duration,
+    [to_come_up, once_up]: [Duration; 2],
     job: &Job,
     shares: &[PathBuf],
     came_up: &mut bool,
@@ -188,6 +221,7 @@ fn converse(
     // Kept open to the end, as QEMU takes a closed pipe to mean that no one listens either.
     let mut _input = None;
     loop {
+        let patience = if *came_up { once_up } else { to_come_up };
         let (kind, bytes) = match frames.recv_timeout(patience) {
             Ok(frame) => frame,
             Err(RecvTimeoutError::Timeout) => bail!(Silence(patience)),

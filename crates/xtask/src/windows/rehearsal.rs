@@ -63,8 +63,7 @@ pub fn run_built() -> Result<()> {
             workspace::xtask()?.into(),
             discs.into(),
         ],
-        host_cmdline: String::new(),
-        forward_stdin: false,
+        ..lab::Job::default()
     };
     let status = lab::run(lab::Machine::Amd, &job)?;
     ensure!(status == 0, "the rehearsal failed; its reason is above");

@@ -192,6 +192,21 @@ fn too_many_drives_and_lookalike_serials_are_refused() {
         error.unwrap().to_string()
     };
     assert!(refusal(vec![disk.clone(); 7]).contains("move some to `bus=scsi`"));
-    let named = |end| Unit::disk(disk.image().clone(), format!("{:020}{end}", 0));
+    let named = |end| Unit::disk(disk.image().unwrap(), format!("{:020}{end}", 0));
     assert!(refusal(vec![named(1), named(2)]).contains("another `serial`"));
+}
+
+#[test]
+fn a_buffer_ends_at_the_limit_on_regions() {
+    let machine = Machine::new();
+    let mut port = machine.port(DISK);
+    port.tables = machine.rig.allocate(1 << 17);
+    let limit = crate::ahci::command::MAX_REGIONS as usize;
+    for (count, causes) in [(limit, 1), (limit + 1, HBFS)] {
+        let regions = vec![(port.buffer, 512); count];
+        port.prepare(0, fis(0x25, 0, 0, count as u16), &regions);
+        port.write(PX_IS, !0);
+        port.write(PX_CI, 1);
+        assert_eq!(port.wait(), causes);
+    }
 }

@@ -8,7 +8,7 @@ use stent_block::{Image, OpenOptions};
 use tempfile::TempDir;
 
 use crate::ahci::{ADDRESS, Ahci};
-use crate::storage::Unit;
+use crate::storage::{DiskOptions, Service, Unit};
 use crate::testing::{PciDriver, Rig, wait_until};
 
 pub const DISK: u64 = 0;
@@ -69,6 +69,11 @@ pub struct Machine {
 impl Machine {
     /// Each image starts with 64 KiB of its port's pattern.
     pub fn new() -> Self {
+        Self::serving(Service::default())
+    }
+
+    /// With this service for [`DISK`].
+    pub fn serving(mut service: Service) -> Self {
         let (rig, directory) = (Rig::new(), TempDir::new().unwrap());
         let unit = |port: u64| {
             let path = directory.path().join(format!("{port}.raw"));
@@ -84,7 +89,13 @@ impl Machine {
             let image = Image::open(path, &options).unwrap();
             match port {
                 CDROM | SECOND_CDROM => Unit::cdrom(image, format!("drive-{port}")),
-                _ => Unit::disk(image, format!("disk-{port}")),
+                _ => {
+                    let options = DiskOptions {
+                        service: std::mem::take(&mut service),
+                        ..DiskOptions::default()
+                    };
+                    Unit::disk_with(image, format!("disk-{port}"), options)
+                }
             }
         };
         let units: Vec<_> = (0..4).map(unit).collect();
@@ -123,7 +134,11 @@ impl Machine {
 
     pub fn on_disk(&self, lba: u64, length: usize) -> Vec<u8> {
         let mut data = vec![0; length];
-        self.units[0].image().read_at(lba * 512, &mut data).unwrap();
+        self.units[0]
+            .image()
+            .unwrap()
+            .read_at(lba * 512, &mut data)
+            .unwrap();
         data
     }
 }

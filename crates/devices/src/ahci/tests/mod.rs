@@ -2,3 +2,4 @@ mod commands;
 mod controller;
 mod driver;
 mod properties;
+mod service;

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{Attention, Poll, Setup, Stall, UsbDevice, request};
+use crate::state::{Saved, StateError, require};
 use descriptors::{CONFIGURATION_VALUE, REPORT_ENDPOINT, REPORT_ENDPOINT_ADDRESS};
 use reports::{Report, Reports};
 
@@ -154,5 +155,16 @@ impl UsbDevice for Tablet {
     fn wants_to_wake(&self) -> bool {
         let state = self.state.lock();
         state.may_wake && !state.reports.is_empty()
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&*self.state.lock())
+    }
+
+    fn restore(&self, saved: &Saved, now: Duration) -> Result<(), StateError> {
+        let new: State = saved.read()?;
+        require(new.last_report_time <= now, "time")?;
+        *self.state.lock() = new;
+        Ok(())
     }
 }

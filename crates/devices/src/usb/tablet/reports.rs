@@ -48,7 +48,7 @@ impl Reports {
         let is_move = report.buttons == newest.buttons && report.wheel == 0;
         if is_move && self.ends_in_a_move {
             self.queue.pop_back();
-        } else if self.queue.len() == QUEUE_LIMIT {
+        } else if self.queue.len() >= QUEUE_LIMIT {
             self.take();
         }
         self.queue.push_back(report);

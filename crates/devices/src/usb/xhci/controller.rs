@@ -15,6 +15,7 @@ use super::trb::{Code, Trb, kind};
 use super::{CONNECTORS, INTERRUPTERS, PORTS};
 use crate::memory::Memory;
 use crate::pci::Function;
+use crate::state::{Saved, StateError, require};
 use crate::time::{ticks_in, time_of_tick};
 use crate::usb::UsbDevice;
 
@@ -52,6 +53,11 @@ impl Microframes {
         std::mem::replace(&mut self.wraps_seen, wraps) != wraps
     }
 
+    fn is_possible(&self, now: Duration) -> bool {
+        self.running_since.is_none_or(|start| start <= now)
+            && self.earlier <= ticks_in(now, MICROFRAME_HERTZ)
+    }
+
     fn next_wrap(&self) -> Option<Duration> {
         let microframes = (self.wraps_seen + 1) * MICROFRAMES_PER_WRAP - self.earlier;
         Some(self.running_since? + time_of_tick(microframes, MICROFRAME_HERTZ))
@@ -73,6 +79,12 @@ pub struct State {
     pub enabled_slots: BTreeSet<u8>,
     /// At most one for each device.
     pub slots: BTreeMap<u8, Slot>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedController {
+    state: Saved,
+    devices: Vec<Saved>,
 }
 
 pub struct Devices(Vec<Box<dyn UsbDevice>>);
@@ -113,6 +125,30 @@ impl Controller {
             ports: std::array::from_fn(|port| Port::new(self.devices.at(port))),
             ..State::default()
         };
+    }
+
+    pub fn save(&self) -> Result<SavedController, StateError> {
+        let devices = self.devices.0.iter().map(|device| device.save());
+        Ok(SavedController {
+            state: Saved::of(&self.state)?,
+            devices: devices.collect::<Result<_, _>>()?,
+        })
+    }
+
+    pub fn restore(&mut self, saved: &SavedController, now: Duration) -> Result<(), StateError> {
+        let state: State = saved.state.read()?;
+        require(state.microframes.is_possible(now), "time")?;
+        let has_rings = state.interrupters.iter().all(Interrupter::is_possible);
+        require(has_rings, "event ring")?;
+        let has_ports = state.slots.values().all(|slot| slot.port < PORTS);
+        require(has_ports && state.slots.len() <= PORTS, "slot")?;
+        let devices = &self.devices.0;
+        require(saved.devices.len() == devices.len(), "number of devices")?;
+        for (device, saved) in devices.iter().zip(&saved.devices) {
+            device.restore(saved, now)?;
+        }
+        self.state = state;
+        Ok(())
     }
 
     pub fn is_running(&self) -> bool {

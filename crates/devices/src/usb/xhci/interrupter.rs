@@ -129,6 +129,12 @@ impl Interrupter {
         }
     }
 
+    pub fn is_possible(&self) -> bool {
+        self.ring.as_ref().is_none_or(|ring| {
+            SEGMENT_SIZES.contains(&ring.size) && ring.enqueue.max(ring.dequeue) < ring.size
+        })
+    }
+
     pub fn has_ring(&self) -> bool {
         self.table_size != 0
     }

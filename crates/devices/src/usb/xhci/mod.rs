@@ -20,10 +20,12 @@ mod trb;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::{Attention, UsbDevice};
-use crate::pci::{self, Bar, Builder, Function, Identity, MsixLayout, PciDevice};
+use crate::pci::{self, Bar, Builder, Function, FunctionState, Identity, MsixLayout, PciDevice};
 use crate::registers::{read_dwords, write_dwords};
+use crate::state::{Outline, Saved, StateError};
 use crate::time::{Clock, Timer};
 use crate::{Device, LogLimit, Platform};
 use controller::Controller;
@@ -54,6 +56,12 @@ const MSIX: MsixLayout = MsixLayout {
     table_offset: 0x3000,
     pending_offset: 0x3800,
 };
+
+#[derive(Serialize, Deserialize)]
+struct SavedXhci {
+    function: FunctionState,
+    controller: controller::SavedController,
+}
 
 pub struct Xhci {
     function: Function,
@@ -138,6 +146,28 @@ impl Device for Xhci {
             self.function.reset();
             controller.reset();
         });
+    }
+
+    fn outline(&self) -> Option<Outline> {
+        Some(Outline::new("USB controller"))
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        Saved::of(&SavedXhci {
+            function: self.function.save(),
+            controller: self.controller.lock().save()?,
+        })
+    }
+
+    fn restore(&self, saved: &Saved) -> Result<(), StateError> {
+        let SavedXhci {
+            function,
+            controller,
+        } = saved.read()?;
+        self.controller
+            .lock()
+            .restore(&controller, self.clock.now())?;
+        self.function.restore(&function)
     }
 }
 

@@ -75,6 +75,11 @@ fn apply(command: &mut Reader<'_>, settings: &mut Settings, pairs: u16) -> Optio
             settings
                 .set_offloads((wanted & !(features & RECEIVE_OFFLOADS) == 0).then_some(wanted)?);
         }
+        (VIRTIO_NET_CTRL_ANNOUNCE, VIRTIO_NET_CTRL_ANNOUNCE_ACK)
+            if accepted(VIRTIO_NET_F_GUEST_ANNOUNCE) =>
+        {
+            settings.announcing = false;
+        }
         _ => return None,
     }
     Some(())

@@ -8,6 +8,7 @@
 //! Each pair has a thread, and its own queue of the backend.
 
 mod address;
+mod arrival;
 mod control;
 mod filter;
 mod packet;
@@ -18,21 +19,27 @@ mod stream;
 mod tap;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
 pub use address::{MacAddress, ParseMacError};
+pub use arrival::Jack;
+pub use traffic::Traffic;
 
+use super::signals::Signals;
 use super::{Description, VirtioDevice, Workers};
 use crate::registers::read_bytes;
+use crate::state::{Outline, Saved, StateError, require};
 use pair::{Pair, Port};
 use settings::{RECEIVE_OFFLOADS, Settings};
 use stream::StreamPort;
@@ -49,6 +56,7 @@ const BASIC_FEATURES: u64 = 1 << VIRTIO_NET_F_MAC
     | 1 << VIRTIO_NET_F_CTRL_RX
     | 1 << VIRTIO_NET_F_CTRL_RX_EXTRA
     | 1 << VIRTIO_NET_F_CTRL_VLAN
+    | 1 << VIRTIO_NET_F_GUEST_ANNOUNCE
     | 1 << VIRTIO_NET_F_CTRL_MAC_ADDR;
 const TAP_FEATURES: u64 = RECEIVE_OFFLOADS
     | 1 << VIRTIO_NET_F_CTRL_GUEST_OFFLOADS
@@ -72,9 +80,14 @@ pub struct Net {
     mac: MacAddress,
     mtu: u16,
     features: u64,
-    /// Until its thread takes it.
-    stream: Option<UnixStream>,
     card: Arc<Card>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedNet<S> {
+    /// It may have been chosen at random.
+    mac: MacAddress,
+    settings: S,
 }
 
 /// What the threads share.
@@ -83,7 +96,12 @@ struct Card {
     /// A thread holds this through a batch, so a command is in force by the time it is answered.
     settings: RwLock<Settings>,
     link_is_up: AtomicBool,
+    /// False while the backend's descriptors are only stand-ins.
+    is_plugged: AtomicBool,
     tap: Option<TapControl>,
+    stream: Option<Arc<OwnedFd>>,
+    signals: OnceLock<Arc<Signals>>,
+    traffic: Traffic,
 }
 
 impl Net {
@@ -96,22 +114,29 @@ impl Net {
                 Some(TapControl::new(queues)),
                 None,
             ),
-            Backend::Stream(socket) => (1, 0, 0, None, Some(socket)),
+            Backend::Stream(socket) => (1, 0, 0, None, Some(Arc::new(socket.into()))),
         };
         features |= BASIC_FEATURES | u64::from(pairs > 1) << VIRTIO_NET_F_MQ;
         let card = Card {
             pairs,
             settings: RwLock::new(Settings::new(mac)),
             link_is_up: AtomicBool::new(true),
+            is_plugged: AtomicBool::new(true),
             tap,
+            stream,
+            signals: OnceLock::new(),
+            traffic: Traffic::new(mac, pairs),
         };
         Self {
             mac,
             mtu,
             features,
-            stream,
             card: Arc::new(card),
         }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.card.traffic.clone()
     }
 
     fn spawn(&self, workers: &mut Workers, index: u16, port: impl Port) -> io::Result<()> {
@@ -141,21 +166,29 @@ impl VirtioDevice for Net {
     }
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
-        if let Some(socket) = self.stream.take() {
+        _ = self.card.signals.set(workers.signals.clone());
+        if let Some(socket) = self.card.stream.clone() {
             self.spawn(workers, 0, StreamPort::new(socket))?;
         }
         if let Some(tap) = &self.card.tap {
             for (index, queue) in (0..).zip(tap.queues()) {
-                self.spawn(workers, index, TapPort::new(queue.clone())?)?;
+                self.spawn(workers, index, TapPort::new(queue.clone()))?;
             }
-            tap.apply(&self.card.settings.read())?;
+            if self.card.is_plugged() {
+                tap.queues().iter().try_for_each(|it| tap::prepare(it))?;
+                tap.apply(&self.card.settings.read())?;
+            }
         }
         Ok(())
     }
 
     fn read_config(&self, offset: u64, data: &mut [u8]) {
-        let status = u16::from(self.card.link_is_up()) * VIRTIO_NET_S_LINK_UP as u16;
-        let mac = self.card.settings.read().filter.address;
+        let settings = self.card.settings.read();
+        // The wait for a plug is too short to be worth the guest's leases and connections.
+        let is_up = self.card.link_is_up.load(Ordering::Acquire);
+        let status = u16::from(is_up) * VIRTIO_NET_S_LINK_UP as u16
+            + u16::from(settings.announcing) * VIRTIO_NET_S_ANNOUNCE as u16;
+        let mac = settings.filter.address;
         let rest = [status, self.card.pairs, self.mtu].map(u16::to_le_bytes);
         read_bytes(&[&mac.0, rest.as_flattened()].concat(), offset, data);
     }
@@ -163,6 +196,34 @@ impl VirtioDevice for Net {
     fn reset(&mut self) {
         self.card
             .change(|settings| *settings = Settings::new(self.mac));
+    }
+
+    fn outline(&self, outline: Outline) -> Outline {
+        match self.card.tap {
+            Some(_) => outline.with("backend", "tap").with("MTU", self.mtu),
+            None => outline.with("backend", "user"),
+        }
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        let settings = &*self.card.settings.read();
+        Saved::of(&SavedNet {
+            mac: self.mac,
+            settings,
+        })
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
+        let SavedNet::<Settings> { mac, settings: new } = saved.read()?;
+        let has_pairs = (1..=self.card.pairs).contains(&new.active_pairs);
+        require(has_pairs, "number of queues")?;
+        require(
+            new.offloads & !(self.features & RECEIVE_OFFLOADS) == 0,
+            "offload",
+        )?;
+        self.mac = mac;
+        self.card.change(|settings| *settings = new);
+        Ok(())
     }
 }
 
@@ -173,6 +234,7 @@ impl Card {
         let before = (settings.offloads, settings.active_pairs);
         let result = edit(&mut settings);
         if let Some(tap) = &self.tap
+            && self.is_plugged()
             && before != (settings.offloads, settings.active_pairs)
         {
             // It fails only on a tap that has been deleted, which the first pair reports.
@@ -182,7 +244,11 @@ impl Card {
     }
 
     fn link_is_up(&self) -> bool {
-        self.link_is_up.load(Ordering::Acquire)
+        self.link_is_up.load(Ordering::Acquire) && self.is_plugged()
+    }
+
+    fn is_plugged(&self) -> bool {
+        self.is_plugged.load(Ordering::Acquire)
     }
 }
 

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
+use stent_sandbox::Role;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MQ;
 
 use super::receive::{HeldBuffers, Receiver};
@@ -106,11 +107,14 @@ impl<P: Port> Pair<P> {
             if self.card.link_is_up()
                 && (packet::SMALLEST..=packet::LARGEST).contains(&packet.len())
             {
-                let sent = self.port.send(memory, packet);
+                let (length, sent) = (packet.len(), self.port.send(memory, packet));
                 if self.must_wait(sent) {
                     queue.put_back(1);
                     return Ok(Needs::Backend);
                 }
+                self.card.traffic.pairs[usize::from(self.index)]
+                    .sent
+                    .count(length);
             }
             queue.complete(self.chain.head, 0)?;
         }
@@ -142,6 +146,7 @@ impl<P: Port> Pair<P> {
             held,
             memory,
             settings: &settings,
+            flow: &self.card.traffic.pairs[usize::from(self.index)].received,
         };
         for _ in 0..BATCH {
             match self.port.receive(&mut driver) {
@@ -205,9 +210,14 @@ impl<P: Port> Pair<P> {
 }
 
 impl<P: Port> QueueServer for Pair<P> {
+    const ROLE: Role = Role::Network;
+
     fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError> {
         let (memory, features) = (session.memory, session.features);
         self.card.change(|settings| settings.negotiate(features));
+        // A backend that was plugged in during the pause is new to the poller.
+        let backend = EventData::new_u64(BACKEND);
+        _ = epoll::add(&self.poller, &self.port, backend, self.watched);
         // To a driver that knows of one pair, the control queue is the third, whatever follows it.
         let (receive, transmit, control) = match self.index {
             0 => (Some(0), Some(1), Some(2)),

@@ -9,6 +9,7 @@ use stent_block::Segment;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBUF};
 
 use super::settings::Settings;
+use super::traffic::Flow;
 use super::{has, packet};
 use crate::memory::{Memory, ScatterList};
 use crate::virtio::{Chain, QueueError, Virtqueue};
@@ -39,6 +40,7 @@ pub struct Receiver<'a> {
     pub held: &'a mut HeldBuffers,
     pub memory: &'a Memory,
     pub settings: &'a Settings,
+    pub flow: &'a Flow,
 }
 
 impl Receiver<'_> {
@@ -56,6 +58,8 @@ impl Receiver<'_> {
                     "a receive buffer too small for a header",
                 ));
             }
+            // It is of no use, and as it gives no room, nothing would bound how much is held.
+            chain.readable.clear();
             let before = held.segments.len();
             held.segments
                 .extend(chain.writable.segments(self.memory, 0..packet::LARGEST));
@@ -149,6 +153,7 @@ impl Receiver<'_> {
     }
 
     fn complete(&mut self, mut length: usize) -> Result<(), QueueError> {
+        self.flow.count(length);
         let mut count = 0u16;
         self.for_each_piece(0, length, |_, _, _, _| count += 1);
         self.write(packet::BUFFER_COUNT, &count.to_le_bytes());
@@ -157,12 +162,13 @@ impl Receiver<'_> {
             self.write(packet::FLAGS, &[0]);
         }
         let held = &mut *self.held;
-        for (chain, segments) in held.chains.drain(..usize::from(count)) {
+        for (mut chain, segments) in held.chains.drain(..usize::from(count)) {
             let written = room_in(&chain).min(length);
             self.queue.complete(chain.head, written as u32)?;
             length -= written;
             held.room -= room_in(&chain);
             held.segments.drain(..segments);
+            chain.clear();
             held.spare.push(chain);
         }
         Ok(())

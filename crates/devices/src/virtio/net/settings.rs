@@ -20,6 +20,9 @@ pub struct Settings {
     pub offloads: u64,
     pub active_pairs: u16,
     pub filter: Filter,
+    /// The driver has been asked to tell the network where it is, and has yet to say that it has.
+    #[serde(default)]
+    pub announcing: bool,
 }
 
 impl Settings {
@@ -29,6 +32,7 @@ impl Settings {
             offloads: 0,
             active_pairs: 1,
             filter: Filter::new(address),
+            announcing: false,
         }
     }
 

@@ -3,8 +3,8 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::net::{self, RecvFlags, SendFlags};
 
@@ -23,14 +23,14 @@ const INBOX_SIZE: usize = 256 << 10;
 const BATCH_SIZE: usize = 32 << 10;
 
 pub struct StreamPort {
-    socket: UnixStream,
+    socket: Arc<OwnedFd>,
     inbox: Vec<u8>,
     unread: Range<usize>,
     outbox: Vec<u8>,
 }
 
 impl StreamPort {
-    pub fn new(socket: UnixStream) -> Self {
+    pub fn new(socket: Arc<OwnedFd>) -> Self {
         Self {
             socket,
             inbox: vec![0; INBOX_SIZE],

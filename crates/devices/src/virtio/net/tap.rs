@@ -75,6 +75,15 @@ impl TapControl {
     }
 }
 
+/// Sets a queue up for a [`TapPort`].
+pub fn prepare(queue: &OwnedFd) -> io::Result<()> {
+    rustix::io::ioctl_fionbio(queue, true)?;
+    let header_size = packet::HEADER_SIZE as libc::c_int;
+    let request = libc::TUNSETVNETHDRSZ;
+    // SAFETY: The kernel reads one `int`.
+    check(unsafe { libc::ioctl(queue.as_raw_fd(), request, &raw const header_size) }).map(drop)
+}
+
 /// One queue of the tap.
 pub struct TapPort {
     queue: Arc<OwnedFd>,
@@ -86,25 +95,15 @@ pub struct TapPort {
 }
 
 impl TapPort {
-    pub fn new(queue: Arc<OwnedFd>) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&queue, true)?;
-        let header_size = packet::HEADER_SIZE as libc::c_int;
-        // SAFETY: The kernel reads one `int`.
-        check(unsafe {
-            libc::ioctl(
-                queue.as_raw_fd(),
-                libc::TUNSETVNETHDRSZ,
-                &raw const header_size,
-            )
-        })?;
+    pub fn new(queue: Arc<OwnedFd>) -> Self {
         // The extra byte tells a packet that the kernel cut short from one that just fits.
         let overflow = vec![0; packet::LARGEST + 1];
-        Ok(Self {
+        Self {
             queue,
             segments: Vec::new(),
             overflow,
             waiting: None,
-        })
+        }
     }
 }
 

@@ -54,6 +54,10 @@ impl Barrier {
 
     pub fn pass(&self, thread: usize, round: u64) {
         self.threads[thread].passed.store(round, Ordering::Release);
+        self.wake_leader();
+    }
+
+    pub fn wake_leader(&self) {
         self.threads[LEADER].doorbell.ring();
     }
 

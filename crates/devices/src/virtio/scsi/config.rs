@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use virtio_bindings::virtio_scsi::{VIRTIO_SCSI_CDB_DEFAULT_SIZE, VIRTIO_SCSI_SENSE_DEFAULT_SIZE};
 
+use super::events::EVENT_LENGTH;
 use super::{MAX_UNITS, QUEUE_SIZE};
 use crate::registers::{read_dwords, write_dwords};
 
@@ -20,7 +21,6 @@ const MAX_LUN: u64 = 32;
 const HEADER_DESCRIPTORS: u32 = 2;
 /// Windows takes this for no limit.
 const SECTOR_LIMIT: u32 = 0xFFFF;
-const EVENT_LENGTH: u32 = 16;
 /// Windows would find no LUN below a limit of 0.
 const LUN_LIMIT: u32 = 255;
 
@@ -52,8 +52,9 @@ impl Config {
             NUM_QUEUES => self.request_queues.into(),
             SEG_MAX => u32::from(QUEUE_SIZE) - HEADER_DESCRIPTORS,
             MAX_SECTORS => SECTOR_LIMIT,
-            CMD_PER_LUN => QUEUE_SIZE.into(),
-            EVENT_INFO_SIZE => EVENT_LENGTH,
+            // So that a disk that is slow, or limited, can't take a whole ring from the others.
+            CMD_PER_LUN => (QUEUE_SIZE / 2).into(),
+            EVENT_INFO_SIZE => EVENT_LENGTH as u32,
             SENSE_SIZE => self.sense_size() as u32,
             CDB_SIZE => self.cdb_size() as u32,
             MAX_CHANNEL_AND_TARGET => (MAX_UNITS as u32) << 16,
@@ -74,9 +75,11 @@ impl Config {
     }
 
     pub fn reset(&self) {
-        self.sense_size
-            .store(VIRTIO_SCSI_SENSE_DEFAULT_SIZE, Ordering::Release);
-        self.cdb_size
-            .store(VIRTIO_SCSI_CDB_DEFAULT_SIZE, Ordering::Release);
+        self.set_sizes(VIRTIO_SCSI_SENSE_DEFAULT_SIZE, VIRTIO_SCSI_CDB_DEFAULT_SIZE);
+    }
+
+    pub fn set_sizes(&self, sense: u32, cdb: u32) {
+        self.sense_size.store(sense, Ordering::Release);
+        self.cdb_size.store(cdb, Ordering::Release);
     }
 }

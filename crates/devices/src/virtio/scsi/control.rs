@@ -9,6 +9,7 @@ use virtio_bindings::virtio_scsi::*;
 use super::Context;
 use super::address::{self, Addressee};
 use crate::registers::value_of;
+use crate::storage::Unit;
 use crate::virtio::{Chain, QueueError, Virtqueue};
 
 /// The type, the function, the address and a command's tag.
@@ -27,7 +28,7 @@ pub(super) struct Control {
 }
 
 struct Function {
-    unit_to_reset: Option<usize>,
+    unit_to_reset: Option<Unit>,
 }
 
 impl Control {
@@ -42,7 +43,7 @@ impl Control {
         }
         if let Some(Function { unit_to_reset }) = self.waiting.take() {
             if let Some(unit) = unit_to_reset {
-                context.units[unit].reset_by_initiator();
+                unit.reset_by_initiator();
             }
             self.answer(queue, context, &[FUNCTION_COMPLETE as u8])?;
         } else if queue.pop(&mut self.chain)? {
@@ -64,7 +65,7 @@ impl Control {
         let mut request = [0; TASK_REQUEST_LENGTH];
         let length = self.chain.readable.read(&context.memory, 0, &mut request);
         let unit = |at: usize| match address::resolve(&request[at..], &context.units) {
-            Addressee::Unit(unit) => Ok(unit),
+            Addressee::Unit(unit) => Ok(unit.clone()),
             Addressee::MissingLun => Err(VIRTIO_SCSI_S_INCORRECT_LUN),
             Addressee::MissingTarget => Err(VIRTIO_SCSI_S_BAD_TARGET),
         };
@@ -107,7 +108,7 @@ impl Control {
 }
 
 impl Function {
-    fn decode(code: u32, unit: usize) -> Result<Self, u32> {
+    fn decode(code: u32, unit: Unit) -> Result<Self, u32> {
         let unit_to_reset = match code {
             VIRTIO_SCSI_T_TMF_LOGICAL_UNIT_RESET | VIRTIO_SCSI_T_TMF_I_T_NEXUS_RESET => Some(unit),
             // Past the barrier, there is no task left to abort or to find.

@@ -1,59 +1,92 @@
 //! The virtio SCSI host adapter (Virtio 1.2, section 5.6).
 //!
 //! Queue 0 takes task management, queue 1 holds buffers for events, and the rest take commands.
-//! A command names a target and a LUN. Here unit N is target N, and each target has only LUN 0.
-//! Units never come or go, so there are no events.
+//! A command names a target and a LUN. Here each target is one unit, and has only LUN 0.
 
 mod address;
 mod barrier;
+mod commands;
 mod config;
 mod control;
+mod events;
+mod polling;
 mod request;
 mod server;
+mod targets;
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_SCSI;
 
 use super::{Description, VirtioDevice, Workers};
+use crate::Power;
 use crate::activity::DiskLoad;
-use crate::storage::Unit;
+use crate::state::{Outline, Saved, StateError, require};
+use crate::storage::UnitState;
 use barrier::Barrier;
 use config::Config;
 use server::Server;
+pub use targets::Targets;
+use targets::View;
 
 /// Windows takes the highest target number for a count, and keeps it in a byte.
 pub const MAX_UNITS: usize = 255;
 pub const MAX_REQUEST_QUEUES: u16 = 64;
-const MAX_THREADS: usize = 4;
+const DEFAULT_THREADS: usize = 4;
+/// A few times what it costs to kick a sleeping thread awake.
+const DEFAULT_POLL_LIMIT: Duration = Duration::from_micros(50);
 
 /// Linux sizes its requests to the ring, and 1 MiB in scattered pages takes 258 descriptors.
 const QUEUE_SIZE: u16 = 512;
 const CONTROL_QUEUE: u16 = 0;
+const EVENT_QUEUE: u16 = 1;
 const FIRST_REQUEST_QUEUE: u16 = 2;
 const SCSI_CONTROLLER_CLASS: u32 = 0x01_00_00;
 
 pub struct Controller {
-    units: Arc<[Unit]>,
+    targets: Targets,
     config: Arc<Config>,
     threads: usize,
+    poll_limit: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    sense_size: u32,
+    cdb_size: u32,
+    /// By target.
+    units: BTreeMap<u8, UnitState>,
+    events: VecDeque<events::Event>,
 }
 
 impl Controller {
-    /// `request_queues` is brought within 1 and [`MAX_REQUEST_QUEUES`]. The device won't start with
-    /// more than [`MAX_UNITS`].
-    pub fn new(units: Vec<Unit>, request_queues: u16) -> Self {
+    /// `request_queues` is brought within 1 and [`MAX_REQUEST_QUEUES`].
+    pub fn new(targets: Targets, request_queues: u16) -> Self {
         let request_queues = request_queues.clamp(1, MAX_REQUEST_QUEUES);
         let host_cpus = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Self {
-            units: units.into(),
+            targets,
             config: Arc::new(Config::new(request_queues)),
-            threads: host_cpus.min(MAX_THREADS).min(request_queues.into()),
+            threads: host_cpus.min(DEFAULT_THREADS).min(request_queues.into()),
+            poll_limit: DEFAULT_POLL_LIMIT,
+        }
+    }
+
+    /// Overrides how many threads share the queues, and how long an idle one may poll them.
+    pub fn tuned(self, threads: Option<usize>, poll_limit: Option<Duration>) -> Self {
+        let queues = self.config.request_queues.into();
+        Self {
+            threads: threads.map_or(self.threads, |threads| threads.clamp(1, queues)),
+            poll_limit: poll_limit.unwrap_or(self.poll_limit),
+            ..self
         }
     }
 
@@ -68,20 +101,15 @@ impl VirtioDevice for Controller {
             name: "virtio-scsi",
             id: VIRTIO_ID_SCSI,
             class: SCSI_CONTROLLER_CLASS,
-            features: 0,
+            features: events::FEATURES,
             queue_sizes: vec![QUEUE_SIZE; self.queue_count().into()],
             msix_vectors: self.queue_count() + 1,
         }
     }
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
-        if self.units.len() > MAX_UNITS {
-            return Err(io::Error::other(format!(
-                "virtio-scsi takes at most {MAX_UNITS} disks and drives, not {}; remove some",
-                self.units.len()
-            )));
-        }
         let barrier = Arc::new(Barrier::new(self.threads)?);
+        self.targets.connect(barrier.clone());
         let loads: Arc<[_]> = (0..self.config.request_queues)
             .map(|queue| workers.activity.add_disk_queue(format!("scsi-{queue}")))
             .collect();
@@ -90,17 +118,18 @@ impl VirtioDevice for Controller {
             let request_queues = (FIRST_REQUEST_QUEUE..self.queue_count())
                 .skip(thread)
                 .step_by(self.threads);
-            let control_queue = (thread == barrier::LEADER).then_some(CONTROL_QUEUE);
-            let queues = control_queue.into_iter().chain(request_queues).collect();
+            let own = (thread == barrier::LEADER).then_some([CONTROL_QUEUE, EVENT_QUEUE]);
+            let queues = own.into_iter().flatten().chain(request_queues).collect();
             let context = Context {
-                units: self.units.clone(),
+                units: self.targets.view(),
                 config: self.config.clone(),
                 barrier: barrier.clone(),
                 loads: loads.clone(),
                 memory: workers.memory.clone(),
+                power: workers.power.clone(),
             };
             workers.spawn(&name, queues, |doorbells| {
-                Server::new(&name, thread, context, &doorbells)
+                Server::new(&name, thread, self.poll_limit, context, &doorbells)
             })?;
         }
         Ok(())
@@ -116,16 +145,48 @@ impl VirtioDevice for Controller {
 
     fn reset(&mut self) {
         self.config.reset();
-        self.units.iter().for_each(Unit::reset);
+        // The driver will look at every target anyway.
+        self.targets.events().clear();
+        for (_, unit) in self.targets.units() {
+            unit.reset();
+        }
+    }
+
+    fn outline(&self, outline: Outline) -> Outline {
+        let units = self.targets.units().into_iter();
+        units.fold(outline, |outline, (target, unit)| {
+            outline.with(format_args!("target {target}"), unit.outline())
+        })
+    }
+
+    fn save(&self) -> Result<Saved, StateError> {
+        let units = self.targets.units().into_iter();
+        Saved::of(&State {
+            sense_size: self.config.sense_size() as u32,
+            cdb_size: self.config.cdb_size() as u32,
+            units: units.map(|(target, unit)| (target, unit.save())).collect(),
+            events: self.targets.events().clone(),
+        })
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<(), StateError> {
+        let mut state: State = saved.read()?;
+        self.config.set_sizes(state.sense_size, state.cdb_size);
+        for (target, unit) in self.targets.units() {
+            unit.restore(state.units.remove(&target).unwrap_or_default());
+        }
+        *self.targets.events() = state.events;
+        require(state.units.is_empty(), "target")
     }
 }
 
 /// What every thread has of the controller.
 struct Context {
-    units: Arc<[Unit]>,
+    units: View,
     config: Arc<Config>,
     barrier: Arc<Barrier>,
     /// For each request queue.
     loads: Arc<[Arc<DiskLoad>]>,
     memory: crate::memory::Memory,
+    power: Arc<dyn Power>,
 }

@@ -1,62 +1,51 @@
 //! An I/O thread's loop: take a batch from each kicked queue, run the engine once, publish.
 //!
-//! A queue asks for kicks only once it is found empty, so a busy guest makes none. With every
-//! queue empty the thread sleeps in the engine, without a timeout.
-
-#![expect(unsafe_code, reason = "the engine moves data straight to guest memory")]
+//! A queue asks for kicks only when the thread is about to sleep, so a busy guest makes none. The
+//! thread sleeps in the engine, and with a timeout only while a disk's limit delays a command.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use stent_block::{Engine, Event};
+use stent_sandbox::Role;
 
+use super::commands::Commands;
 use super::control::Control;
-use super::request::{Progress, Request};
-use super::{CONTROL_QUEUE, Context, FIRST_REQUEST_QUEUE};
-use crate::activity::Pending;
+use super::polling::Polling;
+use super::{CONTROL_QUEUE, Context, EVENT_QUEUE, FIRST_REQUEST_QUEUE, events};
 use crate::virtio::{Doorbells, QueueError, QueueServer, Session, Virtqueue};
 
-/// Small enough that the guest works on one batch's completions while we run the next.
-const BATCH: u16 = 16;
+/// Small enough that no queue keeps another waiting for long.
+const MOST_REQUESTS: u16 = 16;
+const MOST_BYTES: usize = 4 << 20;
 
 /// Doorbell tokens. A queue's is its position in the session.
 const STOP: u64 = u64::MAX;
 const BARRIER: u64 = u64::MAX - 1;
 
-type Queues = [Option<Virtqueue>];
+pub(super) type Queues = [Option<Virtqueue>];
 
 pub(super) struct Server {
-    // Before `context`, so that it has finished with guest memory when that goes.
-    engine: Engine,
-    context: Context,
-    thread: usize,
+    commands: Commands,
     control: Control,
-    /// For each queue, whether to look at it without waiting for a kick.
-    active: Vec<bool>,
-    /// An engine token is an index into this.
-    slots: Vec<Slot>,
-    free_slots: Vec<usize>,
+    polling: Polling,
+    /// For each queue.
+    lanes: Vec<Lane>,
     events: Vec<Event>,
-    /// The barrier's last round that we know of.
-    round: u64,
-    /// How many commands from before that round are in flight, until we have passed it.
-    stragglers: Option<usize>,
 }
 
-#[derive(Default)]
-struct Slot {
-    request: Request,
-    queue: usize,
-    /// The round in which the command was taken.
-    round: u64,
-    /// With the index of its queue's load.
-    pending: Option<(usize, Pending)>,
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    /// Look at the queue without waiting for a kick.
+    is_active: bool,
+    last_batch: u16,
 }
 
 impl Server {
     pub fn new(
         name: &str,
         thread: usize,
+        poll_limit: Duration,
         context: Context,
         doorbells: &Doorbells<'_>,
     ) -> io::Result<Self> {
@@ -67,138 +56,127 @@ impl Server {
         engine.watch(doorbells.stop, STOP)?;
         engine.watch(context.barrier.doorbell(thread), BARRIER)?;
         Ok(Self {
-            engine,
-            context,
-            thread,
+            commands: Commands::new(engine, thread, context),
             control: Control::default(),
-            active: vec![true; doorbells.kicks.len()],
-            slots: Vec::new(),
-            free_slots: Vec::new(),
+            polling: Polling::new(poll_limit),
+            lanes: vec![Lane::default(); doorbells.kicks.len()],
             events: Vec::new(),
-            round: 0,
-            stragglers: None,
         })
     }
 
     fn run(&mut self, session: &mut Session<'_>) -> Result<(), QueueError> {
-        self.active.fill(true);
+        activate(&mut self.lanes);
         while !session.should_stop() {
-            self.take_requests(session.queues)?;
+            let now = Instant::now();
+            let took = self.take_requests(session.queues, session.features, now)?;
             publish(session.queues)?;
-            if self.stragglers.take_if(|count| *count == 0).is_some() {
-                self.context.barrier.pass(self.thread, self.round);
+            self.commands.pass_barrier();
+
+            let has_io = self.commands.in_flight() > 0;
+            let sleeps = !took
+                && !self.polling.goes_on(has_io, now)
+                && !self.expect_kicks(session.queues)?;
+            self.commands.turn(sleeps, &mut self.events)?;
+            if self.handle_events(session.queues)? || took {
+                self.polling.found_work();
             }
-            self.engine
-                .turn(!self.active.contains(&true), &mut self.events)?;
-            self.handle_events(session.queues)?;
             publish(session.queues)?;
         }
         Ok(())
     }
 
-    fn take_requests(&mut self, queues: &mut Queues) -> Result<(), QueueError> {
-        let round = self.context.barrier.round();
-        let is_new_round = round != self.round;
-        for (position, queue) in queues.iter_mut().enumerate() {
-            self.active[position] = match queue {
-                Some(queue) if self.active[position] || is_new_round => match queue.index() {
-                    CONTROL_QUEUE => self.control.advance(queue, &self.context)?,
-                    _ if is_new_round => self.take_commands(position, queue, queue.size())?,
-                    _ => self.take_commands(position, queue, BATCH)?,
-                },
-                _ => false,
-            };
-        }
-        if is_new_round {
-            self.round = round;
-            self.stragglers = Some(self.engine.in_flight());
-        }
-        Ok(())
-    }
-
-    /// Returns whether to look at the queue again without waiting for a kick.
-    fn take_commands(
+    /// Returns whether there were any.
+    fn take_requests(
         &mut self,
-        position: usize,
-        queue: &mut Virtqueue,
-        limit: u16,
+        queues: &mut Queues,
+        features: u64,
+        now: Instant,
     ) -> Result<bool, QueueError> {
-        let (load, mut now) = (usize::from(queue.index() - FIRST_REQUEST_QUEUE), None);
-        for taken in 0..limit {
-            if self.free_slots.is_empty() {
-                self.free_slots.push(self.slots.len());
-                self.slots.push(Slot::default());
+        let round = self.commands.new_round();
+        let mut took = self.commands.release(queues, now)?;
+        for (position, (queue, lane)) in queues.iter_mut().zip(&mut self.lanes).enumerate() {
+            let Some(queue) = queue.as_mut().filter(|_| lane.is_active || round.is_some()) else {
+                continue;
+            };
+            let context = self.commands.context();
+            if queue.index() < FIRST_REQUEST_QUEUE {
+                lane.is_active = match queue.index() {
+                    EVENT_QUEUE => events::deliver(queue, context, features)?,
+                    _ => self.control.advance(queue, context)?,
+                };
+                took |= lane.is_active;
+                continue;
             }
-            let index = self.free_slots[self.free_slots.len() - 1];
-            let slot = &mut self.slots[index];
-            let request = &mut slot.request;
-            if !queue.pop(&mut request.chain)? {
-                return Ok(taken > 0 || queue.expect_kick()?);
+            let waiting = queue.waiting()?;
+            if waiting == 0 {
+                continue;
             }
-            if taken == 0 {
-                queue.suppress_kicks()?;
+            queue.suppress_kicks()?;
+            (took, lane.is_active) = (true, true);
+            // Cached I/O is done within the engine's turn. With half of the guest's requests in
+            // it, the guest renews one half while we run the other, and neither side waits.
+            let half = waiting.saturating_add(lane.last_batch).div_ceil(2);
+            let (mut count, mut bytes) = (0, 0);
+            let is_full = |count, bytes| count >= half.min(MOST_REQUESTS) || bytes >= MOST_BYTES;
+            while count < waiting && (round.is_some() || !is_full(count, bytes)) {
+                bytes += self.commands.take(position, queue, now)?;
+                count += 1;
             }
-            match request.begin(&self.context)? {
-                Progress::Answered(used) => queue.complete(request.chain.head, used)?,
-                Progress::Needs(operation) => {
-                    let now = *now.get_or_insert_with(Instant::now);
-                    let pending = self.context.loads[load].begin(&operation, request.moved, now);
-                    slot.pending = Some((load, pending));
-                    let image = self.context.units[request.unit].image();
-                    let segments = request.segments(&self.context.memory, &operation);
-                    // SAFETY: the segments are guest RAM, to which no reference is ever made, and
-                    // `self.context` keeps it mapped for longer than the engine lives.
-                    unsafe { self.engine.submit(image, operation, segments, index as u64) };
-                    (slot.queue, slot.round) = (position, self.round);
-                    self.free_slots.pop();
-                }
-            }
+            lane.last_batch = count;
         }
-        Ok(true)
+        if let Some(round) = round {
+            self.commands.enter_round(round, queues)?;
+        }
+        Ok(took)
     }
 
-    /// Handles every event, even after an error.
-    fn handle_events(&mut self, queues: &mut Queues) -> Result<(), QueueError> {
-        let (mut outcome, mut now) = (Ok(()), None);
+    /// Returns whether a command has come in without a kick.
+    fn expect_kicks(&mut self, queues: &mut Queues) -> Result<bool, QueueError> {
+        let mut has_work = false;
+        for (queue, lane) in queues.iter_mut().zip(&mut self.lanes) {
+            if let Some(queue) = queue.as_mut().filter(|_| lane.is_active) {
+                lane.is_active = queue.expect_kick()?;
+                has_work |= lane.is_active;
+            }
+        }
+        Ok(has_work)
+    }
+
+    /// Handles every event, even after an error. Returns whether any was the guest's work.
+    fn handle_events(&mut self, queues: &mut Queues) -> Result<bool, QueueError> {
+        let (mut outcome, mut now, mut worked) = (Ok(()), None, false);
         for event in self.events.drain(..) {
             match event {
                 Event::Doorbell { token: STOP } => {}
-                // Task management may be able to go on.
-                Event::Doorbell { token: BARRIER } => self.active.fill(true),
-                Event::Doorbell { token } => self.active[token as usize] = true,
+                // Task management may be able to go on, or there is an event to deliver.
+                Event::Doorbell { token: BARRIER } => activate(&mut self.lanes),
+                Event::Doorbell { token } => self.lanes[token as usize].is_active = true,
                 Event::Done { token, result } => {
-                    let slot = &mut self.slots[token as usize];
-                    if let Some((load, pending)) = slot.pending.take() {
-                        let now = *now.get_or_insert_with(Instant::now);
-                        self.context.loads[load].end(pending, result.is_ok(), now);
-                    }
-                    let used = slot.request.finish(&self.context, result);
-                    if let Some(queue) = &mut queues[slot.queue] {
-                        outcome = outcome.and(queue.complete(slot.request.chain.head, used));
-                    }
-                    if slot.round != self.round
-                        && let Some(count) = &mut self.stragglers
-                    {
-                        *count -= 1;
-                    }
-                    self.free_slots.push(token as usize);
+                    let now = *now.get_or_insert_with(Instant::now);
+                    outcome = outcome.and(self.commands.finish(token, result, queues, now));
+                    worked = true;
                 }
             }
         }
-        outcome
+        outcome.map(|()| worked)
     }
 
     fn drain(&mut self, queues: &mut Queues) -> Result<(), QueueError> {
         let mut outcome = Ok(());
-        while self.engine.in_flight() > 0 {
-            self.engine.turn(true, &mut self.events)?;
-            outcome = outcome.and(self.handle_events(queues));
+        self.commands.postpone(queues);
+        while self.commands.in_flight() > 0 {
+            self.commands.turn(true, &mut self.events)?;
+            outcome = outcome.and(self.handle_events(queues).map(drop));
         }
+        // Some of those may have failed.
+        self.commands.postpone(queues);
         outcome.and(publish(queues))
     }
 }
 
 impl QueueServer for Server {
+    const ROLE: Role = Role::Disk;
+
     fn serve(&mut self, mut session: Session<'_>) -> Result<(), QueueError> {
         let outcome = self.run(&mut session);
         let mut queues = session.queues.iter_mut().flatten();
@@ -207,6 +185,10 @@ impl QueueServer for Server {
         }
         outcome.and(self.drain(session.queues))
     }
+}
+
+fn activate(lanes: &mut [Lane]) {
+    lanes.iter_mut().for_each(|lane| lane.is_active = true);
 }
 
 fn publish(queues: &mut Queues) -> Result<(), QueueError> {

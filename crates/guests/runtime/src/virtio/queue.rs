@@ -125,8 +125,12 @@ impl Queue {
         write(self.available + INDEX, self.next_available);
     }
 
+    pub fn has_used(&self) -> bool {
+        read::<u16>(self.used + INDEX) != self.next_used
+    }
+
     pub fn take_used(&mut self) -> Option<Used> {
-        if read::<u16>(self.used + INDEX) == self.next_used {
+        if !self.has_used() {
             return None;
         }
         let entry = self.used + RING + u64::from(self.next_used % self.size) * 8;

@@ -6,8 +6,9 @@ use alloc::vec::Vec;
 use super::{Descriptor, FEATURE_EVENT_INDEX, FEATURE_INDIRECT, Queue, Transport, Used, link};
 use crate::io::{read, write};
 use crate::memory::Buffer;
+use crate::msix::Msix;
 use crate::pci::Function;
-use crate::{interrupts, time};
+use crate::{apic, boot, interrupts, time};
 
 pub const BLOCK: u32 = 512;
 /// The control and event queues come first.
@@ -17,6 +18,7 @@ pub const RESPONSE_SIZE: u32 = 108;
 
 const CONFIG_REQUEST_QUEUES: u64 = 0;
 const HEADER_LUN: u64 = 3;
+const FLAT_SPACE: u8 = 0x40;
 const HEADER_CDB: usize = 19;
 const RESPONSE_RESIDUAL: u64 = 4;
 const RESPONSE_STATUS: u64 = 10;
@@ -63,6 +65,18 @@ impl Request {
 
     pub fn at_lun(self, lun: u8) -> Self {
         write(self.header.address + HEADER_LUN, lun);
+        self
+    }
+
+    /// Points a read or a write at another block, to be sent again.
+    pub fn move_to(&self, block: u32) {
+        write(self.header.address + HEADER_CDB as u64 + 2, block.to_be());
+        write(self.response.address + RESPONSE_CODE, u8::MAX);
+    }
+
+    /// Spells the LUN as Linux and OVMF do.
+    pub fn flat(self) -> Self {
+        write(self.header.address + HEADER_LUN - 1, FLAT_SPACE);
         self
     }
 
@@ -153,8 +167,13 @@ pub struct Controller {
 }
 
 impl Controller {
+    /// The first, or the one that `scsi-slot=` names.
     pub fn function() -> Function {
-        Function::find(0x1af4, 0x1048).expect("a virtio-scsi controller")
+        let function = match boot::option::<usize>("scsi-slot") {
+            Some(slot) => Function::all().nth(slot * 8),
+            None => Function::find(0x1af4, 0x1048),
+        };
+        function.expect("a virtio-scsi controller")
     }
 
     /// The MSI-X table entry of a request queue.
@@ -166,6 +185,21 @@ impl Controller {
     pub fn start(options: Options) -> Self {
         let mut controller = Self::start_with(options, |_| {});
         controller.ready(0);
+        controller
+    }
+
+    /// With the event index, and the first request queue's interrupts on the calling CPU's `vector`.
+    pub fn start_interrupting(vector: u8) -> Self {
+        let function = Self::function();
+        function.enable();
+        let msix = Msix::of(function);
+        msix.enable(true);
+        let controller = Self::start(Options {
+            event_index: true,
+            msix: true,
+            ..Options::default()
+        });
+        msix.route(controller.msix_entry(0), apic::id(), vector);
         controller
     }
 

@@ -91,8 +91,12 @@ impl Transport {
         half(0) | half(1) << 32
     }
 
+    pub fn queue_count_register(&self) -> u64 {
+        self.common + QUEUE_COUNT
+    }
+
     pub fn queue_count(&self) -> u16 {
-        read(self.common + QUEUE_COUNT)
+        read(self.queue_count_register())
     }
 
     /// Names the MSI-X table entry that announces a change of configuration.
@@ -152,9 +156,12 @@ impl Transport {
         self.add_status(DRIVER_OK);
     }
 
+    pub fn doorbell(&self, queue: &Queue) -> u64 {
+        self.notify + u64::from(queue.notify_offset) * self.notify_stride
+    }
+
     pub fn notify(&self, queue: &Queue) {
-        let offset = u64::from(queue.notify_offset) * self.notify_stride;
-        write(self.notify + offset, queue.index);
+        write(self.doorbell(queue), queue.index);
     }
 
     /// Reads and so clears the causes of INTx.

@@ -1,29 +1,29 @@
 //! Hypercalls.
 
+#![expect(unsafe_code, reason = "calls the hypercall page")]
+
+use core::arch::naked_asm;
 use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use runtime::hyperv::{self, IN_REGISTERS, SEND_IPI, VP_INDEX};
 use runtime::io::write;
-use runtime::ring0::{read_msr, write_msr};
+use runtime::ring0::{self, read_msr};
 use runtime::{acpi, interrupts, memory, smp, time};
 
-use super::{ENABLE, GUEST_ID, HYPERCALL_PAGE, VECTOR, VP_INDEX};
-use crate::guarded::Call;
+use super::VECTOR;
 
 const FLUSH_SPACE: u64 = 0x02;
 const FLUSH_LIST: u64 = 0x03;
 const LONG_SPIN_WAIT: u64 = 0x08;
-const SEND_IPI: u64 = 0x0b;
 const FLUSH_SPACE_IN_SET: u64 = 0x13;
 const SEND_IPI_TO_SET: u64 = 0x15;
 const POST_MESSAGE: u64 = 0x5c;
-const IN_REGISTERS: u64 = 1 << 16;
 const ONE_BANK: u64 = 1 << 17;
 const ONE_REPETITION: u64 = 1 << 32;
 
 pub const SUCCESS: u64 = 0;
 const INVALID_CODE: u64 = 2;
 
-const OPEN_SOURCE_SYSTEM: u64 = 1 << 63;
 const ALL_ADDRESS_SPACES: u64 = 1 << 1;
 const BOTH_CPUS: u64 = 0b11;
 const SPARSE_SET: u64 = 0;
@@ -37,10 +37,10 @@ pub struct Hypercalls {
 
 impl Hypercalls {
     pub fn enable() -> Self {
-        let [code, input] = [(); 2].map(|()| memory::allocate(memory::PAGE));
-        write_msr(GUEST_ID, OPEN_SOURCE_SYSTEM);
-        write_msr(HYPERCALL_PAGE, code | ENABLE);
-        Self { code, input }
+        Self {
+            code: hyperv::enable_hypercalls(),
+            input: memory::allocate(memory::PAGE),
+        }
     }
 
     fn by_memory(self, control: u64, words: &[u64]) -> Option<u64> {
@@ -51,15 +51,19 @@ impl Hypercalls {
     }
 
     fn call(self, control: u64, [rdx, r8, third]: [u64; 3]) -> Option<u64> {
-        let call = Call {
-            code: self.code,
-            rax: 0,
-            rcx: control,
-            rdx,
-            r8,
-            xmm0: [third, 0],
-        };
-        call.run()
+        #[unsafe(naked)]
+        unsafe extern "C" fn routine(code: u64, registers: u64) -> u64 {
+            naked_asm!(
+                "mov rcx, [rsi]",
+                "mov rdx, [rsi + 8]",
+                "mov r8, [rsi + 16]",
+                "movups xmm0, [rsi + 24]",
+                "jmp rdi",
+            )
+        }
+        let registers = [control, rdx, r8, third, 0];
+        // SAFETY: none of these hypercalls has an output in memory.
+        unsafe { ring0::try_call(routine, self.code, registers.as_ptr() as u64) }
     }
 
     pub fn flush_all(self) -> Option<u64> {
@@ -74,7 +78,11 @@ impl Hypercalls {
     }
 
     pub fn interrupt(self, processors: u64) -> Option<u64> {
-        self.call(SEND_IPI | IN_REGISTERS, [VECTOR.into(), processors, 0])
+        self.interrupt_with(VECTOR.into(), processors)
+    }
+
+    pub fn interrupt_with(self, vector: u64, processors: u64) -> Option<u64> {
+        self.call(SEND_IPI | IN_REGISTERS, [vector, processors, 0])
     }
 
     pub fn report_spinning(self) -> Option<u64> {

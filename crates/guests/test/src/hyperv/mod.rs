@@ -1,46 +1,20 @@
 //! Hyper-V's enlightenments, used as its Top Level Functional Specification describes.
 
 pub mod apicv;
-mod calls;
+pub mod calls;
 mod timers;
+pub mod travel;
 
+use runtime::hyperv::*;
 use runtime::ring0::{self, cpuid, read_msr, write_msr};
-use runtime::{console, interrupts, memory, msr, println};
+use runtime::{apic, console, interrupts, memory, msr, println};
 
 use calls::Hypercalls;
 
-const FEATURES: u32 = 0x4000_0003;
-const HINTS: u32 = 0x4000_0004;
 const EAX: usize = 0;
 const EBX: usize = 1;
 const EDX: usize = 3;
 
-const GUEST_ID: u32 = 0x4000_0000;
-const HYPERCALL_PAGE: u32 = 0x4000_0001;
-const VP_INDEX: u32 = 0x4000_0002;
-const RESET: u32 = 0x4000_0003;
-const RUN_TIME: u32 = 0x4000_0010;
-const REFERENCE_COUNTER: u32 = 0x4000_0020;
-const TSC_PAGE: u32 = 0x4000_0021;
-const TSC_FREQUENCY: u32 = 0x4000_0022;
-const APIC_FREQUENCY: u32 = 0x4000_0023;
-const EOI: u32 = 0x4000_0070;
-const ICR: u32 = 0x4000_0071;
-const TPR: u32 = 0x4000_0072;
-const ASSIST_PAGE: u32 = 0x4000_0073;
-const SYNIC_CONTROL: u32 = 0x4000_0080;
-const MESSAGE_PAGE: u32 = 0x4000_0083;
-const SINT2: u32 = 0x4000_0092;
-const TIMER_CONFIG: u32 = 0x4000_00b0;
-const TIMER_COUNT: u32 = 0x4000_00b1;
-const CRASH_PARAMETERS: u32 = 0x4000_0100;
-const CRASH_CONTROL: u32 = 0x4000_0105;
-const REENLIGHTENMENT: u32 = 0x4000_0106;
-const INVARIANT_TSC_CONTROL: u32 = 0x4000_0118;
-
-const ENABLE: u64 = 1;
-const SINT_MASKED: u64 = 1 << 16;
-const CRASH_NOTIFY: u64 = 1 << 63;
 const VECTOR: u8 = 0x50;
 
 /// Uses all that `auto` offers, on two CPUs. Then the host says `reset`, or `crash` and `off`.
@@ -78,19 +52,15 @@ pub fn use_everything() {
 }
 
 fn use_apic_msrs() {
-    const TO_SELF: u64 = 1 << 18;
     write_msr(ASSIST_PAGE, memory::allocate(memory::PAGE) | ENABLE);
     // The second comes only once the first has ended.
     for _ in 0..2 {
-        write_msr(ICR, TO_SELF | u64::from(VECTOR));
+        write_msr(ICR, u64::from(apic::TO_SELF | u32::from(VECTOR)));
         assert_eq!(interrupts::wait(), VECTOR);
         write_msr(EOI, 0);
     }
     write_msr(TPR, 0x10);
-    assert_eq!(
-        runtime::io::read::<u32>(runtime::apic::LOCAL_BASE + 0x80),
-        0x10
-    );
+    assert_eq!(apic::get(apic::TASK_PRIORITY), 0x10);
     write_msr(TPR, 0);
 }
 

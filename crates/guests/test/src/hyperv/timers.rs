@@ -6,15 +6,19 @@ use runtime::{interrupts, memory, time};
 
 use super::*;
 
-const MILLISECOND: u64 = 10_000;
-const PERIODIC: u64 = 1 << 1;
+pub const MILLISECOND: u64 = 10_000;
+pub const PERIODIC: u64 = 1 << 1;
 pub const DIRECT: u64 = 1 << 12 | (VECTOR as u64) << 4;
-pub const TO_SINT2: u64 = 2 << 16;
-pub const MESSAGE_BYTES: u64 = 256;
-const TIMER_EXPIRED: u32 = 0x8000_0010;
+pub const TIMER_EXPIRED: u32 = 0x8000_0010;
 
-fn now() -> u64 {
+pub fn now() -> u64 {
     read_msr(REFERENCE_COUNTER)
+}
+
+/// The reference time at a value of the TSC.
+pub fn by_page(page: u64, cycles: u64) -> u64 {
+    let scaled = u128::from(cycles) * u128::from(read::<u64>(page + 8));
+    ((scaled >> 64) as u64).wrapping_add(read(page + 16))
 }
 
 pub fn use_clocks() {
@@ -26,15 +30,13 @@ pub fn use_clocks() {
     write_msr(TSC_PAGE, page | ENABLE);
     // A sequence of 0 sends the guest to the counter, as on a host whose own clock is not the TSC.
     time::wait_until("a valid TSC page", || read::<u32>(page) != 0);
-    let (scale, offset) = (u128::from(read::<u64>(page + 8)), read::<u64>(page + 16));
-    let to_reference = |cycles: u64| ((u128::from(cycles) * scale) >> 64) as u64;
     let (before, cycles, after) = (now(), time::cycles(), now());
-    let by_page = to_reference(cycles).wrapping_add(offset);
+    let reference = by_page(page, cycles);
     assert!(
-        (before..=after).contains(&by_page),
-        "{before} {by_page} {after}"
+        (before..=after).contains(&reference),
+        "{before} {reference} {after}"
     );
-    let second = to_reference(read_msr(TSC_FREQUENCY));
+    let second = by_page(page, read_msr(TSC_FREQUENCY)).wrapping_sub(by_page(page, 0));
     assert!(
         second.abs_diff(1000 * MILLISECOND) < MILLISECOND,
         "{second}"

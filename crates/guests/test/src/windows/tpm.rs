@@ -29,18 +29,26 @@ const SHA256_OF_PCR_0: [u8; 10] = [0, 0, 0, 1, 0, 0x0b, 3, 1, 0, 0];
 
 /// Measures `abc` into PCR 0 and prints the PCR. Then asks `again?`, and reboots on `yes`.
 pub fn replay() {
+    start_and_measure();
+    print_pcr();
+    if console::ask("again?") == "yes" {
+        power::reset_by_fadt();
+    }
+}
+
+pub fn start_and_measure() {
     store(LOCALITY_CONTROL, 1);
     time::wait_until("locality 0", || load(LOCALITY_STATUS) & 1 != 0);
     execute(NO_SESSIONS, STARTUP, &[0, 0]);
     let event = [&PCR_0[..], &EMPTY_PASSWORD, &[0, 3], b"abc"].concat();
     execute(SESSIONS, PCR_EVENT, &event);
+}
+
+pub fn print_pcr() {
     let answer = execute(NO_SESSIONS, PCR_READ, &SHA256_OF_PCR_0);
     let halves = answer[answer.len() - 32..].as_chunks().0;
     let [high, low] = [0, 1].map(|half| u128::from_be_bytes(halves[half]));
     println!("{high:032x}{low:032x}");
-    if console::ask("again?") == "yes" {
-        power::reset_by_fadt();
-    }
 }
 
 fn load(register: u64) -> u32 {

@@ -47,7 +47,8 @@ fn run(
                 .1,
         );
         control.apply(&settings).unwrap();
-        let port = TapPort::new(control.queues()[0].clone()).unwrap();
+        crate::virtio::net::tap::prepare(&control.queues()[0]).unwrap();
+        let port = TapPort::new(control.queues()[0].clone());
         ip(&format!("link set eth0 address {MAC}"));
         give.send(port).unwrap();
         inside();

@@ -1,5 +1,6 @@
 //! A driver for the card, and the tests that use it.
 
+mod arrival;
 mod commands;
 mod linux;
 mod stream;
@@ -40,7 +41,10 @@ struct Guest<'a> {
 impl<'a> Guest<'a> {
     /// Accepts every feature but `declined`.
     fn start(rig: &'a Rig, backend: Backend, declined: u64) -> Self {
-        let net = Net::new(MAC, backend);
+        Self::drive(rig, Net::new(MAC, backend), declined)
+    }
+
+    fn drive(rig: &'a Rig, net: Net, declined: u64) -> Self {
         let (offered_features, pairs) =
             (net.features | 1 << VIRTIO_RING_F_EVENT_IDX, net.card.pairs);
         let mut this = Self {
@@ -169,19 +173,7 @@ fn with_header(frame: &[u8]) -> Vec<u8> {
 /// Waits until the card's threads sleep through `disturb` and a while after. The test is alone in its
 /// process, so they are its own.
 fn wait_for_sleep(mut disturb: impl FnMut()) {
-    let sample = || -> Vec<String> {
-        let threads = fs::read_dir("/proc/self/task").unwrap();
-        threads
-            .filter_map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).ok())
-            .filter(|status| status.starts_with("Name:\tnet"))
-            .map(|status| {
-                status
-                    .lines()
-                    .filter(|line| line.starts_with("State") || line.contains("ctxt"))
-                    .collect()
-            })
-            .collect()
-    };
+    let sample = || stent_testkit::activity(std::process::id(), "net");
     wait_until(|| {
         let before = sample();
         disturb();

@@ -6,7 +6,6 @@ use vm_memory::GuestMemoryBackend;
 use super::*;
 use crate::Device;
 use crate::virtio::VirtioDevice;
-use crate::virtio::scsi::MAX_UNITS;
 
 const INQUIRY: &[u8] = &[0x12, 0, 0, 0, 255];
 
@@ -26,22 +25,15 @@ fn the_limits_and_vectors_suit_vioscsi() {
     let fields: Vec<_> = (0..9)
         .map(|field| rig.read_mmio(config + 4 * field, 4))
         .collect();
-    assert_eq!(fields, [3, 510, 0xffff, 512, 16, 96, 32, 255 << 16, 255]);
+    assert_eq!(fields, [3, 510, 0xffff, 256, 16, 96, 32, 255 << 16, 255]);
     assert_eq!(rig.read_mmio(config + 30, 2), 255);
     assert_eq!(bench.driver.pci.read_config(0, 4), 0x1048_1af4);
-    assert_eq!(Controller::new(Vec::new(), 8).describe().msix_vectors, 11);
-}
-
-#[test]
-fn too_many_units_are_refused() {
-    let (rig, file) = (Rig::new(), tempfile::NamedTempFile::new().unwrap());
-    file.as_file().set_len(512).unwrap();
-    let unit = Unit::disk(Image::open(&file, &OpenOptions::default()).unwrap(), "a");
-    let controller = Controller::new(vec![unit; MAX_UNITS + 1], 1);
-    let error = VirtioPci::new(&rig.platform, ADDRESS, controller)
-        .err()
-        .unwrap();
-    assert!(error.to_string().contains("at most 255"), "{error}");
+    assert_eq!(
+        Controller::new(Targets::default(), 8)
+            .describe()
+            .msix_vectors,
+        11
+    );
 }
 
 #[test]

@@ -200,15 +200,7 @@ fn a_malformed_chain_fails_the_device_and_a_reset_revives_it() {
 
 /// The state and the counts of context switches of each I/O thread in this process.
 fn thread_activity() -> Vec<String> {
-    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
-    tasks
-        .filter_map(|task| fs::read_to_string(task.path().join("status")).ok())
-        .filter(|status| status.starts_with("Name:\tscsi"))
-        .map(|status| {
-            let is_activity = |line: &&str| line.starts_with("State") || line.contains("ctxt");
-            status.lines().filter(is_activity).collect()
-        })
-        .collect()
+    stent_testkit::activity(std::process::id(), "scsi")
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! The controller as a driver sees it, on real image files.
 
 mod commands;
+mod hotplug;
 mod lifecycle;
 mod model;
+mod service;
 
 use std::fs;
 use std::path::PathBuf;
@@ -12,10 +14,10 @@ use stent_block::{Image, OpenOptions};
 use tempfile::TempDir;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-use super::{CONTROL_QUEUE, Controller, FIRST_REQUEST_QUEUE};
+use super::{CONTROL_QUEUE, Controller, FIRST_REQUEST_QUEUE, Targets};
 use crate::pci::Address;
 use crate::registers::value_of;
-use crate::storage::{Sense, Unit};
+use crate::storage::{DiskOptions, Sense, Service, Unit};
 use crate::testing::{Buffer, Rig, VirtioDriver};
 use crate::virtio::VirtioPci;
 
@@ -40,6 +42,7 @@ struct Bench<'a> {
     rig: &'a Rig,
     device: Arc<VirtioPci>,
     driver: VirtioDriver<'a>,
+    targets: Targets,
     directory: TempDir,
 }
 
@@ -81,6 +84,15 @@ impl Response {
 
 impl<'a> Bench<'a> {
     fn new(rig: &'a Rig) -> Self {
+        Self::serving(rig, Service::default())
+    }
+
+    /// With this service for target 1.
+    fn serving(rig: &'a Rig, service: Service) -> Self {
+        let options = DiskOptions {
+            service,
+            ..DiskOptions::default()
+        };
         let directory = TempDir::new().unwrap();
         let open = |target: u8, contents: &[u8]| {
             let path = directory.path().join(format!("{target}.raw"));
@@ -89,16 +101,17 @@ impl<'a> Bench<'a> {
         };
         let units = vec![
             Unit::disk(open(0, &vec![0; DISK_SIZE]), "first"),
-            Unit::disk(open(1, &vec![0; DISK_SIZE]), "second"),
+            Unit::disk_with(open(1, &vec![0; DISK_SIZE]), "second", options),
             Unit::cdrom(open(CD, &pattern(CD_SIZE, 0)), "drive"),
         ];
         // Two threads on any host, of which one has two request queues.
         let controller = Controller {
             threads: 2,
-            ..Controller::new(units, REQUEST_QUEUES)
+            ..Controller::new((0..).zip(units).collect(), REQUEST_QUEUES)
         };
         Self {
             rig,
+            targets: controller.targets.clone(),
             device: VirtioPci::new(&rig.platform, ADDRESS, controller).unwrap(),
             driver: VirtioDriver::start(rig, ADDRESS, FEATURES, RING_SIZE),
             directory,

@@ -1,0 +1,85 @@
+//! What a VM costs a host that has hundreds, under stent and under QEMU.
+//!
+//!     cargo bench --bench density [-- [--quick] [--no-qemu] [PART]... [--FLAG=VALUE]...]
+//!
+//! `docs/performance.md` gives the method. The run fails if stent clearly misses a target.
+
+#[path = "../support/arguments.rs"]
+mod arguments;
+#[expect(dead_code, reason = "`start` builds it as a program of its own")]
+mod bare;
+mod fleet;
+mod footprint;
+mod latency;
+mod plot;
+mod site;
+mod start;
+mod usage;
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use stent_bench::{Estimate, Verdict};
+
+use arguments::Arguments;
+use site::Site;
+
+/// Each returns its verdicts.
+type Part = fn(&Site) -> Vec<Verdict>;
+
+const PARTS: [(&str, Part); 4] = [
+    ("start", start::measure),
+    ("footprint", footprint::measure),
+    ("latency", latency::measure),
+    ("fleet", fleet::measure),
+];
+const INSIDE: &str = "STENT_BENCH_NAMESPACE";
+
+fn main() -> ExitCode {
+    let arguments = match Arguments::read(&PARTS.map(|(name, _)| name)) {
+        Ok(arguments) => arguments,
+        Err(status) => return status,
+    };
+    if env::var_os(INSIDE).is_none() {
+        return in_private_network();
+    }
+
+    let (has_qemu, is_quick) = (!arguments.has("--no-qemu"), arguments.has("--quick"));
+    let site = Site::new(arguments.flags_for_stent(), has_qemu, is_quick);
+    let parts = PARTS.into_iter().filter(|(name, _)| arguments.wants(name));
+    let verdicts = Vec::from_iter(parts.flat_map(|(_, measure)| measure(&site)));
+    match verdicts.contains(&Verdict::Missed) {
+        true => ExitCode::FAILURE,
+        false => ExitCode::SUCCESS,
+    }
+}
+
+/// Runs this program again, where its taps touch no interface of the machine.
+fn in_private_network() -> ExitCode {
+    let mut unshare = Command::new("unshare");
+    if !rustix::process::geteuid().is_root() {
+        unshare.arg("--map-root-user");
+    }
+    unshare.arg("--net").arg(env::current_exe().unwrap());
+    let error = unshare.args(env::args_os().skip(1)).env(INSIDE, "1").exec();
+    eprintln!("Cannot run unshare: {error}. Install util-linux.");
+    ExitCode::FAILURE
+}
+
+fn judge(what: &str, estimate: Estimate, most: f64) -> Verdict {
+    let verdict = estimate.at_most(most);
+    println!("  {what}: {estimate:.2}; at most {most}: {verdict}");
+    verdict
+}
+
+/// For a figure that is counted, and so has no spread.
+fn judge_count(what: &str, value: f64, most: f64) -> Verdict {
+    let verdict = if value <= most {
+        Verdict::Met
+    } else {
+        Verdict::Missed
+    };
+    println!("  {what}: {value:.2}; at most {most}: {verdict}");
+    verdict
+}

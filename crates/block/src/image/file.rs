@@ -1,0 +1,138 @@
+//! Opening the host's file or block device, with an explanation for each way in which that fails.
+
+use std::fs::{self, File, FileType};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, OFlags, StatxFlags};
+
+use crate::raw::{self, Alignment, RawFile};
+use crate::{OpenErrorKind, OpenOptions, lock};
+
+/// Opens `path` and, unless it is to be dormant, locks it.
+pub(crate) fn open(path: &Path, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {
+    // Opening some devices has effects of its own, so look first.
+    let metadata = fs::metadata(path).map_err(|error| explain_open(error, true))?;
+    let is_device = check_type(metadata.file_type())?;
+    claim(open_file(path, is_device, options)?, is_device, options)
+}
+
+/// Like [`open`], for a file that is open already.
+pub(crate) fn adopt(file: File, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {
+    let is_device = check_type(file.metadata()?.file_type())?;
+    let mode = rustix::fs::fcntl_getfl(&file).map_err(io::Error::from)? & OFlags::RWMODE;
+    if mode == OFlags::WRONLY || mode == OFlags::RDONLY && !options.read_only {
+        let denied = io::ErrorKind::PermissionDenied.into();
+        return Err(explain_open(denied, mode == OFlags::WRONLY));
+    }
+    claim(prepare(file, is_device, options)?, is_device, options)
+}
+
+fn claim(mut file: File, is_device: bool, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {
+    if !options.dormant {
+        lock::claim(&file, options)?;
+    }
+    let length = file.seek(SeekFrom::End(0))?;
+    if length == 0 {
+        return Err(OpenErrorKind::Empty);
+    }
+    let alignment = options.direct.then(|| direct_alignment(&file, is_device));
+    Ok(RawFile::new(
+        file,
+        length,
+        is_device,
+        alignment.transpose()?,
+    ))
+}
+
+/// Returns whether this is a block device rather than a regular file.
+fn check_type(file_type: FileType) -> Result<bool, OpenErrorKind> {
+    let description = if file_type.is_file() || file_type.is_block_device() {
+        return Ok(file_type.is_block_device());
+    } else if file_type.is_dir() {
+        "a directory"
+    } else if file_type.is_fifo() {
+        "a pipe"
+    } else if file_type.is_socket() {
+        "a socket"
+    } else {
+        "a character device"
+    };
+    Err(OpenErrorKind::WrongType(description))
+}
+
+pub(super) fn open_file(
+    path: &Path,
+    is_device: bool,
+    options: &OpenOptions,
+) -> Result<File, OpenErrorKind> {
+    // Not blocking, in case the path has become a pipe since we looked.
+    let mut flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    if is_device && options.is_exclusive() && !options.dormant {
+        // The kernel then refuses a mounted device, and refuses to mount this one.
+        flags |= libc::O_EXCL;
+    }
+    let file = File::options()
+        .read(true)
+        .write(!options.read_only)
+        .custom_flags(flags)
+        .open(path)
+        .map_err(|error| match error.raw_os_error() {
+            Some(libc::EBUSY) if is_device => OpenErrorKind::DeviceBusy,
+            _ => explain_open(error, options.read_only),
+        })?;
+    check_type(file.metadata()?.file_type())?;
+    prepare(file, is_device, options)
+}
+
+fn prepare(file: File, is_device: bool, options: &OpenOptions) -> Result<File, OpenErrorKind> {
+    if is_device && !options.read_only && raw::device_is_read_only(&file)? {
+        return Err(OpenErrorKind::ReadOnlyDevice);
+    }
+
+    let status = if options.direct {
+        OFlags::DIRECT
+    } else {
+        OFlags::empty()
+    };
+    match rustix::fs::fcntl_setfl(&file, status) {
+        Ok(()) => Ok(file),
+        Err(rustix::io::Errno::INVAL) => Err(OpenErrorKind::NoDirectIo),
+        Err(error) => Err(io::Error::from(error).into()),
+    }
+}
+
+fn explain_open(error: io::Error, read_only: bool) -> OpenErrorKind {
+    use io::ErrorKind::{NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem};
+    match error.kind() {
+        NotFound | NotADirectory => OpenErrorKind::Missing,
+        PermissionDenied if read_only => OpenErrorKind::NotReadable(error),
+        PermissionDenied | ReadOnlyFilesystem => OpenErrorKind::NotWritable(error),
+        _ => error.into(),
+    }
+}
+
+/// What direct I/O on `file` requires.
+fn direct_alignment(file: &File, is_device: bool) -> io::Result<Alignment> {
+    // Linux 6.1 and later say, for most file systems.
+    if let Ok(status) = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
+        && status.stx_dio_mem_align != 0
+        && status.stx_dio_offset_align != 0
+    {
+        return Ok(Alignment {
+            memory: status.stx_dio_mem_align as usize,
+            block: status.stx_dio_offset_align as usize,
+        });
+    }
+    // Probing a file proves nothing, as a hole reads at any alignment. A page always works.
+    let block = if is_device {
+        rustix::fs::ioctl_blksszget(file)? as usize
+    } else {
+        raw::PAGE_SIZE
+    };
+    Ok(Alignment {
+        memory: block,
+        block,
+    })
+}

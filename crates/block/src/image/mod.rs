@@ -1,0 +1,274 @@
+//! An open image. Every check that can refuse a file is made before anything is written.
+
+mod access;
+mod describe;
+pub(crate) mod file;
+mod handover;
+mod instant;
+mod open;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::host::Host;
+use crate::mapped::{Layout, Mapped};
+use crate::raw::RawFile;
+use crate::vmdk::Vmdk;
+use crate::{Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc};
+pub use access::Extent;
+pub(crate) use access::Route;
+pub use describe::Description;
+pub use instant::InstantCopy;
+pub(crate) use open::MAX_CHAIN;
+use open::{Opener, Purpose};
+
+/// How to open an [`Image`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OpenOptions {
+    pub read_only: bool,
+    /// Bypass the host's page cache.
+    pub direct: bool,
+    /// Without one, the file's extension decides.
+    pub format: Option<Format>,
+    /// Open the backing files that the image names. They can be any file of the host.
+    pub backing: bool,
+    /// Let others who say so too write meanwhile. Only a raw image can be shared.
+    pub shared: bool,
+    /// Check the image, but neither lock nor write it until [`Image::acquire`].
+    pub dormant: bool,
+}
+
+impl OpenOptions {
+    /// Whether nobody else may even read the image.
+    fn is_exclusive(&self) -> bool {
+        !self.read_only && !self.shared
+    }
+}
+
+/// An open, locked disk image. Clones share the file, and the last one releases the lock.
+#[derive(Clone, Debug)]
+pub struct Image(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    path: PathBuf,
+    options: OpenOptions,
+    format: Format,
+    host_block_size: u32,
+    host: Arc<Host>,
+    body: Body,
+    dormant: AtomicBool,
+    /// Held to grow, release or acquire the image.
+    changing: Mutex<()>,
+    watch: instant::Watch,
+}
+
+#[derive(Debug)]
+enum Body {
+    Raw,
+    Mapped(Box<Mapped>),
+    Vmdk(Vmdk),
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Body::Mapped(mapped) = &self.body
+            && !*self.dormant.get_mut()
+            && let Err(error) = mapped.close()
+        {
+            let path = self.path.display();
+            tracing::warn!("cannot close {path}: {error}; writes since its last flush may be lost");
+        }
+    }
+}
+
+impl Image {
+    /// Opens and locks a regular file or a block device.
+    pub fn open(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self, OpenError> {
+        Self::open_with(None, path.as_ref(), options)
+    }
+
+    /// Like [`Self::open`]. If there is a `file`, `path` is only its name.
+    pub fn open_with(
+        file: Option<File>,
+        path: &Path,
+        options: &OpenOptions,
+    ) -> Result<Self, OpenError> {
+        Self::open_by(Opener::new(Purpose::Guest).with(file), path, options)
+    }
+
+    /// Opens an image to copy it, which may be a VMDK one. `backing` is as in [`OpenOptions`].
+    pub fn open_source(
+        path: impl AsRef<Path>,
+        format: Option<Format>,
+        backing: bool,
+    ) -> Result<Self, OpenError> {
+        let options = OpenOptions {
+            read_only: true,
+            format,
+            backing,
+            ..OpenOptions::default()
+        };
+        Self::open_by(Opener::new(Purpose::Copy), path.as_ref(), &options)
+    }
+
+    fn open_by(mut opener: Opener, path: &Path, options: &OpenOptions) -> Result<Self, OpenError> {
+        opener.open(path, options).map_err(|kind| OpenError {
+            path: path.into(),
+            kind,
+        })
+    }
+
+    /// Opens a CD or DVD image for reading, and refuses one that is incomplete.
+    pub fn open_disc(path: impl AsRef<Path>) -> Result<Self, OpenError> {
+        Self::open_disc_with(None, path.as_ref())
+    }
+
+    /// Like [`Self::open_with`], for a disc.
+    pub fn open_disc_with(file: Option<File>, path: &Path) -> Result<Self, OpenError> {
+        let options = OpenOptions {
+            read_only: true,
+            format: Some(Format::Raw),
+            ..OpenOptions::default()
+        };
+        Opener::new(Purpose::Guest)
+            .with(file)
+            .open(path, &options)
+            .and_then(|image| disc::check_complete(image.raw()).map(|()| image))
+            .map_err(|kind| OpenError {
+                path: path.into(),
+                kind: match kind {
+                    // A disk's remedies, which make a blank one, don't suit a disc.
+                    OpenErrorKind::Missing => OpenErrorKind::MissingDisc,
+                    OpenErrorKind::Empty => OpenErrorKind::NotADisc,
+                    kind => kind,
+                },
+            })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// The disk's size in bytes. A read-only file's partial last sector is padded with zeros.
+    pub fn size(&self) -> u64 {
+        match &self.0.body {
+            Body::Raw => self.raw().length().next_multiple_of(SECTOR_SIZE),
+            Body::Mapped(mapped) => mapped.size(),
+            Body::Vmdk(vmdk) => vmdk.layout.size,
+        }
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.0.options.read_only
+    }
+
+    /// Whether others may write to the image too.
+    pub fn is_shared(&self) -> bool {
+        self.0.options.shared
+    }
+
+    /// Whether the image is unlocked, and refuses writes until [`Self::acquire`].
+    pub fn is_dormant(&self) -> bool {
+        self.0.dormant.load(Ordering::Acquire)
+    }
+
+    pub fn format(&self) -> Format {
+        self.0.format
+    }
+
+    /// The sector size that the format records, or else one above 512 that direct I/O needs if it
+    /// is not to read before it writes. The image takes 512-byte requests regardless.
+    pub fn logical_block_size(&self) -> Option<u32> {
+        let unit = self.raw().block_size();
+        let recorded = self.layout().and_then(|layout| layout.logical_block_size);
+        recorded.or((unit > SECTOR_SIZE).then_some(unit as u32))
+    }
+
+    /// The image that holds whatever this one doesn't.
+    pub fn backing(&self) -> Option<&Self> {
+        match &self.0.body {
+            Body::Mapped(mapped) => mapped.backing.as_ref(),
+            _ => None,
+        }
+    }
+
+    fn layout(&self) -> Option<&Layout> {
+        match &self.0.body {
+            Body::Raw => None,
+            Body::Mapped(mapped) => Some(&mapped.layout),
+            Body::Vmdk(vmdk) => Some(&vmdk.layout),
+        }
+    }
+
+    /// The image's file, for locks and identity. Bytes 100 to 299 carry the image's own locks.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.raw().file().as_fd()
+    }
+
+    /// What the format records, or else the smallest write that the host's storage makes without
+    /// reading first.
+    pub fn physical_block_size(&self) -> u32 {
+        let recorded = self.layout().and_then(|layout| layout.physical_block_size);
+        recorded.unwrap_or(self.0.host_block_size)
+    }
+
+    pub(crate) fn raw(&self) -> &RawFile {
+        &self.host().raw
+    }
+
+    pub(crate) fn host(&self) -> &Host {
+        &self.0.host
+    }
+
+    /// Refuses an operation that would reach outside the disk or change a read-only one.
+    pub(crate) fn check(&self, operation: &Operation, data_length: u64) -> io::Result<()> {
+        if operation.writes() {
+            self.check_writable()?;
+        }
+        if !operation.fits(self.size(), data_length) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "the range is not whole sectors within the disk",
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_writable(&self) -> io::Result<()> {
+        if self.is_read_only() {
+            Err(io::Error::from_raw_os_error(libc::EROFS))
+        } else if self.is_dormant() {
+            Err(io::Error::other(
+                "this VM does not hold the image, as a migration is handing it over",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The error of something that no [`Operation`] asks for.
+    pub(crate) fn failure(&self, verb: &'static str, cause: io::Error) -> IoError {
+        IoError {
+            path: self.0.path.clone(),
+            operation: verb,
+            offset: None,
+            cause,
+        }
+    }
+
+    pub(crate) fn error(&self, operation: &Operation, cause: io::Error) -> IoError {
+        IoError {
+            path: self.0.path.clone(),
+            operation: operation.verb(),
+            offset: operation.offset(),
+            cause,
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Copying a disk's contents. A second thread reads and unpacks ahead of the one that writes.
+
+use std::ops::Range;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread;
+
+use crate::host::is_zero;
+use crate::{Image, IoError};
+
+const CHUNK_SIZE: u64 = 2 << 20;
+const CHUNKS_AHEAD: usize = 4;
+/// The shortest run of zeros that is left out: a host's page.
+const GRAIN: usize = 4096;
+
+/// What to do where the source has zeros.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Gaps {
+    /// The target has them already.
+    Skip,
+    Zero,
+}
+
+/// Part of the disk, and its bytes unless it is unallocated.
+type Chunk = (Range<u64>, Vec<u8>);
+
+pub(super) fn copy(
+    source: &Image,
+    target: &Image,
+    gaps: Gaps,
+    mut progress: impl FnMut(u64),
+) -> Result<(), IoError> {
+    let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
+    let (returns, buffers) = mpsc::channel();
+    let mut written = 0;
+    let close_gap = |gap: Range<u64>| match gaps {
+        Gaps::Zero if !gap.is_empty() => target.zero_at(gap),
+        _ => Ok(()),
+    };
+    thread::scope(|scope| {
+        let read = move || {
+            if let Err(error) = read(source, &sender, &buffers) {
+                _ = sender.send(Err(error));
+            }
+        };
+        (thread::Builder::new()
+            .name("convert".into())
+            .spawn_scoped(scope, read))
+        .map_err(|cause| source.failure("start a thread to read", cause))?;
+        for chunk in chunks {
+            let (range, bytes) = chunk?;
+            for data in data_runs(&bytes) {
+                let offset = range.start + data.start as u64;
+                close_gap(written..offset)?;
+                written = offset + data.len() as u64;
+                target.write_at(offset, &bytes[data])?;
+            }
+            progress(range.end);
+            if !bytes.is_empty() {
+                _ = returns.send(bytes);
+            }
+        }
+        Ok(())
+    })?;
+    close_gap(written..source.size())?;
+    target.flush()
+}
+
+/// Stops early if nobody is listening.
+fn read(
+    source: &Image,
+    chunks: &SyncSender<Result<Chunk, IoError>>,
+    buffers: &Receiver<Vec<u8>>,
+) -> Result<(), IoError> {
+    let mut start = 0;
+    while start < source.size() {
+        let extent = source.extent_at(start)?;
+        let (mut end, mut bytes) = (start + extent.length, Vec::new());
+        if extent.allocated {
+            // Reading on over a small hole is cheaper than asking where each one is.
+            end = (start + 1).next_multiple_of(CHUNK_SIZE).min(source.size());
+            bytes = buffers
+                .try_recv()
+                .unwrap_or_else(|_| vec![0; CHUNK_SIZE as usize]);
+            bytes.resize((end - start) as usize, 0);
+            source.read_at(start, &mut bytes)?;
+        }
+        if chunks.send(Ok((start..end, bytes))).is_err() {
+            break;
+        }
+        start = end;
+    }
+    Ok(())
+}
+
+fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for (start, grain) in (0..).step_by(GRAIN).zip(bytes.chunks(GRAIN)) {
+        match runs.last_mut() {
+            _ if is_zero(grain) => {}
+            Some(run) if run.end == start => run.end += grain.len(),
+            _ => runs.push(start..start + grain.len()),
+        }
+    }
+    runs
+}

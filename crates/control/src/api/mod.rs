@@ -1,0 +1,21 @@
+//! The JSON of version 1. Fields and words may be added, and none is renamed or removed.
+//!
+//! The descriptions here are also those of the OpenAPI document.
+
+mod event;
+mod problem;
+mod status;
+
+pub use event::{Event, Happening};
+pub use problem::{Code, Problem};
+pub use status::{Access, Crash, End, Exits, Pause, PauseReason, Reason, State, Status, Unclaimed};
+
+pub use crate::routes::agent::{Agent, FileSystems, Interface};
+pub use crate::routes::backup::{BackedUp, Backup, Consistency, Freeze};
+pub use crate::routes::balloon::Balloon;
+pub use crate::routes::drives::{Drive, Drives};
+pub use crate::routes::keys::{Keys, MAX_KEYS};
+pub use crate::routes::long::Progress;
+pub use crate::routes::migrate::{Migrate, Migrated, Whereabouts};
+pub use crate::routes::power::Stop;
+pub use crate::routes::save::{Save, Saved};

@@ -1,0 +1,173 @@
+//! What a VM is doing, and has done.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A run of a VM, so far or in full. Times are RFC 3339, in UTC.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether the guest runs.
+    pub state: State,
+    /// The process that runs or ran the VM.
+    pub pid: u32,
+    /// That process's version.
+    pub stent_version: String,
+    /// When this run began.
+    pub started_at: String,
+    /// From then to now or to the end, across reboots and pauses.
+    pub uptime_seconds: u64,
+    /// How many vCPUs the guest has.
+    pub vcpus: usize,
+    /// The guest's RAM.
+    pub memory_bytes: u64,
+    /// The path of the firmware's code, unless the VM starts a kernel directly.
+    pub firmware: Option<String>,
+    /// The Hyper-V enlightenments that the guest is offered.
+    pub enlightenments: Vec<String>,
+    /// What the VM's owner should know, a sentence each.
+    pub notes: Vec<String>,
+    /// As the `vnc` setting spells it.
+    pub vnc_address: Option<String>,
+    /// How long a stop gives the guest, unless it says.
+    #[serde(default)]
+    pub stop_timeout_seconds: u64,
+    /// How often the guest has rebooted.
+    pub reboots: u64,
+    /// The exits that KVM passed on to stent.
+    pub exits: Exits,
+    /// The latest crash that the guest reported.
+    pub last_crash: Option<Crash>,
+    /// Why the VM is paused, if it is.
+    pub pause: Option<Pause>,
+    /// How the VM ended, if it has.
+    pub end: Option<End>,
+}
+
+/// Whether a guest runs. In any state but `stopped`, the VM holds its files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// The VM has ended.
+    Stopped,
+    /// The guest waits to be resumed.
+    Paused,
+    /// The guest runs. A client takes a word that it doesn't know for this one.
+    #[serde(other)]
+    Running,
+}
+
+/// Counts of exits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Exits {
+    /// For an I/O port.
+    pub port: u64,
+    /// For a register in memory.
+    pub mmio: u64,
+}
+
+/// A crash, in hexadecimal strings, as many JSON readers round a 64-bit number.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Crash {
+    /// For Windows, the stop code.
+    pub code: String,
+    /// For Windows, the stop code's parameters.
+    pub parameters: [String; 4],
+}
+
+/// Why a VM is paused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Pause {
+    /// For programs.
+    pub reason: PauseReason,
+    /// The cause and the remedy, for people.
+    pub message: String,
+    /// The serial of the disk that failed.
+    pub disk: Option<String>,
+}
+
+/// The kinds of pause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PauseReason {
+    /// The VM's owner asked.
+    Requested,
+    /// The host failed a disk's request, which resuming tries again.
+    DiskError,
+    /// A migration is handing the guest over.
+    Migration,
+    /// A migration's outcome is unknown, and the guest may be running elsewhere.
+    Unsettled,
+    /// It is being saved.
+    Saving,
+    /// A client takes a word that it doesn't know for this one.
+    #[serde(other)]
+    Other,
+}
+
+/// How a VM ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct End {
+    /// For programs.
+    pub reason: Reason,
+    /// For people.
+    pub message: String,
+    /// Unknown if the process was killed.
+    pub at: Option<String>,
+}
+
+/// The ways in which a VM ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// The guest powered off.
+    PoweredOff,
+    /// The guest rebooted, and `on-reboot` is `stop`.
+    Rebooted,
+    /// The guest did either after it had reported a crash.
+    Crashed,
+    /// The VM's owner cut the power.
+    PowerCut,
+    /// The guest runs in another VM.
+    Migrated,
+    /// The guest is in a snapshot.
+    Saved,
+    /// The host or KVM could not go on.
+    Failed,
+    /// Its process was killed, or the host went down.
+    Killed,
+    /// A client takes a word that it doesn't know for this one.
+    #[serde(other)]
+    Other,
+}
+
+/// What the guest looked for and the machine lacks.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Unclaimed {
+    /// I/O ports.
+    pub ports: Vec<Access>,
+    /// Physical addresses.
+    pub memory: Vec<Access>,
+    /// Model-specific registers.
+    pub msrs: Vec<Access>,
+}
+
+/// A place that the guest used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Access {
+    /// In hexadecimal.
+    pub address: String,
+    /// How often it was read.
+    pub reads: u64,
+    /// How often it was written.
+    pub writes: u64,
+}

@@ -1,0 +1,120 @@
+//! The event stream.
+
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use schemars::SchemaGenerator;
+use serde_json::{Value, json};
+
+use super::route::{Head, Reply};
+use super::{Call, Route};
+use crate::api::{Code, Event, Problem};
+use crate::http::{Incoming, JSON_LINES, PATIENCE, Response, Timed, to_line};
+use crate::{Client, ClientError, MAX_CLIENTS, subject};
+
+/// The other connections stay free for requests.
+const MAX_FOLLOWERS: usize = MAX_CLIENTS / 2;
+
+pub const EVENTS: Route<(), Streamed> = Route::get(
+    "/v1/events",
+    "Streams the VM's events, a line each. It starts with the last 256, and ends when the VM does.",
+    |call, ()| {
+        let followers = &call.routes.followers;
+        let outcome = match followers.fetch_add(1, Ordering::Relaxed) {
+            ..MAX_FOLLOWERS => stream(call),
+            _ => Err(Code::TooManyClients.because(format_args!(
+                "{MAX_FOLLOWERS} clients already follow the events; end one"
+            ))),
+        };
+        followers.fetch_sub(1, Ordering::Relaxed);
+        outcome
+    },
+);
+
+/// The response has gone out.
+pub struct Streamed;
+
+impl Reply for Streamed {
+    fn respond(self, _: &Call<'_>) -> Response {
+        Response::nothing_more()
+    }
+
+    fn content(_: &Head, schemas: &mut SchemaGenerator) -> Option<Value> {
+        Some(json!({ JSON_LINES: { "schema": schemas.subschema_for::<Event>() } }))
+    }
+}
+
+struct Bell(OwnedFd);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+fn stream(call: &Call<'_>) -> Result<Streamed, Problem> {
+    let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| {
+        let remedy = "raise the limit on open files";
+        Code::HostFailed.because(format_args!("cannot follow the events: {error}; {remedy}"))
+    })?;
+    // A client that leaves or stops reading is no one's problem.
+    _ = forward(call, &Arc::new(Bell(bell)));
+    Ok(Streamed)
+}
+
+fn forward(call: &Call<'_>, bell: &Arc<Bell>) -> io::Result<()> {
+    let client = || Timed::new(call.client, PATIENCE);
+    Response::lines().write(&mut client())?;
+    let (mut events, waker) = (call.vm().events(), Waker::from(bell.clone()));
+    loop {
+        match events.poll_next(&mut Context::from_waker(&waker)) {
+            Poll::Ready(Some(notice)) => client().write_all(&to_line(&subject::event(notice)))?,
+            Poll::Ready(None) => return Ok(()),
+            Poll::Pending => {
+                let mut sources = [
+                    PollFd::new(call.client, PollFlags::empty()),
+                    PollFd::new(&bell.0, PollFlags::IN),
+                ];
+                _ = poll(&mut sources, None);
+                if !sources[0].revents().is_empty() {
+                    return Ok(());
+                }
+                _ = rustix::io::read(&bell.0, &mut [0; 8]);
+            }
+        }
+    }
+}
+
+/// A VM's events as they happen. It waits for each, and ends when the VM or its process does.
+pub struct Events {
+    client: Client,
+    /// Gone after an error.
+    incoming: Option<Incoming>,
+}
+
+impl Iterator for Events {
+    type Item = Result<Event, ClientError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let line = self.incoming.as_mut()?.line().transpose()?;
+        let line = line.map_err(|error| self.client.lost(error));
+        let event = line.and_then(|line| self.client.parse(&line));
+        Some(event.inspect_err(|_| self.incoming = None))
+    }
+}
+
+impl Client {
+    /// The VM's events, from the oldest that it still keeps.
+    pub fn events(&self) -> Result<Events, ClientError> {
+        let stream = self.send(&EVENTS, &())?;
+        Ok(Events {
+            client: self.clone(),
+            incoming: Some(self.receive(Timed::new(stream, Duration::MAX))?),
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Moving the guest to another VM.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use stent_vmm::{Credentials, Migration, MigrationAddress, Settlement};
+
+use super::{Call, Route};
+use crate::api::{Code, Problem, Progress};
+use crate::{Client, ClientError};
+
+/// Where the guest is to go, and how.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Migrate {
+    /// Where the destination listens: `unix:PATH`, or `HOST:PORT`.
+    pub to: String,
+    /// The directory with `ca.pem`, `cert.pem` and `key.pem`, which TCP needs.
+    pub tls: Option<PathBuf>,
+    /// The guest is paused once the memory that is left can be sent in this time. The default is 100.
+    pub downtime_ms: Option<u64>,
+    /// Whether a guest that outruns the copy is slowed. The default is true.
+    pub throttle: Option<bool>,
+    /// How long the destination may be silent. The default is 15,000.
+    pub timeout_ms: Option<u64>,
+}
+
+impl Migrate {
+    /// With the defaults.
+    pub fn to(address: impl Into<String>) -> Self {
+        Self {
+            to: address.into(),
+            tls: None,
+            downtime_ms: None,
+            throttle: None,
+            timeout_ms: None,
+        }
+    }
+}
+
+/// What it took to move the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Migrated {
+    /// From the request to the handover.
+    pub duration_ms: f64,
+    /// From the pause until the destination said that the guest runs.
+    pub downtime_ms: f64,
+    /// The memory that was sent, in all rounds.
+    pub bytes: u64,
+    /// The passes over memory, the first and the paused one included.
+    pub rounds: u32,
+    /// The percentage of their time that throttling took from the vCPUs at the end.
+    pub throttle_percent: u32,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settle {
+    /// Where the guest is.
+    guest: Whereabouts,
+}
+
+/// Where a guest is, after a migration whose outcome was unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Whereabouts {
+    /// The destination has ended, and never ran it. It goes on here.
+    Here,
+    /// The destination has run it. This copy ends.
+    There,
+}
+
+pub const MIGRATE: Route<Migrate, Migrated> = Route::post(
+    "/v1/migrate",
+    "Moves the running guest to a VM that waits for it. This VM has then ended. After a refusal \
+     the guest stays here, unless the error is `unsettled`. Hanging up cancels it.",
+    migrate,
+)
+.long();
+
+pub const CANCEL: Route<(), ()> = Route::post(
+    "/v1/migrate/cancel",
+    "Calls off the migration that another client has asked for.",
+    |call, ()| {
+        let message =
+            "the VM is not migrating, or is already handing its guest over; see its status";
+        let cancelled = call.vm().cancel_migration().then_some(());
+        cancelled.ok_or_else(|| Code::Invalid.because(message))
+    },
+);
+
+pub const SETTLE: Route<Settle, ()> = Route::post(
+    "/v1/migrate/settle",
+    "Says where the guest is, after a migration whose outcome was unknown.",
+    |call, Settle { guest }| {
+        call.vm().settle_migration(match guest {
+            Whereabouts::Here => Settlement::Here,
+            Whereabouts::There => Settlement::There,
+        })?;
+        call.status();
+        Ok(())
+    },
+);
+
+fn migrate(call: &Call<'_>, asked: Migrate) -> Result<Migrated, Problem> {
+    let address: MigrationAddress = asked.to.parse()?;
+    if let Some(path) = address.path() {
+        call.absolute(path)?;
+    }
+    let mut migration = Migration::to(address).throttle(asked.throttle.unwrap_or(true));
+    if let Some(directory) = &asked.tls {
+        migration = migration.tls(Credentials::load(call.absolute(directory)?)?);
+    }
+    if let Some(limit) = asked.downtime_ms {
+        migration = migration.downtime(Duration::from_millis(limit));
+    }
+    if let Some(timeout) = asked.timeout_ms {
+        migration = migration.timeout(Duration::from_millis(timeout));
+    }
+    let moved = call.vm().migrate(migration, call.progress())?;
+    // The destination may be waiting for this socket's name.
+    call.status();
+    let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
+    Ok(Migrated {
+        duration_ms: milliseconds(moved.duration),
+        downtime_ms: milliseconds(moved.downtime),
+        bytes: moved.bytes,
+        rounds: moved.rounds,
+        throttle_percent: moved.throttle_percent,
+    })
+}
+
+impl Client {
+    /// Moves the guest, and returns once this VM has ended. `progress` can call it off.
+    pub fn migrate(
+        &self,
+        migrate: &Migrate,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Migrated, ClientError> {
+        self.call_long(&MIGRATE, migrate, progress)
+    }
+
+    /// Calls off the migration that another client has asked for.
+    pub fn cancel_migration(&self) -> Result<(), ClientError> {
+        self.call(&CANCEL, &())
+    }
+
+    /// Says where the guest is, after a migration whose outcome was unknown.
+    pub fn settle_migration(&self, guest: Whereabouts) -> Result<(), ClientError> {
+        self.call(&SETTLE, &Settle { guest })
+    }
+}

@@ -1,0 +1,102 @@
+//! The routes. Each file has some of them: their JSON, what they do, and the client's methods.
+//!
+//! The server, the client and the OpenAPI document all work from the same [`Route`] values.
+
+pub mod agent;
+pub mod backup;
+pub mod balloon;
+mod call;
+pub mod drives;
+mod events;
+pub mod keys;
+pub mod long;
+pub mod migrate;
+mod observe;
+pub mod openapi;
+pub mod power;
+mod route;
+pub mod save;
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use parking_lot::Mutex;
+
+use call::Call;
+pub use events::Events;
+use route::AnyRoute;
+pub use route::Route;
+
+use crate::api::Code;
+use crate::http::{Request, Response};
+use crate::record::Recorder;
+use crate::subject::Subject;
+
+const TABLE: &[&dyn AnyRoute] = &[
+    &observe::STATUS,
+    &events::EVENTS,
+    &observe::SCREENSHOT,
+    &observe::UNCLAIMED,
+    &keys::KEYS,
+    &power::POWER_BUTTON,
+    &power::STOP,
+    &power::PAUSE,
+    &power::RESUME,
+    &power::RESET,
+    &power::NMI,
+    &save::SAVE,
+    &agent::AGENT,
+    &agent::INTERFACES,
+    &agent::SET_CLOCK,
+    &agent::FREEZE,
+    &agent::THAW,
+    &agent::SHUTDOWN,
+    &backup::BACKUP,
+    &balloon::BALLOON,
+    &balloon::SET_BALLOON,
+    &drives::DRIVES,
+    &drives::ADD_DISK,
+    &drives::REMOVE_DISK,
+    &drives::GROW_DISK,
+    &drives::CHANGE_CD,
+    &migrate::MIGRATE,
+    &migrate::CANCEL,
+    &migrate::SETTLE,
+    &openapi::OPENAPI,
+];
+
+/// What all of a VM's requests share.
+pub struct Routes {
+    subject: Arc<Subject>,
+    recorder: Arc<Recorder>,
+    /// Typing can take long, and those who queued for it would use up the connections.
+    keyboard: Mutex<()>,
+    followers: AtomicUsize,
+}
+
+impl Routes {
+    pub fn new(subject: Arc<Subject>, recorder: Arc<Recorder>) -> Self {
+        Self {
+            subject,
+            recorder,
+            keyboard: Mutex::default(),
+            followers: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn answer(&self, request: &Request, client: &Arc<UnixStream>) -> Response {
+        let at_path = || TABLE.iter().filter(|it| it.head().path == request.path);
+        if let Some(route) = at_path().find(|it| it.head().method == request.method) {
+            return route.answer(&Call::new(self, request, client));
+        }
+        let methods = Vec::from_iter(at_path().map(|it| it.head().method)).join(", ");
+        if methods.is_empty() {
+            let message = "there is no such route; GET /v1/openapi.json lists them";
+            return Code::NotFound.because(message).into();
+        }
+        let Request { path, method, .. } = request;
+        let message = format!("{path} doesn't take {method}; use {methods}");
+        Response::from(Code::MethodNotAllowed.because(message)).header("Allow", &methods)
+    }
+}

@@ -1,0 +1,80 @@
+//! Saving a VM to a snapshot.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use stent_vmm::AfterSave;
+
+use super::{Call, Route};
+use crate::api::{Problem, Progress};
+use crate::{Client, ClientError};
+
+/// Where to save a VM.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Save {
+    /// Absolute. The VM's own process writes it, and replaces nothing but an earlier snapshot.
+    pub path: PathBuf,
+    /// Lets the VM run on. Once it writes to a disk, the snapshot needs a copy of that from before.
+    #[serde(default)]
+    pub keep_running: bool,
+}
+
+impl Save {
+    /// A save that ends the VM.
+    pub fn to(path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            keep_running: false,
+        }
+    }
+}
+
+/// A snapshot that is complete and durable.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Saved {
+    /// Where it is.
+    pub path: PathBuf,
+    /// The file's length.
+    pub file_bytes: u64,
+    /// The guest's RAM.
+    pub memory_bytes: u64,
+}
+
+pub const SAVE: Route<Save, Saved> = Route::post(
+    "/v1/save",
+    "Writes all of the guest but its disks to a snapshot. It then ends the VM, and answers once \
+     its files are free. After a failure or a cancellation, the VM is as it was.",
+    save,
+)
+.long();
+
+fn save(call: &Call<'_>, save: Save) -> Result<Saved, Problem> {
+    let after = match save.keep_running {
+        true => AfterSave::Continue,
+        false => AfterSave::Stop,
+    };
+    let snapshot = (call.vm()).save(call.absolute(&save.path)?, after, call.progress())?;
+    // This frees the directory for the restore.
+    call.status();
+    Ok(Saved {
+        path: save.path,
+        file_bytes: snapshot.file_bytes(),
+        memory_bytes: snapshot.memory().bytes(),
+    })
+}
+
+impl Client {
+    /// Writes all of the guest but its disks to a snapshot.
+    pub fn save(
+        &self,
+        save: &Save,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Saved, ClientError> {
+        self.call_long(&SAVE, save, progress)
+    }
+}

@@ -1,0 +1,71 @@
+//! What a machine's threads tell of themselves, for `stent top` and its like.
+
+mod load;
+
+use std::sync::Arc;
+use std::thread;
+
+use parking_lot::Mutex;
+use stent_registry::{Disk, DiskQueue, Scheduling, Thread};
+
+use crate::storage::Unit;
+pub(crate) use load::{DiskLoad, DiskMeter, Pending};
+
+/// A machine's threads, disks and disk queues. A process may have many machines.
+#[derive(Default)]
+pub struct Activity {
+    threads: Mutex<Vec<(String, u32)>>,
+    /// Each one's serial and path.
+    disks: Mutex<Vec<(String, String, Arc<DiskMeter>)>>,
+    disk_queues: Mutex<Vec<(String, Arc<DiskLoad>)>>,
+}
+
+impl Activity {
+    /// Lists the calling thread under its name.
+    pub fn enlist_this_thread(&self) {
+        let role = thread::current().name().unwrap_or_default().into();
+        let id = rustix::thread::gettid().as_raw_nonzero().get();
+        self.threads.lock().push((role, id.cast_unsigned()));
+    }
+
+    pub(crate) fn add_disk_queue(&self, name: String) -> Arc<DiskLoad> {
+        let load = Arc::<DiskLoad>::default();
+        self.disk_queues.lock().push((name, load.clone()));
+        load
+    }
+
+    pub fn threads(&self) -> Vec<Thread> {
+        let mut threads = self.threads.lock().clone();
+        threads.sort_by_key(|&(_, id)| id);
+        let describe = |(role, id)| Thread {
+            role,
+            id,
+            scheduling: Scheduling::of_thread(id),
+        };
+        threads.into_iter().map(describe).collect()
+    }
+
+    pub fn disk_queues(&self) -> Vec<DiskQueue> {
+        let queues = self.disk_queues.lock();
+        queues.iter().map(|(name, load)| load.read(name)).collect()
+    }
+
+    /// Replaces the list of disks with those among `units`. It keeps no file open.
+    pub fn list_disks<'a>(&self, units: impl Iterator<Item = &'a Unit>) {
+        let entry = |unit: &Unit| {
+            let path = unit.image()?.path().to_string_lossy().into_owned();
+            Some((unit.serial().into(), path, unit.service().meter.clone()))
+        };
+        let disks = units.filter(|unit| !unit.is_cdrom());
+        *self.disks.lock() = disks.filter_map(entry).collect();
+    }
+
+    pub fn disks(&self) -> Vec<Disk> {
+        let read = |(serial, path, meter): &(String, String, Arc<DiskMeter>)| Disk {
+            serial: serial.clone(),
+            path: path.clone(),
+            ..meter.read()
+        };
+        self.disks.lock().iter().map(read).collect()
+    }
+}

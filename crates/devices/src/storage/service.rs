@@ -1,0 +1,82 @@
+//! How the host serves one disk, whatever commands the guest sends it: its limits, what a failure
+//! does, and its counts.
+//!
+//! A command that must wait, for a limit or for the host to be mended, keeps nothing of its unit.
+//! The controller decodes it again when its time has come.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use stent_block::{IoError, Operation};
+
+use super::throttle::{Limits, Throttle, Ticket};
+use crate::activity::DiskMeter;
+
+/// What a controller does with a request that the host has failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ErrorPolicy {
+    /// Holds it and pauses the machine if the host is out of space, and else fails it.
+    #[default]
+    PauseWhenFull,
+    Pause,
+    Report,
+}
+
+/// Lasts as long as its unit, and is shared by every I/O thread.
+#[derive(Debug, Default)]
+pub struct Service {
+    throttle: Option<Arc<Throttle>>,
+    policy: ErrorPolicy,
+    pub(crate) meter: Arc<DiskMeter>,
+}
+
+impl Service {
+    pub fn new(limits: Limits, policy: ErrorPolicy) -> Self {
+        Self {
+            throttle: Throttle::new(limits).map(Arc::new),
+            policy,
+            meter: Arc::default(),
+        }
+    }
+
+    /// `None` lets an operation that moves `bytes` start now. Otherwise, ask again at the time
+    /// returned, with the same `ticket`, which keeps its place in the line.
+    pub(crate) fn delay(
+        &self,
+        operation: &Operation,
+        bytes: usize,
+        ticket: &mut Option<Ticket>,
+        now: Instant,
+    ) -> Option<Instant> {
+        let earlier = ticket.take();
+        let throttle = self.throttle.as_ref()?;
+        let bytes = match operation {
+            Operation::Read { .. } | Operation::Write { .. } => bytes as u64,
+            Operation::Fill { range, .. } => range.end - range.start,
+            Operation::Discard { .. } | Operation::WriteZeroes { .. } => 0,
+            // Delaying a flush would spare the host nothing.
+            _ => return None,
+        };
+        // The guest may have changed the command meanwhile.
+        let kept = earlier.filter(|ticket| ticket.covers(throttle, bytes));
+        let is_new = kept.is_none();
+        let own = kept.unwrap_or_else(|| throttle.reserve(bytes, now));
+        if own.due() <= now {
+            own.redeem();
+            return None;
+        }
+        if is_new {
+            self.meter.count_throttled();
+        }
+        Some(ticket.insert(own).due())
+    }
+
+    /// Whether a request that failed so is held, and tried again when the machine next resumes.
+    pub(crate) fn holds(&self, error: &IoError) -> bool {
+        match self.policy {
+            ErrorPolicy::PauseWhenFull => error.is_out_of_space(),
+            ErrorPolicy::Pause => true,
+            ErrorPolicy::Report => false,
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Counting a card's packets.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::{MacAddress, packet};
+
+/// A card's counts, which any thread may read.
+#[derive(Clone)]
+pub struct Traffic {
+    mac: MacAddress,
+    pub(super) pairs: Arc<[PairTraffic]>,
+}
+
+/// On a cache line of its own, as each pair has its thread.
+#[derive(Default)]
+#[repr(align(64))]
+pub(super) struct PairTraffic {
+    pub received: Flow,
+    pub sent: Flow,
+}
+
+#[derive(Default)]
+pub struct Flow {
+    packets: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Flow {
+    /// `length` includes the virtio header, which doesn't count.
+    pub(super) fn count(&self, length: usize) {
+        let bytes = length.saturating_sub(packet::HEADER_SIZE);
+        self.packets.fetch_add(1, Ordering::Relaxed);
+        self.bytes.fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+}
+
+impl Traffic {
+    pub(super) fn new(mac: MacAddress, pairs: u16) -> Self {
+        let pairs = (0..pairs).map(|_| PairTraffic::default()).collect();
+        Self { mac, pairs }
+    }
+
+    pub fn read(&self) -> stent_registry::Card {
+        let total = |counter: fn(&PairTraffic) -> &AtomicU64| {
+            let counts = self.pairs.iter().map(counter);
+            counts.map(|count| count.load(Ordering::Relaxed)).sum()
+        };
+        stent_registry::Card {
+            mac: self.mac.to_string(),
+            received_packets: total(|pair| &pair.received.packets),
+            received_bytes: total(|pair| &pair.received.bytes),
+            sent_packets: total(|pair| &pair.sent.packets),
+            sent_bytes: total(|pair| &pair.sent.bytes),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Eventfds that a backend holds too. It can make them block, and fill or empty them at any time.
+
+#![expect(unsafe_code, reason = "the vhost crate takes its own type of eventfd")]
+
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use vmm_sys_util::eventfd::EventFd;
+
+const CURRENT_OFFSET: u64 = u64::MAX;
+
+pub(super) struct Shared(OwnedFd);
+
+impl Shared {
+    pub fn of(eventfd: impl AsFd) -> io::Result<Self> {
+        eventfd.as_fd().try_clone_to_owned().map(Self)
+    }
+
+    pub fn to_send(&self) -> io::Result<EventFd> {
+        let copy = self.0.try_clone()?.into_raw_fd();
+        // SAFETY: The descriptor is an open eventfd that nothing else owns.
+        Ok(unsafe { EventFd::from_raw_fd(copy) })
+    }
+
+    /// Whether it was signalled since the last call.
+    pub fn take(&self) -> bool {
+        let mut count = [0; 8];
+        let buffers = &mut [IoSliceMut::new(&mut count)];
+        match preadv2(&self.0, buffers, CURRENT_OFFSET, ReadWriteFlags::NOWAIT) {
+            // Before Linux 5.8.
+            Err(Errno::OPNOTSUPP) => {
+                self.is(PollFlags::IN) && rustix::io::readv(self, buffers).is_ok()
+            }
+            result => result.is_ok(),
+        }
+    }
+
+    pub fn signal(&self) {
+        if self.is(PollFlags::OUT) {
+            _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        }
+    }
+
+    fn is(&self, ready: PollFlags) -> bool {
+        let watched = &mut [PollFd::new(&self.0, ready)];
+        poll(watched, Some(&Timespec::default())).is_ok() && watched[0].revents().contains(ready)
+    }
+}
+
+impl AsFd for Shared {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

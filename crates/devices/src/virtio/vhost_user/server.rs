@@ -1,0 +1,171 @@
+//! The adapter's thread.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use stent_sandbox::Role;
+
+use super::backend::{InflightLog, Loan};
+use super::eventfd::Shared;
+use super::link::Link;
+use super::ring::Ring;
+use super::watchdog::Awaited;
+use crate::virtio::signals::Signals;
+use crate::virtio::{Doorbells, QueueError, QueueServer, Session};
+
+const UNTRACKED: &str = "the backend ended while it answered out of order, and kept no record of \
+    which requests are left; use one with in-flight tracking";
+
+/// What one backend's successor needs to know. A reset of the device clears it.
+#[derive(Default)]
+pub(super) struct History {
+    log: Option<InflightLog>,
+    /// Each ring's used index when it was lent, unless it was taken back in good order.
+    lent_at: BTreeMap<u16, u16>,
+}
+
+pub(super) struct Server {
+    link: Link,
+    history: Arc<Mutex<History>>,
+    signals: Arc<Signals>,
+    kicks: Vec<Shared>,
+    calls: Vec<Shared>,
+    stop: Shared,
+}
+
+impl Server {
+    pub fn new(
+        link: Link,
+        history: Arc<Mutex<History>>,
+        signals: Arc<Signals>,
+        doorbells: &Doorbells<'_>,
+    ) -> io::Result<Self> {
+        let (kicks, calls) = (doorbells.kicks.iter(), signals.create_calls()?.iter());
+        Ok(Self {
+            link,
+            history,
+            kicks: kicks.map(Shared::of).collect::<Result<_, _>>()?,
+            calls: calls.map(Shared::of).collect::<Result<_, _>>()?,
+            stop: Shared::of(doorbells.stop)?,
+            signals,
+        })
+    }
+
+    /// Returns whether a backend now serves the rings.
+    fn lend(
+        &mut self,
+        session: &Session<'_>,
+        rings: &[Ring<'_>],
+        awaited: Awaited<'_>,
+    ) -> Result<bool, QueueError> {
+        let Some(backend) = self.link.backend() else {
+            return Ok(false);
+        };
+        let history = &mut *self.history.lock();
+        history.log.take_if(|_| !backend.tracks_requests());
+        for ring in rings {
+            let now = ring.used_index();
+            let Some(then) = history.lent_at.insert(ring.queue, now) else {
+                continue;
+            };
+            // The last backend may have ended between an answer and its interrupt.
+            self.signals.queue_used(ring.queue);
+            if history.log.is_none() && then != now && !ring.is_answered_in_order() {
+                return Err(io::Error::other(UNTRACKED).into());
+            }
+        }
+        let loan = Loan {
+            memory: session.memory,
+            features: session.features,
+            rings,
+            kicks: &self.kicks,
+            calls: &self.calls,
+        };
+        if let Err(error) = backend.lend(&loan, &mut history.log, awaited) {
+            self.link.lose(error);
+            return Ok(false);
+        }
+        self.link.confirm();
+        // An earlier backend may have taken the guest's kick.
+        for ring in rings {
+            self.kicks[usize::from(ring.queue)].signal();
+        }
+        Ok(true)
+    }
+
+    fn take_back(&mut self, rings: &[Ring<'_>]) {
+        match self.link.backend().map(|backend| backend.take_back(rings)) {
+            Some(Err(error)) => self.link.lose(error),
+            _ => self.history.lock().lent_at.clear(),
+        }
+    }
+
+    /// Sleeps, and returns what has happened to the link. A call that KVM takes does not wake it.
+    fn wait(&self) -> io::Result<PollFlags> {
+        let (link, timeout) = self.link.awaits();
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let others = self.calls.iter().chain([&self.stop]);
+        let mut watched = vec![link];
+        watched.extend(others.map(|eventfd| PollFd::new(eventfd, PollFlags::IN)));
+        retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
+        for (queue, call) in (0..).zip(&watched[1..=self.calls.len()]) {
+            if !call.revents().is_empty() {
+                self.pass_on_call(queue);
+            }
+        }
+        Ok(watched[0].revents())
+    }
+
+    fn pass_on_call(&self, queue: u16) {
+        if self.calls[usize::from(queue)].take() {
+            self.signals.queue_used(queue);
+        }
+    }
+
+    fn run(
+        &mut self,
+        session: &Session<'_>,
+        rings: &[Ring<'_>],
+        lent: &mut bool,
+    ) -> Result<(), QueueError> {
+        let awaited = &|| session.should_stop();
+        while !session.should_stop() {
+            *lent = *lent || self.lend(session, rings, awaited)?;
+            let events = self.wait()?;
+            self.link.advance(events, awaited);
+            *lent &= self.link.backend().is_some();
+        }
+        Ok(())
+    }
+}
+
+impl QueueServer for Server {
+    const ROLE: Role = Role::VhostUser;
+
+    fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError> {
+        self.stop.take();
+        let rings = session.queues.iter().flatten().map(|queue| {
+            let [descriptors, available, used] = queue.addresses();
+            Ring {
+                memory: session.memory,
+                queue: queue.index(),
+                size: queue.size(),
+                descriptors,
+                available,
+                used,
+            }
+        });
+        let rings: Vec<_> = rings.collect();
+        let mut lent = false;
+        let result = self.run(&session, &rings, &mut lent);
+        if lent {
+            self.take_back(&rings);
+        }
+        (0..self.calls.len() as u16).for_each(|queue| self.pass_on_call(queue));
+        result
+    }
+}

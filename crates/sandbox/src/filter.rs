@@ -1,0 +1,45 @@
+//! Putting a thread under seccomp (Linux, `Documentation/userspace-api/seccomp_filter.rst`).
+
+#![expect(unsafe_code, reason = "the C library does not wrap seccomp(2)")]
+
+use std::io;
+
+use libc::sock_filter;
+
+use crate::program::{REFUSE, refusal_of, verdict};
+use crate::{Policy, Role};
+
+pub(crate) fn install(role: Role, policy: Policy) -> io::Result<()> {
+    let list = role.allow_list();
+    // Logging belongs to a whole filter, and of several the sternest counts.
+    if let Some(call) = list.lacking {
+        let others = [verdict(libc::SECCOMP_RET_ALLOW)];
+        load([&refusal_of(call)[..], &others].concat(), 0)?;
+    }
+    let mut program = Vec::new();
+    // glibc's allocator reads a file in /proc once, and does without it.
+    if !list.mentions(libc::SYS_openat) {
+        program.extend(refusal_of(libc::SYS_openat));
+    }
+    program.extend(list.compile(match policy {
+        Policy::Kill => libc::SECCOMP_RET_KILL_PROCESS,
+        _ => REFUSE,
+    }));
+    load(program, libc::SECCOMP_FILTER_FLAG_LOG)
+}
+
+fn load(mut program: Vec<sock_filter>, flags: libc::c_ulong) -> io::Result<()> {
+    let program = libc::sock_fprog {
+        len: program.len() as u16,
+        filter: program.as_mut_ptr(),
+    };
+    // Some kernels otherwise force SSBD and STIBP on the thread, and KVM then writes SPEC_CTRL at
+    // each entry and exit.
+    let flags = flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    let operation = libc::SECCOMP_SET_MODE_FILTER;
+    // SAFETY: The kernel copies at most the instructions that are there.
+    match unsafe { libc::syscall(libc::SYS_seccomp, operation, flags, &raw const program) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,52 @@
+//! Confines each thread to what its role needs, with seccomp and Landlock.
+//!
+//! Both belong to a thread and pass to the threads that it starts, so a process's other threads stay
+//! as they are. A supervisor sets its [`Policy`] once, and the devices that it builds start their
+//! threads with [`spawn`]. `docs/security.md` says what this does and does not stop.
+
+mod files;
+mod filter;
+mod ioctls;
+mod program;
+mod role;
+mod speculation;
+mod threads;
+
+use std::io;
+
+pub use files::has_landlock;
+pub use role::Role;
+pub use speculation::Mitigation;
+pub use threads::{Batch, Thread, spawn, spawn_soon};
+
+/// What becomes of a system call that a thread's role has no need of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    #[default]
+    Allow,
+    /// It fails with `ENOSYS`, and the kernel logs it.
+    Refuse,
+    /// The process dies of `SIGSYS`.
+    Kill,
+}
+
+/// Keep it for as long as the thread lives.
+#[must_use]
+pub struct Confinement {
+    _readable: Option<files::Readable>,
+}
+
+impl Policy {
+    /// Confines the calling thread for good, and every thread that it starts from now on.
+    pub fn confine(self, role: Role) -> io::Result<Confinement> {
+        let mut readable = None;
+        if self != Self::Allow {
+            rustix::thread::set_no_new_privs(true)?;
+            readable = files::close_off(role)?;
+            filter::install(role, self)?;
+        }
+        Ok(Confinement {
+            _readable: readable,
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! The paths in `vm.toml`: those that were written for Windows or a shell, and the line of each.
+
+use std::path::Path;
+
+use toml::de::DeValue;
+use toml_parser::Source;
+
+use super::Settings;
+use super::file::{at_line, read_settings};
+use super::text::line_at;
+use crate::{Error, ErrorKind};
+
+/// Refuses a path that can't mean what it says, which would otherwise name a strange new file.
+/// `settings` are those of `text`, with their paths as they are written.
+pub(super) fn check(settings: &Settings, text: &str, source: &Path) -> Result<(), Error> {
+    let directory = source.parent().unwrap_or(source);
+    for path in settings.files() {
+        let written = path.to_string_lossy();
+        // Linux allows any of these in a name.
+        let exists = || !written.is_empty() && directory.join(&path).symlink_metadata().is_ok();
+        if let Some(objection) = objection(&written).filter(|_| !exists()) {
+            let line = line_of(text, |value| {
+                [Some(value), value.strip_prefix("unix:")].contains(&Some(&written))
+            });
+            return Err(at_line(source, line.unwrap_or(1), objection));
+        }
+    }
+    Ok(())
+}
+
+fn objection(path: &str) -> Option<&'static str> {
+    // In double quotes, the backslash of `disks\new.img` has become a control character. udev's
+    // own names have backslashes.
+    let has_backslash = path.contains(char::is_control) || path.contains('\\');
+    match path.as_bytes() {
+        [] => Some("the path is empty; name a file, or remove the line"),
+        [b'~', b'/', ..] => Some("only a shell knows `~`; write the whole path"),
+        [_, b':', b'/' | b'\\', ..] | [b'\\', b'\\', ..] => {
+            Some("this is a Windows path; give the file's path on this host, such as `/srv/a.img`")
+        }
+        _ if has_backslash && !path.starts_with("/dev/") => Some(BACKSLASH),
+        _ if path.trim() != path => Some("the path starts or ends with a space; remove it"),
+        _ => None,
+    }
+}
+
+pub(super) const BACKSLASH: &str = "it has a backslash; separate directories with `/`";
+
+/// The first line that has such a string.
+fn line_of(text: &str, is_wanted: impl Fn(&str) -> bool) -> Option<usize> {
+    let strings = Source::new(text).lex();
+    let mut strings = strings.filter(|token| token.kind().encoding().is_some());
+    let token = strings.find(|token| {
+        let value = DeValue::parse(&text[token.span().start()..token.span().end()]);
+        value.is_ok_and(|value| value.get_ref().as_str().is_some_and(&is_wanted))
+    });
+    token.map(|token| line_at(text, token.span().start()))
+}
+
+impl Settings {
+    /// Adds the line of `vm.toml` to an error about a missing file that it names.
+    pub fn locate(&self, error: Error) -> Error {
+        let locate = || {
+            let source = self.source.as_deref()?;
+            let message = error.to_string();
+            let is_named = |path: &Path| message.contains(&*path.to_string_lossy());
+            let missing = self.files().into_iter();
+            let missing = missing.filter(|path| is_named(path) && !path.exists());
+            // One name may be the start of another.
+            let missing = missing.max_by_key(|path| path.as_os_str().len())?;
+            let is_it = |value: &str| source.with_file_name(value) == missing;
+            let line = line_of(&read_settings(source).ok()?, is_it)?;
+            let hint = match missing.file_name()?.is_ascii() {
+                true => "",
+                false => " (an accent can be encoded in two ways, so copy the name from `ls`)",
+            };
+            Some(at_line(source, line, format_args!("{message}{hint}")))
+        };
+        let located = (error.kind() == ErrorKind::Config).then(locate);
+        located.flatten().unwrap_or(error)
+    }
+}

@@ -1,0 +1,66 @@
+//! How long a guest has to shut down.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::Error;
+
+/// A time to wait. It parses from a number of seconds, and from such as `90s`, `10min` or `1h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeout(pub(crate) Duration);
+
+impl From<Duration> for Timeout {
+    fn from(time: Duration) -> Self {
+        Self(time)
+    }
+}
+
+impl From<Timeout> for Duration {
+    fn from(timeout: Timeout) -> Self {
+        timeout.0
+    }
+}
+
+impl FromStr for Timeout {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        const UNITS: [(&str, u64); 5] = [("", 1), ("s", 1), ("m", 60), ("min", 60), ("h", 3600)];
+        let lower = text.trim().to_ascii_lowercase();
+        let seconds = UNITS.iter().find_map(|(unit, seconds)| {
+            let count: u64 = lower.strip_suffix(unit)?.trim().parse().ok()?;
+            count.checked_mul(*seconds)
+        });
+        seconds.map(Duration::from_secs).map(Self).ok_or_else(|| {
+            Error::config(format_args!(
+                "`{text}` is not a time; give one such as `90s` or `10min`"
+            ))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_seconds_unless_it_says() {
+        let seconds = |text: &str| text.parse().ok().map(|Timeout(time)| time.as_secs());
+        let times = [
+            "90",
+            "90s",
+            " 10 Min",
+            "2m",
+            "1h",
+            "1ms",
+            "-1",
+            "",
+            "18446744073709551615h",
+        ];
+        let expected = [90, 90, 600, 120, 3600]
+            .map(Some)
+            .into_iter()
+            .chain([None; 4]);
+        assert!(times.map(seconds).into_iter().eq(expected));
+    }
+}

@@ -1,0 +1,193 @@
+//! Live migration on shared storage. `wire.rs` has the protocol.
+//!
+//! Memory is copied in rounds while the guest runs, each round what changed during the last. The
+//! guest is paused for the final round and for the devices' state, and then its files change hands.
+
+mod address;
+mod handover;
+mod incoming;
+mod link;
+mod outgoing;
+mod pace;
+mod pages;
+mod socket;
+mod throttle;
+mod tls;
+mod watch;
+mod wire;
+
+use std::ops::ControlFlow;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub use address::MigrationAddress;
+pub use incoming::{ARRIVAL_TARGET, Incoming};
+pub use tls::Credentials;
+
+use crate::{Error, Pause, Progress, Vm};
+use watch::Watch;
+
+/// Where a guest is to go, and how. See [`Vm::migrate`].
+#[derive(Debug)]
+pub struct Migration {
+    route: Route,
+    credentials: Option<Credentials>,
+    downtime: Duration,
+    throttles: bool,
+    timeout: Duration,
+}
+
+#[derive(Debug)]
+enum Route {
+    Address(MigrationAddress),
+    Socket(OwnedFd),
+}
+
+impl Migration {
+    /// The default of [`Migration::downtime`].
+    pub const DEFAULT_DOWNTIME: Duration = Duration::from_millis(100);
+    /// The default of [`Migration::timeout`].
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
+
+    /// To a destination that listens there. TCP needs [`Migration::tls`].
+    pub fn to(address: MigrationAddress) -> Self {
+        Self::by(Route::Address(address))
+    }
+
+    /// Over a connected Unix stream socket, whose other end goes to [`Incoming::over`].
+    pub fn over(socket: impl Into<OwnedFd>) -> Self {
+        Self::by(Route::Socket(socket.into()))
+    }
+
+    fn by(route: Route) -> Self {
+        Self {
+            route,
+            credentials: None,
+            downtime: Self::DEFAULT_DOWNTIME,
+            throttles: true,
+            timeout: Self::DEFAULT_TIMEOUT,
+        }
+    }
+
+    /// For TCP, which alone uses it.
+    pub fn tls(mut self, credentials: Credentials) -> Self {
+        self.credentials = Some(credentials);
+        self
+    }
+
+    /// The guest is paused only once the memory that is left can be sent in this time.
+    pub fn downtime(mut self, limit: Duration) -> Self {
+        self.downtime = limit;
+        self
+    }
+
+    /// Whether to slow a guest that changes its memory faster than it can be sent. Without that,
+    /// such a migration goes on until it is cancelled. The default is yes.
+    pub fn throttle(mut self, allowed: bool) -> Self {
+        self.throttles = allowed;
+        self
+    }
+
+    /// How long the destination may be silent before the link counts as lost.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+}
+
+/// What it took to move a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Migrated {
+    /// From the call to the handover.
+    pub duration: Duration,
+    /// From the pause until the destination said that the guest runs.
+    pub downtime: Duration,
+    /// The memory that was sent, in all rounds.
+    pub bytes: u64,
+    /// The passes over memory, the first and the paused one included.
+    pub rounds: u32,
+    /// The percentage of their time that throttling took from the vCPUs at the end.
+    pub throttle_percent: u32,
+}
+
+/// Where a guest is, after a migration whose outcome was unknown. See [`Vm::settle_migration`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Settlement {
+    /// The destination has ended, and never ran it. It goes on here.
+    Here,
+    /// The destination has run it. This copy ends, with [`Exit::Migrated`](crate::Exit::Migrated).
+    There,
+}
+
+/// The migration that a VM is making, if any.
+#[derive(Default)]
+pub(crate) struct Departure(Mutex<Weak<Watch>>);
+
+impl Vm {
+    /// Moves the running guest to an [`Incoming`] VM with the same settings and the same disks.
+    /// This VM has then ended, with [`Exit::Migrated`](crate::Exit::Migrated).
+    ///
+    /// After an error the guest goes on here, unless the kind is [`Unsettled`](crate::ErrorKind::Unsettled).
+    ///
+    /// ```no_run
+    /// # use std::ops::ControlFlow;
+    /// # use stent::{Credentials, Migration, Vm};
+    /// # fn drain(vm: &Vm) -> Result<(), stent::Error> {
+    /// let migration = Migration::to("host2:4780".parse()?).tls(Credentials::load("/etc/stent/tls")?);
+    /// let moved = vm.migrate(migration, |_| ControlFlow::Continue(()))?;
+    /// println!("the guest paused for {:?}", moved.downtime);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn migrate(
+        &self,
+        migration: Migration,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Migrated, Error> {
+        let watch = Arc::new(Watch::new("connecting"));
+        self.refuse_vhost_user("migrated")?;
+        let _turn = self.long_work.begin("a migration")?;
+        *self.departure.0.lock() = Arc::downgrade(&watch);
+        let moved = watch.over(
+            || outgoing::send(self, migration, &watch),
+            |now| {
+                if self.halter.reason().is_some_and(|halt| !halt.is_reboot()) {
+                    watch.abandon(Error::ended());
+                }
+                progress(now)
+            },
+        )?;
+        _ = self.wait();
+        Ok(moved)
+    }
+
+    /// Calls off the migration that another thread is making. It gives false if there is none, or
+    /// if the handover has begun.
+    pub fn cancel_migration(&self) -> bool {
+        (self.departure.0.lock().upgrade()).is_some_and(|watch| watch.cancel())
+    }
+
+    /// Ends a [`Pause::Unsettled`]. Find out from the destination which is true.
+    ///
+    /// [`Settlement::Here`] is refused while another VM holds this one's files, and once another
+    /// has written to them. That can't be seen of a block device on another host.
+    pub fn settle_migration(&self, settlement: Settlement) -> Result<(), Error> {
+        self.ask(move |machine| {
+            if machine.paused() != Some(Pause::Unsettled) {
+                return Err(Error::config(
+                    "the VM has no migration with an unknown outcome, so nothing needs settling",
+                ));
+            }
+            handover::settle(machine, settlement)
+        })?;
+        if settlement == Settlement::There {
+            _ = self.wait();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! The source's side, up to the pause.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::address::Place;
+use super::link::Link;
+use super::pace::Pace;
+use super::pages::Sender;
+use super::throttle::Throttle;
+use super::watch::Watch;
+use super::wire::{Kind, Offer};
+use super::{Migrated, Migration, Route, handover, socket, tls};
+use crate::machine::Blueprint;
+use crate::{Error, Vm};
+
+/// Huge pages for a large guest take long to clear.
+const BUILD_PATIENCE: Duration = Duration::from_secs(600);
+
+pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<Migrated, Error> {
+    let start = Instant::now();
+    let (mut pace, timeout) = (
+        Pace::new(migration.downtime, migration.throttles),
+        migration.timeout,
+    );
+    let (blueprint, holdings) = vm.ask(|machine| {
+        machine.check_settled()?;
+        Ok((machine.blueprint(), machine.holdings()))
+    })?;
+    let offer = Offer {
+        timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
+        holdings,
+    };
+    let copy = || {
+        let mut link = dial(migration, watch)?;
+        watch.update(|progress| progress.step = "checking the destination");
+        propose(&mut link, &offer, &blueprint, timeout)?;
+        let mut sender = vm.ask(|machine| Sender::new(machine))?;
+        let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);
+        let (rounds, throttle) = copied.map_err(|error| link.refusal_or(error))?;
+        Ok((link, sender, rounds, throttle))
+    };
+    let (mut link, mut sender, rounds, throttle) = copy().map_err(handover::stayed)?;
+    watch.update(|progress| progress.step = "handing over");
+    let (downtime, bytes) = vm.ask(move |machine| {
+        let downtime = handover::give(machine, &mut link, &mut sender, &blueprint)?;
+        Ok((downtime, sender.sent))
+    })?;
+    drop(throttle);
+    Ok(Migrated {
+        duration: start.elapsed(),
+        downtime,
+        bytes,
+        rounds: rounds + 1,
+        throttle_percent: 100 - pace.speed,
+    })
+}
+
+fn dial(migration: Migration, watch: &Arc<Watch>) -> Result<Link, Error> {
+    let timeout = migration.timeout;
+    let (socket, tls) = match migration.route {
+        Route::Socket(socket) => (socket::given(socket)?, None),
+        Route::Address(address) => {
+            let tls = match &address.0 {
+                Place::Unix(_) => None,
+                Place::Tcp { host, .. } => Some(
+                    migration
+                        .credentials
+                        .ok_or_else(tls::required)?
+                        .client(host)?,
+                ),
+            };
+            (socket::connect(&address, watch, timeout)?, tls)
+        }
+    };
+    let mut link = Link::new(socket, tls, "destination", watch.clone(), timeout);
+    link.send_greeting()?;
+    let versions = link.receive_greeting()?;
+    link.check_versions(&versions)?;
+    Ok(link)
+}
+
+fn propose(
+    link: &mut Link,
+    offer: &Offer,
+    blueprint: &Blueprint,
+    timeout: Duration,
+) -> Result<(), Error> {
+    link.tell_value(Kind::Offer, offer)?;
+    link.tell(Kind::Blueprint, &blueprint.to_bytes())?;
+    link.set_patience(BUILD_PATIENCE.min(timeout.saturating_mul(20)).max(timeout));
+    link.expect(Kind::Accept)?;
+    link.set_patience(timeout);
+    Ok(())
+}
+
+/// Gives the number of rounds, and the throttle, which must last until the pause.
+fn copy_rounds(
+    vm: &Vm,
+    link: &mut Link,
+    sender: &mut Sender,
+    pace: &mut Pace,
+) -> Result<(u32, Option<Throttle>), Error> {
+    let (mut rounds, mut throttle, mut has_flushed) = (0u32, None::<Throttle>, false);
+    let mut left = sender.collect()?;
+    loop {
+        link.watch().update(|progress| {
+            progress.total = sender.covered + left;
+            progress.step = match (rounds, pace.is_throttling()) {
+                (0, _) => "copying memory",
+                (_, false) => "copying what has changed",
+                (_, true) => "copying what has changed, with the guest slowed",
+            };
+        });
+        let (start, sent_before) = (Instant::now(), sender.sent);
+        sender.send(link, false)?;
+        // So that the time is the link's and not its buffers', and the pause starts with them empty.
+        link.tell(Kind::Sync, &[])?;
+        link.expect(Kind::Synced)?;
+        rounds = rounds.saturating_add(1);
+        let took = start.elapsed();
+        left = sender.collect()?;
+        if pace.is_done_after(sender.sent - sent_before, took, left) {
+            if std::mem::replace(&mut has_flushed, true) || !flush_disks(vm, link)? {
+                return Ok((rounds, throttle));
+            }
+            left = sender.collect()?;
+        }
+        match &throttle {
+            Some(throttle) => throttle.set(pace.speed),
+            None if pace.is_throttling() => {
+                throttle = Some(Throttle::start(vm.halter.inbox.clone(), pace.speed)?);
+            }
+            None => {}
+        }
+    }
+}
+
+/// Writes out the host's cache while the guest still runs, so that little is left for the pause.
+/// Gives false if there are no disks.
+fn flush_disks(vm: &Vm, link: &mut Link) -> Result<bool, Error> {
+    let images = vm.ask(|machine| Ok(machine.written_images().collect::<Vec<_>>()))?;
+    link.watch()
+        .update(|progress| progress.step = "writing out the disks");
+    // A failure is the handover's to report.
+    link.keep_alive_during(|| images.iter().for_each(|image| _ = image.flush()))?;
+    Ok(!images.is_empty())
+}

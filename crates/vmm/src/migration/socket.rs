@@ -1,0 +1,210 @@
+//! Making the connection, from either end.
+
+use std::io::{self, ErrorKind as IoKind};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use stent_devices::LogLimit;
+use stent_host::SocketFile;
+use stent_sandbox::{Policy, Role};
+
+use super::address::Place;
+use super::link::{self, Link};
+use super::watch::{TICK, Watch};
+use super::{Credentials, MigrationAddress};
+use crate::{Error, ErrorKind};
+
+/// One more caller that has yet to greet pushes out the oldest.
+const MOST_CALLERS: usize = 16;
+pub(super) const GREETING_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) fn connect(
+    address: &MigrationAddress,
+    watch: &Watch,
+    patience: Duration,
+) -> Result<OwnedFd, Error> {
+    let to_peer = |peer: SocketAddr| {
+        let family = match peer {
+            SocketAddr::V4(_) => AddressFamily::INET,
+            SocketAddr::V6(_) => AddressFamily::INET6,
+        };
+        let socket = new_socket(family)?;
+        match net::connect(&socket, &peer) {
+            Ok(()) | Err(Errno::INPROGRESS) => {}
+            Err(error) => return Err(error.into()),
+        }
+        link::wait(&socket, PollFlags::OUT, watch, patience)?;
+        sockopt::socket_error(&socket)??;
+        Ok(socket)
+    };
+    let connected = match &address.0 {
+        Place::Unix(path) => connect_unix(path),
+        Place::Tcp { host, port } => (host.as_str(), *port).to_socket_addrs().and_then(|peers| {
+            let none = Err(io::Error::from(IoKind::NotFound));
+            peers.fold(none, |so_far, peer| so_far.or_else(|_| to_peer(peer)))
+        }),
+    };
+    watch.check()?;
+    connected.map_err(|error| {
+        let is_early = matches!(error.kind(), IoKind::ConnectionRefused | IoKind::NotFound);
+        Error::new(
+            if is_early {
+                ErrorKind::Busy
+            } else {
+                ErrorKind::Host
+            },
+            format_args!(
+                "cannot connect to {address}: {error}; check the address, and start the \
+                 destination first with `stent run DIR --incoming`"
+            ),
+        )
+    })
+}
+
+/// Refuses all but a Unix stream socket, as memory crosses no network without TLS.
+pub(super) fn given(socket: OwnedFd) -> Result<OwnedFd, Error> {
+    let kind = (
+        sockopt::socket_domain(&socket),
+        sockopt::socket_type(&socket),
+    );
+    match kind == (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM)) {
+        true => Ok(socket),
+        false => Err(Error::config(
+            "the descriptor for the migration is not a Unix stream socket; give a connected one, \
+             or for TCP an address and credentials",
+        )),
+    }
+}
+
+fn new_socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(family, SocketType::STREAM, flags, None)?)
+}
+
+fn connect_unix(path: &Path) -> io::Result<OwnedFd> {
+    let socket = new_socket(AddressFamily::UNIX)?;
+    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Ok(socket)
+}
+
+pub(super) struct Listener {
+    /// Declared first, so that the file goes while the socket still keeps its inode in use.
+    _file: Option<SocketFile>,
+    socket: OwnedFd,
+    /// With the port that the kernel chose, if it was asked to.
+    pub address: MigrationAddress,
+}
+
+impl Listener {
+    pub fn bind(address: &MigrationAddress) -> Result<Self, Error> {
+        let bound = match &address.0 {
+            Place::Unix(path) => Self::bind_unix(path),
+            Place::Tcp { host, port } => Self::bind_tcp(host, *port),
+        };
+        bound.map_err(|error| {
+            let (kind, remedy) = match (error.kind(), address.path()) {
+                (IoKind::AddrInUse, _) => (ErrorKind::Busy, "choose one that is free"),
+                (IoKind::InvalidFilename, _) => (ErrorKind::Config, "keep it under 108 bytes"),
+                (_, Some(_)) => (ErrorKind::Config, "choose a directory that you can write"),
+                (IoKind::PermissionDenied, _) => (ErrorKind::Config, "choose a port above 1023"),
+                _ => (ErrorKind::Config, "choose an address that this host has"),
+            };
+            Error::new(
+                kind,
+                format_args!("cannot listen on {address}: {error}; {remedy}"),
+            )
+        })
+    }
+
+    fn bind_unix(path: &Path) -> io::Result<Self> {
+        let (socket, file) = stent_host::listen_unix(path)?;
+        Ok(Self {
+            _file: Some(file),
+            socket,
+            address: MigrationAddress::unix(path),
+        })
+    }
+
+    fn bind_tcp(host: &str, port: u16) -> io::Result<Self> {
+        let listener = TcpListener::bind((host, port))?;
+        listener.set_nonblocking(true)?;
+        let (host, port) = (host.into(), listener.local_addr()?.port());
+        Ok(Self {
+            _file: None,
+            socket: listener.into(),
+            address: MigrationAddress(Place::Tcp { host, port }),
+        })
+    }
+
+    /// Gives the first caller that gets through `greet`. Strangers, silent or not, hold up no one.
+    pub fn accept<T: Send>(
+        self,
+        credentials: Option<&Credentials>,
+        watch: &Watch,
+        policy: Policy,
+        greet: impl Fn(&mut Link) -> Result<T, Error> + Sync,
+    ) -> Result<(Link, T), Error> {
+        let (log, mut callers) = (LogLimit::default(), Vec::<Arc<Watch>>::new());
+        let (admit, admitted) = mpsc::channel();
+        // Anyone may call, so the thread that reads a stranger's bytes can do little else.
+        let confine = || {
+            policy
+                .confine(Role::Stream)
+                .map_err(Error::host("confine a thread"))
+        };
+        let meet = |mut link: Link| match confine().and_then(|_confinement| greet(&mut link)) {
+            Ok(greeting) => _ = admit.send((link, greeting)),
+            Err(error) if error.kind() != ErrorKind::Cancelled && log.allows() => {
+                tracing::warn!("still waiting for the guest, after a call that failed: {error}");
+            }
+            Err(_) => {}
+        };
+        thread::scope(|scope| {
+            let mut step = || {
+                watch.check()?;
+                callers.retain(|caller| Arc::strong_count(caller) > 1);
+                let Some(socket) = self.next_caller() else {
+                    return Ok(admitted.try_recv().ok());
+                };
+                if callers.len() == MOST_CALLERS {
+                    callers.remove(0).cancel();
+                }
+                let tls = credentials.map(Credentials::server).transpose()?;
+                let caller = Arc::new(Watch::new(""));
+                callers.push(caller.clone());
+                let link = Link::new(socket, tls, "source", caller, GREETING_PATIENCE);
+                let thread = thread::Builder::new().name("migration".into());
+                _ = thread.spawn_scoped(scope, || meet(link));
+                Ok(admitted.try_recv().ok())
+            };
+            let outcome = loop {
+                if let Some(outcome) = step().transpose() {
+                    break outcome;
+                }
+            };
+            callers.iter().for_each(|caller| _ = caller.cancel());
+            outcome
+        })
+    }
+
+    fn next_caller(&self) -> Option<OwnedFd> {
+        let tick = Timespec::try_from(TICK).ok();
+        _ = poll(
+            &mut [PollFd::new(&self.socket, PollFlags::IN)],
+            tick.as_ref(),
+        );
+        let accepted = net::accept_with(&self.socket, SocketFlags::CLOEXEC);
+        // Out of descriptors, say.
+        if accepted.as_ref().is_err_and(|&error| error != Errno::AGAIN) {
+            thread::sleep(TICK);
+        }
+        accepted.ok()
+    }
+}

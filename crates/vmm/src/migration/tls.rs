@@ -1,0 +1,122 @@
+//! Mutual TLS 1.3. Each host has one certificate, which it shows both as client and as server.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::version::TLS13;
+use rustls::{
+    ClientConfig, ClientConnection, Connection, RootCertStore, ServerConfig, ServerConnection,
+};
+
+use crate::Error;
+use crate::config::read_text;
+
+/// What a host proves itself with in a migration, and whom it trusts.
+///
+/// Any host with a certificate from the authority may send it a guest. A destination's
+/// certificate must also bear the name or address that the source dials.
+#[derive(Clone)]
+pub struct Credentials {
+    client: Arc<ClientConfig>,
+    server: Arc<ServerConfig>,
+}
+
+impl Credentials {
+    /// Reads `ca.pem`, `cert.pem` and `key.pem` in a directory.
+    pub fn load(directory: impl AsRef<Path>) -> Result<Self, Error> {
+        let directory = directory.as_ref();
+        let read = |role, name| read_text(role, &directory.join(name));
+        let authority = read("certificate authority", "ca.pem")?;
+        let (chain, key) = (read("certificate", "cert.pem")?, read("key", "key.pem")?);
+        Self::from_pem(&authority, &chain, &key)
+            .map_err(|error| Error::config(format_args!("in {}, {error}", directory.display())))
+    }
+
+    /// Takes the authority's certificates, this host's with any intermediate ones, and its key.
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is far lighter to build than AWS-LC"
+    )]
+    pub fn from_pem(authority: &str, certificate: &str, key: &str) -> Result<Self, Error> {
+        let mut roots = RootCertStore::empty();
+        for root in certificates("authority's certificate", authority)? {
+            roots.add(root).map_err(|error| {
+                Error::config(format_args!(
+                    "the authority's certificate is unusable ({error}); give an X.509 one"
+                ))
+            })?;
+        }
+        let chain = certificates("host's certificate", certificate)?;
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|_| {
+            Error::config(
+                "the key is not a PEM private key without a passphrase; `openssl pkey` removes one",
+            )
+        })?;
+        let unfit = |error: &dyn fmt::Display| {
+            Error::config(format_args!(
+                "the key and the certificate don't work ({error}); give the key (RSA of 2048 bits \
+                 or more, P-256, P-384 or Ed25519) of an X.509 version 3 certificate"
+            ))
+        };
+        let (roots, provider) = (Arc::new(roots), rustls::crypto::ring::default_provider());
+        let provider = Arc::new(provider);
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
+        let verifier = verifier.build().map_err(|error| unfit(&error))?;
+        let client = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])
+            .map(|config| config.with_root_certificates(roots))
+            .and_then(|config| config.with_client_auth_cert(chain.clone(), key.clone_key()))
+            .map_err(|error| unfit(&error))?;
+        let mut server = ServerConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&TLS13])
+            .map(|config| config.with_client_cert_verifier(verifier))
+            .and_then(|config| config.with_single_cert(chain, key))
+            .map_err(|error| unfit(&error))?;
+        server.send_tls13_tickets = 0;
+        Ok(Self {
+            client: Arc::new(client),
+            server: Arc::new(server),
+        })
+    }
+
+    pub(super) fn client(&self, host: &str) -> Result<Connection, Error> {
+        let name = ServerName::try_from(host.to_owned()).map_err(|_| {
+            Error::config(format_args!(
+                "no certificate can name `{host}`; give a host's name or its IP address"
+            ))
+        })?;
+        let connection = ClientConnection::new(self.client.clone(), name);
+        connection.map(Into::into).map_err(Error::config)
+    }
+
+    pub(super) fn server(&self) -> Result<Connection, Error> {
+        let connection = ServerConnection::new(self.server.clone());
+        connection.map(Into::into).map_err(Error::config)
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Credentials")
+    }
+}
+
+fn certificates(role: &str, text: &str) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+    found.ok().filter(|it| !it.is_empty()).ok_or_else(|| {
+        Error::config(format_args!(
+            "the {role} has no whole `BEGIN CERTIFICATE` block; give it as PEM"
+        ))
+    })
+}
+
+pub(super) fn required() -> Error {
+    Error::config(
+        "a migration over TCP carries the guest's memory, so it needs mutual TLS; give `--tls DIR` \
+         with ca.pem, cert.pem and key.pem, or use a Unix socket",
+    )
+}

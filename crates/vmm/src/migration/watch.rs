@@ -1,0 +1,91 @@
+//! A migration runs on a thread of its own. Its caller's thread shows progress and calls it off.
+
+use std::ops::ControlFlow;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::progress::beside;
+use crate::{Error, ErrorKind, Progress};
+
+/// How often progress is told, and how long a wait lasts before it looks for an interruption.
+pub(super) const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) struct Watch(Mutex<State>);
+
+struct State {
+    progress: Progress,
+    interruption: Option<Error>,
+    is_committed: bool,
+}
+
+impl Watch {
+    pub(super) fn new(step: &'static str) -> Self {
+        let (done, total) = (0, 0);
+        Self(Mutex::new(State {
+            progress: Progress { step, done, total },
+            interruption: None,
+            is_committed: false,
+        }))
+    }
+
+    pub(super) fn update(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut self.0.lock().progress);
+    }
+
+    /// Returns false if it is too late.
+    pub(super) fn cancel(&self) -> bool {
+        let mut state = self.0.lock();
+        if !state.is_committed {
+            let error = Error::new(ErrorKind::Cancelled, "the migration was cancelled");
+            state.interruption.get_or_insert(error);
+        }
+        !state.is_committed
+    }
+
+    /// Ends every wait, even in the handover.
+    pub(super) fn abandon(&self, error: Error) {
+        self.0.lock().interruption = Some(error);
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        self.0.lock().interruption.clone().map_or(Ok(()), Err)
+    }
+
+    /// The last moment at which a cancel counts.
+    pub(super) fn commit(&self) -> Result<(), Error> {
+        let mut state = self.0.lock();
+        state.is_committed = state.interruption.is_none();
+        state.interruption.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn over<T: Send>(
+        &self,
+        work: impl FnOnce() -> Result<T, Error> + Send,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<T, Error> {
+        let attend = |finished: Receiver<()>| {
+            // The work is waited for, even if the callback panics.
+            let _cancel = CancelOnDrop(self);
+            loop {
+                let now = self.0.lock().progress;
+                if progress(now).is_break() {
+                    self.cancel();
+                }
+                if finished.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        };
+        beside("migration", |_working| work(), attend)
+    }
+}
+
+struct CancelOnDrop<'a>(&'a Watch);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}

@@ -1,0 +1,238 @@
+//! The protocol, in which neither side trusts the other.
+//!
+//! Each side first sends [`MAGIC`] and the oldest and newest versions that it speaks. Messages
+//! follow: a kind, a length and that many bytes. Numbers are 32 bits, little-endian.
+//!
+//! | Source | Destination |
+//! |---|---|
+//! | `Offer`, `Blueprint` | builds the machine; `Accept` |
+//! | `Pages`..., `Sync`, in rounds | `Synced` |
+//! | pauses; `Pages`..., `State` | loads it; `Ready` |
+//! | unlocks the files; `Go` | locks them and runs the guest; `Running` |
+//!
+//! In place of any of its messages the destination may send `Refusal`, which promises that the
+//! guest has not run there and never will.
+
+use std::ops::RangeInclusive;
+use std::sync::mpsc::{RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::link::Link;
+use super::watch::Watch;
+use crate::machine::Holdings;
+use crate::progress::beside;
+use crate::{Error, ErrorKind};
+
+const MAGIC: [u8; 8] = *b"stentmig";
+const VERSIONS: RangeInclusive<u32> = 1..=1;
+/// A message is read in steps, so that its length alone allocates nothing.
+const STEP: usize = 1 << 20;
+const LONGEST_REASON: usize = 2000;
+const KEEP_ALIVE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Offer = 1,
+    Blueprint = 2,
+    Accept = 3,
+    /// Lists runs of pages. Their contents follow the message.
+    Pages = 4,
+    Sync = 5,
+    Synced = 6,
+    State = 7,
+    Ready = 8,
+    Go = 9,
+    Running = 10,
+    Refusal = 11,
+}
+
+impl Kind {
+    const ALL: [Self; 11] = {
+        use Kind::*;
+        [
+            Offer, Blueprint, Accept, Pages, Sync, Synced, State, Ready, Go, Running, Refusal,
+        ]
+    };
+
+    fn longest(self) -> usize {
+        match self {
+            Self::State => 128 << 20,
+            Self::Blueprint => 32 << 20,
+            Self::Offer | Self::Pages | Self::Go | Self::Refusal => 64 << 10,
+            _ => 0,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Offer {
+    pub timeout_ms: u64,
+    pub holdings: Holdings,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Go {
+    /// The VM's owner had paused it, so it stays paused.
+    pub paused: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Refusal {
+    kind: String,
+    reason: String,
+}
+
+const REFUSAL_KINDS: [(&str, ErrorKind); 2] =
+    [("config", ErrorKind::Config), ("busy", ErrorKind::Busy)];
+
+impl Link {
+    pub fn send_greeting(&mut self) -> Result<(), Error> {
+        let versions = [*VERSIONS.start(), *VERSIONS.end()].map(u32::to_le_bytes);
+        self.send(&[&MAGIC, versions.as_flattened()].concat())
+    }
+
+    /// Gives the versions that the peer speaks.
+    pub fn receive_greeting(&mut self) -> Result<RangeInclusive<u32>, Error> {
+        let mut magic = [0; MAGIC.len()];
+        self.receive(&mut magic)?;
+        if magic != MAGIC {
+            return Err(Error::config(format_args!(
+                "the {} does not speak stent's migration protocol; check the address, and that \
+                 both sides use TLS or neither",
+                self.peer
+            )));
+        }
+        let [oldest, newest] = self.receive_pair()?;
+        Ok(oldest..=newest)
+    }
+
+    pub fn check_versions(&self, theirs: &RangeInclusive<u32>) -> Result<(), Error> {
+        if theirs.start() <= VERSIONS.end() && VERSIONS.start() <= theirs.end() {
+            return Ok(());
+        }
+        Err(Error::config(format_args!(
+            "the {} speaks versions {} to {} of the migration protocol, and this stent {} to {}; \
+             upgrade the older one",
+            self.peer,
+            theirs.start(),
+            theirs.end(),
+            VERSIONS.start(),
+            VERSIONS.end()
+        )))
+    }
+
+    pub fn tell(&mut self, kind: Kind, body: &[u8]) -> Result<(), Error> {
+        let head = [kind as u32, body.len() as u32].map(u32::to_le_bytes);
+        self.send(&[head.as_flattened(), body].concat())
+    }
+
+    pub fn tell_value(&mut self, kind: Kind, value: &impl Serialize) -> Result<(), Error> {
+        self.tell(kind, &serde_json::to_vec(value).map_err(Error::config)?)
+    }
+
+    pub fn refuse(&mut self, error: &Error) {
+        let kind = REFUSAL_KINDS.iter().find(|(_, it)| *it == error.kind());
+        let refusal = Refusal {
+            kind: kind.map_or("host", |(name, _)| name).into(),
+            reason: error.to_string().chars().take(LONGEST_REASON).collect(),
+        };
+        // The reason may be a cancel, which must not keep it from being told.
+        self.set_watch(Watch::new("").into());
+        self.set_patience(KEEP_ALIVE);
+        _ = self.tell_value(Kind::Refusal, &refusal);
+    }
+
+    /// A peer that hung up may have said why first.
+    pub fn refusal_or(&mut self, error: Error) -> Error {
+        self.set_patience(Duration::ZERO);
+        match self.has_failed_to_send.then(|| self.answer(Kind::Synced)) {
+            Some(Ok(Err(refusal))) => refusal,
+            _ => error,
+        }
+    }
+
+    /// Keeps the destination waiting through `work`, however long that takes.
+    pub fn keep_alive_during(&mut self, work: impl FnOnce() + Send) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        let work = |_working: Sender<()>| {
+            work();
+            Ok(())
+        };
+        beside("migration", work, |finished| {
+            while outcome.is_ok()
+                && finished.recv_timeout(KEEP_ALIVE) == Err(RecvTimeoutError::Timeout)
+            {
+                outcome = self
+                    .tell(Kind::Sync, &[])
+                    .and_then(|()| self.expect(Kind::Synced).map(drop));
+            }
+        })?;
+        outcome
+    }
+
+    pub fn next(&mut self) -> Result<(Kind, Vec<u8>), Error> {
+        let [number, length] = self.receive_pair()?;
+        let kind = Kind::ALL.into_iter().find(|&kind| kind as u32 == number);
+        let kind =
+            kind.ok_or_else(|| self.violation(format_args!("a message of kind {number}")))?;
+        let (length, mut body) = (length as usize, Vec::new());
+        if length > kind.longest() {
+            return Err(self.violation(format_args!("{length} bytes of {kind:?}")));
+        }
+        while body.len() < length {
+            let start = body.len();
+            body.resize(length.min(start + STEP), 0);
+            self.receive(&mut body[start..])?;
+        }
+        Ok((kind, body))
+    }
+
+    /// The inner error is the peer's refusal.
+    pub fn answer(&mut self, wanted: Kind) -> Result<Result<Vec<u8>, Error>, Error> {
+        match self.next()? {
+            (kind, body) if kind == wanted => Ok(Ok(body)),
+            (Kind::Refusal, body) => {
+                let Refusal { kind, reason } = self.parse(&body)?;
+                let kind = REFUSAL_KINDS.iter().find(|(name, _)| *name == kind);
+                Ok(Err(Error::new(
+                    kind.map_or(ErrorKind::Host, |&(_, kind)| kind),
+                    format_args!("the {} refused: {}", self.peer, printable(&reason)),
+                )))
+            }
+            (kind, _) => Err(self.violation(format_args!("{kind:?} in place of {wanted:?}"))),
+        }
+    }
+
+    pub fn expect(&mut self, wanted: Kind) -> Result<Vec<u8>, Error> {
+        self.answer(wanted)?
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, Error> {
+        serde_json::from_slice(body).map_err(|error| self.violation(printable(&error.to_string())))
+    }
+
+    pub fn violation(&self, what: impl std::fmt::Display) -> Error {
+        Error::new(
+            ErrorKind::Host,
+            format_args!(
+                "the {} broke the migration protocol ({what}); check that it is stent, and \
+                 whatever lies between",
+                self.peer
+            ),
+        )
+    }
+
+    fn receive_pair(&mut self) -> Result<[u32; 2], Error> {
+        let mut words = [[0; 4]; 2];
+        self.receive(words.as_flattened_mut())?;
+        Ok(words.map(u32::from_le_bytes))
+    }
+}
+
+/// The peer's words end up on a terminal.
+fn printable(text: &str) -> String {
+    stent_text::printable(&stent_text::shorten(text, LONGEST_REASON))
+}

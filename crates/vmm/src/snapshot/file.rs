@@ -1,0 +1,221 @@
+//! The file's framing, which docs/snapshots.md describes. Numbers are little-endian.
+//!
+//! A header has the magic, the version and the file's length, and then their CRC-32. Each record
+//! after it has a kind, a length and that many bytes, and then the CRC-32 of all records so far. So a
+//! record can't be changed, dropped or moved unnoticed.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
+
+use crc32fast::Hasher;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+pub(super) const MAGIC: [u8; 16] = *b"stent snapshot\n\0";
+/// It rises only with a change that an older reader must not ignore.
+pub(super) const VERSION: u32 = 1;
+/// Far above the state of the largest machine.
+const RECORD_LIMIT: u32 = 256 << 20;
+
+/// A reader skips any other kind of record.
+pub(super) mod kind {
+    pub const MANIFEST: u32 = 1;
+    pub const STATE: u32 = 2;
+    pub const PAGES: u32 = 3;
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 16],
+    version: U32,
+    length: U64,
+    checksum: U32,
+}
+
+impl Header {
+    fn right_checksum(&self) -> u32 {
+        crc32fast::hash(&self.as_bytes()[..size_of::<Self>() - size_of::<U32>()])
+    }
+}
+
+/// What is wrong with a file. Each message goes after its name.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Flaw {
+    #[error("is not a snapshot; name a file that `stent save` wrote")]
+    Foreign,
+    #[error(
+        "is a snapshot of version {0}, and this stent reads up to version {VERSION}; use a newer \
+         stent"
+    )]
+    Newer(u32),
+    #[error("is truncated, with {found} of its {expected} bytes; copy it again")]
+    Truncated { found: u64, expected: u64 },
+    #[error("is corrupt, as {0}; use another copy of it")]
+    Corrupt(String),
+    #[error("can't be read: {0}; check the host's storage")]
+    Unreadable(#[from] io::Error),
+}
+
+pub(super) struct Writer<'a> {
+    file: BufWriter<&'a File>,
+    checksum: Hasher,
+}
+
+impl<'a> Writer<'a> {
+    /// Until it is finished, the file is no snapshot.
+    pub fn new(file: &'a File) -> io::Result<Self> {
+        let mut file = BufWriter::with_capacity(256 << 10, file);
+        file.write_all(Header::new_zeroed().as_bytes())?;
+        let checksum = Hasher::new();
+        Ok(Self { file, checksum })
+    }
+
+    pub fn record(&mut self, kind: u32, parts: &[&[u8]]) -> io::Result<()> {
+        let length = parts.iter().map(|part| part.len()).sum::<usize>();
+        let length = u32::try_from(length).ok().filter(|&it| it <= RECORD_LIMIT);
+        let head = [kind, length.ok_or(io::ErrorKind::FileTooLarge)?].map(U32::new);
+        for part in [head.as_bytes()].iter().chain(parts) {
+            self.checksum.update(part);
+            self.file.write_all(part)?;
+        }
+        let checksum = self.checksum.clone().finalize();
+        self.file.write_all(&checksum.to_le_bytes())
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        let mut header = Header {
+            magic: MAGIC,
+            version: VERSION.into(),
+            // Seeking writes out the buffer.
+            length: self.file.stream_position()?.into(),
+            checksum: 0.into(),
+        };
+        header.checksum = header.right_checksum().into();
+        self.file.get_ref().write_all_at(header.as_bytes(), 0)
+    }
+}
+
+/// Reads from a place of its own, so that many can share a file.
+struct Cursor<'a>(&'a File, u64);
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read_at(buffer, self.1)?;
+        self.1 += count as u64;
+        Ok(count)
+    }
+}
+
+pub(super) struct Reader<'a> {
+    file: BufReader<Cursor<'a>>,
+    checksum: Hasher,
+    record: Vec<u8>,
+    pub position: u64,
+    pub length: u64,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(file: &'a File) -> Result<Self, Flaw> {
+        let (found, mut header) = (file.metadata()?.len(), Header::new_zeroed());
+        let mut file = BufReader::with_capacity(64 << 10, Cursor(file, 0));
+        let position = size_of::<Header>() as u64;
+        let present = found.min(position) as usize;
+        file.read_exact(&mut header.as_mut_bytes()[..present])?;
+        let truncated = |expected| Flaw::Truncated { found, expected };
+        if present == 0 || !MAGIC.starts_with(&header.magic[..present.min(MAGIC.len())]) {
+            return Err(Flaw::Foreign);
+        } else if found < position {
+            return Err(truncated(position));
+        } else if header.checksum != header.right_checksum() {
+            return Err(Flaw::Corrupt("its header fails its checksum".into()));
+        } else if header.version > VERSION {
+            return Err(Flaw::Newer(header.version.get()));
+        } else if found < header.length.get() {
+            return Err(truncated(header.length.get()));
+        }
+        Ok(Self {
+            file,
+            checksum: Hasher::new(),
+            record: Vec::new(),
+            position,
+            length: header.length.get(),
+        })
+    }
+
+    /// The next record's kind and bytes, which have passed their checksum.
+    pub fn next(&mut self) -> Result<Option<(u32, &[u8])>, Flaw> {
+        let start = self.position;
+        if start >= self.length {
+            return Ok(None);
+        }
+        let corrupt = |what| Flaw::Corrupt(format!("the record at byte {start} {what}"));
+        let (mut head, mut checksum) = ([U32::ZERO; 2], U32::ZERO);
+        self.position += (size_of_val(&head) + size_of_val(&checksum)) as u64;
+        if self.position <= self.length {
+            self.file.read_exact(head.as_mut_bytes())?;
+        }
+        let [kind, length] = head.map(U32::get);
+        self.position += u64::from(length);
+        if length > RECORD_LIMIT || self.position > self.length {
+            return Err(corrupt("has an impossible length"));
+        }
+        if self.record.len() < length as usize {
+            self.record = vec![0; length as usize];
+        }
+        let record = &mut self.record[..length as usize];
+        self.file.read_exact(record)?;
+        self.file.read_exact(checksum.as_mut_bytes())?;
+        self.checksum.update(head.as_bytes());
+        self.checksum.update(record);
+        if checksum != self.checksum.clone().finalize() {
+            return Err(corrupt("fails its checksum"));
+        }
+        Ok(Some((kind, record)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read_all(file: &File) -> Result<Vec<(u32, Vec<u8>)>, Flaw> {
+        let (mut reader, mut records) = (Reader::new(file)?, Vec::new());
+        while let Some((kind, bytes)) = reader.next()? {
+            records.push((kind, bytes.to_vec()));
+        }
+        Ok(records)
+    }
+
+    proptest! {
+        #![proptest_config(stent_testkit::seeded(256))]
+
+        #[test]
+        fn records_come_back_and_any_flipped_bit_or_cut_is_noticed(
+            records in vec((any::<u32>(), vec(any::<u8>(), 0..40)), 0..5),
+            place: prop::sample::Index,
+            bit in 0..8u8,
+        ) {
+            let file = tempfile::tempfile().unwrap();
+            let mut writer = Writer::new(&file).unwrap();
+            for (kind, bytes) in &records {
+                writer.record(*kind, &[bytes]).unwrap();
+            }
+            writer.finish().unwrap();
+            prop_assert_eq!(read_all(&file).unwrap(), records);
+
+            let place = place.index(file.metadata().unwrap().len() as usize) as u64;
+            let mut byte = [0u8];
+            file.read_exact_at(&mut byte, place).unwrap();
+            file.write_all_at(&[byte[0] ^ 1u8 << bit], place).unwrap();
+            prop_assert!(matches!(read_all(&file), Err(Flaw::Corrupt(_) | Flaw::Foreign)));
+            file.set_len(place).unwrap();
+            let is_truncated = matches!(read_all(&file), Err(Flaw::Truncated { .. }));
+            prop_assert!(is_truncated || place == 0);
+        }
+    }
+}

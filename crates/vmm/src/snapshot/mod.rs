@@ -1,0 +1,221 @@
+//! A guest in a file, and back. Every later release reads what this one writes.
+
+mod disks;
+mod file;
+mod pages;
+mod save;
+
+use std::fmt;
+use std::fs::File;
+use std::ops::ControlFlow;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use stent_devices::state;
+use uuid::Uuid;
+use vm_memory::Bytes;
+
+pub(crate) use disks::break_seal;
+pub use save::AfterSave;
+
+use crate::machine::{Arrival, Blueprint, Machine, Region, State};
+use crate::{Config, Error, ErrorKind, Progress, Size, Vm, progress};
+use file::{Flaw, Reader, kind};
+
+/// Bytes between two reports of progress.
+const REPORT_EVERY: u64 = 16 << 20;
+
+/// The first record. A new field needs a default.
+#[derive(Clone, Serialize, Deserialize)]
+struct Manifest {
+    id: [u8; 16],
+    release: String,
+    since_1970: Duration,
+    blueprint: Blueprint,
+    disks: Vec<disks::Stamp>,
+}
+
+/// A saved guest: its memory, processors, devices, UEFI variables and TPM, but not its disks.
+///
+/// ```no_run
+/// use std::ops::ControlFlow;
+///
+/// use stent::{AfterSave, Config, Snapshot, Vm};
+///
+/// let quietly = |_| ControlFlow::Continue(());
+/// let vm = Vm::start(Config::load("ehr1/vm.toml")?)?;
+/// vm.save("ehr1.snapshot", AfterSave::Stop, quietly)?;
+/// // ...
+/// let snapshot = Snapshot::open("ehr1.snapshot")?;
+/// let vm = Vm::restore(Config::load("ehr1/vm.toml")?, &snapshot, quietly)?;
+/// # Ok::<(), stent::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Snapshot {
+    path: PathBuf,
+    file: Arc<File>,
+    length: u64,
+    manifest: Manifest,
+    trusts_disks: bool,
+}
+
+impl Snapshot {
+    /// Reads what the file says of itself. It needs no KVM.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        // A pipe must be refused, not waited for.
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = File::options().read(true).custom_flags(flags).open(path);
+        Self::from_file(
+            file.map_err(|error| Error::unreadable("snapshot", path, &error))?,
+            path,
+        )
+    }
+
+    /// Like [`Snapshot::open`], for a file that is open already. Messages call it `name`.
+    pub fn from_file(file: File, name: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = name.as_ref();
+        let read = || {
+            if !file.metadata()?.is_file() {
+                return Err(Flaw::Foreign);
+            }
+            let mut reader = Reader::new(&file)?;
+            match reader.next()? {
+                Some((kind::MANIFEST, bytes)) => Ok((decode(bytes)?, reader.length)),
+                _ => Err(Flaw::Corrupt("it has no manifest".into())),
+            }
+        };
+        let (manifest, length) = read().map_err(|flaw| refuse(path, flaw))?;
+        Ok(Self {
+            path: path.into(),
+            file: file.into(),
+            length,
+            manifest,
+            trusts_disks: false,
+        })
+    }
+
+    /// When the guest was paused, by the clock of the host that saved it.
+    pub fn time(&self) -> SystemTime {
+        let time = SystemTime::UNIX_EPOCH.checked_add(self.manifest.since_1970);
+        time.unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    /// The release of stent that saved it.
+    pub fn release(&self) -> &str {
+        &self.manifest.release
+    }
+
+    /// The guest's RAM.
+    pub fn memory(&self) -> Size {
+        Size::from_bytes(self.manifest.blueprint.memory_bytes)
+    }
+
+    /// The file's length.
+    pub fn file_bytes(&self) -> u64 {
+        self.length
+    }
+
+    /// Lets a restore take disks that seem to have changed since the save, as a copy does that has
+    /// lost its file's time. If one has really changed, the guest will corrupt it.
+    #[must_use]
+    pub fn trust_disks(mut self, trust: bool) -> Self {
+        self.trusts_disks = trust;
+        self
+    }
+
+    /// Reads the whole file and checks it, as a restore would. It needs no KVM.
+    pub fn verify(
+        &self,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        let tell =
+            |done, total| Progress::tell(&mut progress, "checking the snapshot", done, total);
+        let state = self.load(&[], tell)?;
+        decode::<State>(&state)
+            .map(drop)
+            .map_err(|flaw| refuse(&self.path, flaw))
+    }
+
+    /// Copies the pages to those `regions` that there are, and returns the rest of the state.
+    fn load(
+        &self,
+        regions: &[Region],
+        mut tell: impl FnMut(u64, u64) -> Result<(), Error>,
+    ) -> Result<Vec<u8>, Error> {
+        let refuse = |flaw| refuse(&self.path, flaw);
+        let mut reader = Reader::new(&self.file).map_err(refuse)?;
+        let (mut state, mut next_report) = (None, 0);
+        while let Some((kind, record)) = reader.next().map_err(refuse)? {
+            if kind == kind::STATE {
+                state = Some(record.to_vec());
+            } else if kind == kind::PAGES {
+                let parsed = pages::parse(record, &self.manifest.blueprint);
+                let (region, offset, bytes) = parsed.map_err(refuse)?;
+                if let Some(region) = regions.get(region) {
+                    // It fits, as the regions are the blueprint's.
+                    _ = region.memory.bytes().write_slice(bytes, offset);
+                }
+            }
+            if reader.position >= next_report {
+                next_report = (reader.position + REPORT_EVERY).min(reader.length);
+                tell(reader.position, reader.length)?;
+            }
+        }
+        state.ok_or_else(|| refuse(Flaw::Corrupt("it has no state".into())))
+    }
+}
+
+impl Vm {
+    /// Goes on with a saved guest, in a VM with the settings and the disks that it had. Its clocks
+    /// advance by the time since the save, and it is told of a new generation id.
+    ///
+    /// The VM's UEFI variables and TPM become those of the snapshot. After an error, no file has
+    /// changed.
+    pub fn restore(
+        config: Config,
+        snapshot: &Snapshot,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Self, Error> {
+        let blueprint = Blueprint {
+            generation_id: Uuid::new_v4().to_bytes_le(),
+            ..snapshot.manifest.blueprint.clone()
+        };
+        let (snapshot, directory) = (snapshot.clone(), config.0.directory.clone());
+        progress::relay(&mut progress, |relay| {
+            let fill = Box::new(move |machine: &mut Machine| {
+                let Manifest { disks, id, .. } = &snapshot.manifest;
+                if !snapshot.trusts_disks {
+                    disks::check(machine, directory.as_deref(), disks, id)?;
+                }
+                let tell = |done, total| relay.tell("restoring memory", done, total);
+                machine.apply(&snapshot.load(&machine.regions(), tell)?)?;
+                machine.announce_generation();
+                Ok(())
+            });
+            Self::arrive(config, Arrival { blueprint, fill })
+        })
+    }
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Snapshot");
+        fields.field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T, Flaw> {
+    state::decode(bytes).map_err(|error| Flaw::Corrupt(format!("a record is unreadable ({error})")))
+}
+
+fn refuse(path: &Path, flaw: Flaw) -> Error {
+    let kind = match flaw {
+        Flaw::Unreadable(_) => ErrorKind::Host,
+        _ => ErrorKind::Config,
+    };
+    Error::new(kind, format_args!("{} {flaw}", path.display()))
+}

@@ -1,0 +1,80 @@
+//! `stent backup`.
+
+use std::ops::ControlFlow;
+use std::path::{self, PathBuf};
+
+use indicatif::HumanBytes;
+use serde_json::json;
+use stent::control::api::{self, BackedUp, Backup, Consistency};
+
+use crate::control::Target;
+use crate::failure::Failure;
+use crate::output;
+use crate::progress::Bar;
+use crate::status::row;
+
+/// Back up a running VM's disks, UEFI variables and TPM at one instant
+///
+/// The guest's agent freezes its file systems for that instant, and the guest runs on during the
+/// copy. BACKUP is a VM's directory: copy it somewhere and `stent run` it. Ctrl-C keeps nothing.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+    /// The new directory
+    #[arg(value_name = "BACKUP")]
+    backup: PathBuf,
+    /// Whether the guest's agent freezes its file systems
+    #[arg(long, value_enum, default_value_t = Freeze::Auto)]
+    freeze: Freeze,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Freeze {
+    /// If it can
+    Auto,
+    /// Or else fail
+    Required,
+    /// Don't ask the guest
+    Off,
+}
+
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    let client = arguments.target.client()?;
+    let mut backup = Backup::new(path::absolute(&arguments.backup).unwrap_or_default());
+    backup.freeze = match arguments.freeze {
+        Freeze::Auto => api::Freeze::Auto,
+        Freeze::Required => api::Freeze::Required,
+        Freeze::Off => api::Freeze::Off,
+    };
+    let mut bar = Bar::of_bytes();
+    let got = client.backup(&backup, move |progress| {
+        bar.show(&progress.step, progress.done, progress.total);
+        ControlFlow::Continue(())
+    })?;
+    got.notes.iter().for_each(|note| tracing::warn!("{note}"));
+    let text = match arguments.json {
+        true => format!("{:#}\n", json!(got)),
+        false => describe(&got),
+    };
+    output::print(text.as_bytes())
+}
+
+fn describe(got: &BackedUp) -> String {
+    let consistency = match got.consistency {
+        Consistency::Frozen => format!(
+            "frozen ({} of the guest's file systems, for {} ms)",
+            got.frozen_file_systems, got.frozen_milliseconds
+        ),
+        _ => "crash (as after a power cut)".into(),
+    };
+    row("Taken", &got.taken_at)
+        + &row("Consistency", &consistency)
+        + &row(
+            "Disks",
+            &format!("{}, {} in all", got.disks, HumanBytes(got.bytes)),
+        )
+}

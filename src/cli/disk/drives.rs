@@ -1,0 +1,232 @@
+//! The subcommands that list and change a VM's disks and CDs.
+
+use std::path::{self, Path, PathBuf};
+
+use serde_json::json;
+use stent::control::api::Drives;
+use stent::control::{Client, ClientError};
+use stent::{Config, Disk, Locked, Persistence, Size};
+
+use super::naming::{Kind, choose, describe, serial, table};
+use super::usage;
+use crate::control::Target;
+use crate::failure::{Failure, Status};
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List a VM's disks and CD drives
+    List {
+        #[command(flatten)]
+        vm: Target,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Attach a disk to a running VM
+    Add {
+        #[command(flatten)]
+        vm: Target,
+        /// An image or a device, with any keys of `stent run --disk`
+        #[arg(value_name = "PATH[,key=value]...")]
+        disk: Disk,
+        #[command(flatten)]
+        keep: Keep,
+        /// Print the new disk as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Detach a disk from a running VM, and unlock its image
+    ///
+    /// Take the disk offline in the guest first. What the guest has not written is lost.
+    Remove {
+        #[command(flatten)]
+        vm: Target,
+        /// Its serial, its file, or its place as in `scsi:1`
+        disk: String,
+        #[command(flatten)]
+        keep: Keep,
+    },
+    Grow(Grow),
+    /// Put a CD in a running VM's drive, in place of any that is there
+    Insert {
+        #[command(flatten)]
+        vm: Target,
+        /// An ISO image
+        iso: PathBuf,
+        #[command(flatten)]
+        tray: Tray,
+    },
+    /// Take the CD out of a running VM's drive
+    Eject {
+        #[command(flatten)]
+        vm: Target,
+        #[command(flatten)]
+        tray: Tray,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Keep {
+    /// Leave vm.toml as it is, so that the change ends with the VM
+    #[arg(long)]
+    temporary: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Tray {
+    /// The drive's serial, its file, or its place as in `sata:1`, if there are several
+    drive: Option<String>,
+    /// Take the old disc away even if the guest is using it
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    keep: Keep,
+}
+
+/// Make a disk larger: a running or a stopped VM's, or an image by itself
+///
+/// With neither `--to` nor `--by`, a running VM takes the size that its raw file or device has been
+/// given meanwhile. Extend the partition and the file system in the guest afterwards.
+#[derive(clap::Args)]
+pub struct Grow {
+    /// A VM's directory, or an image with any keys of `stent run --disk`
+    #[arg(value_name = "DIR|IMAGE")]
+    owner: PathBuf,
+    /// The serial, the file or the place of the VM's disk, if there are several
+    disk: Option<String>,
+    /// The new size, such as 200G
+    #[arg(long, value_name = "SIZE", conflicts_with = "by")]
+    to: Option<Size>,
+    /// How much to add
+    #[arg(long, value_name = "SIZE")]
+    by: Option<Size>,
+}
+
+pub fn run(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::List { vm, json } => {
+            let (drives, _) = drives(&vm.client()?)?;
+            let text = match json {
+                true => format!("{:#}\n", json!(drives)),
+                false => table(&drives.drives),
+            };
+            output::print(text.as_bytes())
+        }
+        Command::Add {
+            vm,
+            disk,
+            keep,
+            json,
+        } => {
+            let disk = disk.relative_to(absolute(".".as_ref())?);
+            let drive = vm.client()?.add_disk(&disk, keep.persistence());
+            let drive = drive.map_err(needs_a_running_vm)?;
+            tracing::info!("added {}", describe(&drive));
+            match json {
+                true => output::print(format!("{:#}\n", json!(drive)).as_bytes()),
+                false => Ok(()),
+            }
+        }
+        Command::Remove { vm, disk, keep } => {
+            let client = vm.client()?;
+            let drives = client.drives().map_err(needs_a_running_vm)?;
+            let drive = choose(&drives, Kind::Disk, Some(&disk))?;
+            client.remove_disk(serial(drive), keep.persistence())?;
+            tracing::info!("removed {}", describe(drive));
+            Ok(())
+        }
+        Command::Grow(grow) => {
+            let size = grow.run()?;
+            tracing::info!("the disk has {size}");
+            Ok(())
+        }
+        Command::Insert { vm, iso, tray } => tray.change(&vm.client()?, Some(&absolute(&iso)?)),
+        Command::Eject { vm, tray } => tray.change(&vm.client()?, None),
+    }
+}
+
+impl Keep {
+    fn persistence(&self) -> Persistence {
+        match self.temporary {
+            true => Persistence::Temporary,
+            false => Persistence::Saved,
+        }
+    }
+}
+
+impl Tray {
+    fn change(&self, client: &Client, disc: Option<&Path>) -> Result<(), Failure> {
+        let drives = client.drives().map_err(needs_a_running_vm)?;
+        let drive = choose(&drives, Kind::Cdrom, self.drive.as_deref())?;
+        let locked = if self.force {
+            Locked::Force
+        } else {
+            Locked::Ask
+        };
+        Ok(client.change_cd(serial(drive), disc, locked, self.keep.persistence())?)
+    }
+}
+
+impl Grow {
+    fn run(&self) -> Result<Size, Failure> {
+        let is_settings = self.owner.extension().is_some_and(|it| it == "toml");
+        if !self.owner.is_dir() && !is_settings && self.disk.is_none() {
+            return self.grow_unused(&self.owner.to_string_lossy().parse()?);
+        }
+        let client = Client::new(&self.owner)?;
+        let (drives, stopped) = drives(&client)?;
+        let drive = choose(&drives, Kind::Disk, self.disk.as_deref())?;
+        if let Some(config) = stopped {
+            let mut disks = drives.drives.iter().zip(config.disks());
+            if let Some((_, disk)) = disks.find(|(it, _)| *it == drive) {
+                return self.grow_unused(&disk);
+            }
+        }
+        let size = self.new_size(drive.size_bytes.unwrap_or_default());
+        let grown = client.grow_disk(serial(drive), size)?;
+        Ok(Size::from_bytes(grown.size_bytes.unwrap_or_default()))
+    }
+
+    fn grow_unused(&self, disk: &Disk) -> Result<Size, Failure> {
+        match self.new_size(disk.grow(None)?.bytes()) {
+            Some(size) => Ok(disk.grow(Some(size))?),
+            None => Err(usage("no size is given; add `--to SIZE` or `--by SIZE`")),
+        }
+    }
+
+    fn new_size(&self, old: u64) -> Option<Size> {
+        let sum = |more: Size| Size::from_bytes(old.saturating_add(more.bytes()));
+        self.to.or(self.by.map(sum))
+    }
+}
+
+/// A stopped VM's come from its settings, which are given too.
+fn drives(client: &Client) -> Result<(Drives, Option<Config>), Failure> {
+    match client.drives() {
+        Err(ClientError::NotRunning(_)) => {
+            let config = Config::load(client.settings())?;
+            Ok((config.drives()?.into(), Some(config)))
+        }
+        answer => Ok((answer?, None)),
+    }
+}
+
+fn needs_a_running_vm(error: ClientError) -> Failure {
+    let ClientError::NotRunning(directory) = error else {
+        return error.into();
+    };
+    let directory = directory.display();
+    let message =
+        format_args!("the VM in {directory} is not running; start it, or edit its vm.toml");
+    Failure::new(Status::NotRunning, message)
+}
+
+fn absolute(path: &Path) -> Result<PathBuf, Failure> {
+    path::absolute(path).map_err(|error| {
+        usage(format!(
+            "cannot find {}: {error}; give the whole path",
+            path.display()
+        ))
+    })
+}

@@ -1,0 +1,98 @@
+//! `stent disk info`.
+
+use std::path::{Path, PathBuf};
+
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+use stent_block::{Description, Format};
+
+use crate::failure::Failure;
+use crate::output::print;
+use crate::status::row;
+
+/// Check an image and describe it
+///
+/// It changes nothing, opens no backing file, and works while a VM has the image.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A file or a block device
+    image: PathBuf,
+    /// raw, qcow2, vhdx, vhd or vmdk [default: by its contents, unless its name says raw]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    show(&arguments.image, arguments.format, arguments.json)
+}
+
+pub(super) fn show(path: &Path, format: Option<Format>, json: bool) -> Result<(), Failure> {
+    let image = Description::of(path, format).map_err(|it| super::cannot_open(it, "--format"))?;
+    let text = match json {
+        true => format!("{:#}\n", to_json(path, &image)),
+        false => to_text(path, &image),
+    };
+    print(text.as_bytes())
+}
+
+fn to_json(path: &Path, image: &Description) -> Value {
+    json!({
+        "path": path.to_string_lossy(),
+        "format": image.format.key(),
+        "variant": image.variant,
+        "size": image.size,
+        "file_length": image.file_length,
+        "space_used": image.space_used,
+        "cluster_size": image.cluster_size,
+        "sector_size": image.sector_size,
+        "backing": image.backing.as_ref().map(|backing| json!({
+            "name": backing.name.to_string_lossy(),
+            "format": backing.format.map(Format::key),
+        })),
+        "snapshots": image.snapshots,
+        "unclean": image.is_unclean,
+        "in_use": image.is_in_use,
+    })
+}
+
+fn to_text(path: &Path, image: &Description) -> String {
+    let human = |bytes| HumanBytes(bytes).to_string();
+    let variant = image.variant.map(|variant| format!(", {variant}"));
+    let backing = image.backing.as_ref().map(|backing| {
+        let format = backing.format.map_or("format unknown", Format::key);
+        format!("{} ({format})", backing.name.display())
+    });
+    let state = match (image.is_in_use, image.is_unclean, image.format) {
+        (true, ..) => Some("in use, so not checked"),
+        (_, true, Format::Vhdx) => Some("not closed; its log is replayed when it is used"),
+        (_, true, Format::Qcow2) => Some("needs `qemu-img check -r all` before it is written"),
+        (_, true, _) => Some("not closed by its last writer"),
+        _ => None,
+    };
+    let rows = [
+        ("Image", Some(path.display().to_string())),
+        (
+            "Format",
+            Some(format!("{}{}", image.format, variant.unwrap_or_default())),
+        ),
+        (
+            "Size",
+            Some(format!("{} ({} bytes)", human(image.size), image.size)),
+        ),
+        ("Space used", image.space_used.map(human)),
+        ("Cluster size", image.cluster_size.map(human)),
+        ("Sector size", Some(format!("{} bytes", image.sector_size))),
+        ("Backing file", backing),
+        (
+            "Snapshots",
+            (image.snapshots != 0).then(|| image.snapshots.to_string()),
+        ),
+        ("State", state.map(String::from)),
+    ];
+    (rows.into_iter())
+        .filter_map(|(label, value)| Some(row(label, &value?)))
+        .collect()
+}

@@ -1,0 +1,89 @@
+//! `stent save`, and `stent run --restore`.
+
+use std::ops::ControlFlow;
+use std::path::{self, PathBuf};
+
+use indicatif::HumanBytes;
+use serde_json::json;
+use signal_hook::iterator::Signals;
+use stent::control::api::Save;
+use stent::{Config, Snapshot, Vm};
+
+use crate::control::Target;
+use crate::failure::{Failure, Status};
+use crate::output;
+use crate::progress::Bar;
+
+/// Save a running guest to a file, and end its VM
+///
+/// The snapshot has the guest's memory, devices, UEFI variables and TPM, but not its disks, which
+/// must stay as they are until `stent run DIR --restore FILE`. Ctrl-C calls it off, and the guest
+/// runs on.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+    /// Where to save it. Only an earlier snapshot is replaced
+    file: PathBuf,
+    /// Let the VM run on. Once it writes to a disk, the snapshot needs a copy of that from before
+    #[arg(long)]
+    keep_running: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    let (client, file) = (arguments.target.client()?, &arguments.file);
+    let path = path::absolute(file).map_err(|error| {
+        let message = format_args!("cannot save to {file:?}: {error}; check the path");
+        Failure::new(Status::Usage, message)
+    })?;
+    let (mut save, mut bar) = (Save::to(path), Bar::of_bytes());
+    save.keep_running = arguments.keep_running;
+    let saved = client.save(&save, move |now| {
+        bar.show(&now.step, now.done, now.total);
+        ControlFlow::Continue(())
+    })?;
+    if arguments.json {
+        return output::print(format!("{:#}\n", json!(saved)).as_bytes());
+    }
+    let (size, file) = (HumanBytes(saved.file_bytes), file.display());
+    let directory = client.directory().display();
+    match save.keep_running {
+        true => tracing::info!("saved {size}; the snapshot needs the disks as they were just now"),
+        false => {
+            tracing::info!("saved {size}; go on with `stent run {directory} --restore {file}`")
+        }
+    }
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct Restore {
+    /// Go on with the guest that `stent save` put in this file, instead of booting
+    #[arg(long, value_name = "SNAPSHOT")]
+    restore: Option<PathBuf>,
+    /// Restore even if a disk seems to have changed since the save. If it has, the guest corrupts it
+    #[arg(long, requires = "restore")]
+    trust_disks: bool,
+}
+
+impl Restore {
+    pub fn open(&self) -> Result<Option<Snapshot>, Failure> {
+        let snapshot = self.restore.as_ref().map(Snapshot::open).transpose()?;
+        Ok(snapshot.map(|snapshot| snapshot.trust_disks(self.trust_disks)))
+    }
+}
+
+/// Any of the `signals` calls it off.
+pub fn restore(config: Config, snapshot: Snapshot, signals: &mut Signals) -> Result<Vm, Failure> {
+    let mut bar = Bar::of_bytes();
+    Ok(Vm::restore(config, &snapshot, |now| {
+        bar.show(now.step, now.done, now.total);
+        match signals.pending().next() {
+            Some(_) => ControlFlow::Break(()),
+            None => ControlFlow::Continue(()),
+        }
+    })?)
+}

@@ -1,0 +1,262 @@
+//! A guest at work is saved, restored, and migrated there and back. It must notice only the time.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use stent_testkit::ip;
+
+use super::boot::{self, Medium};
+use super::tpm;
+use super::vm::{Release, Vm, store};
+use crate::linux::platform::kernel_has_no_complaint;
+use crate::support::{Debian, Run, assert_has, on_host};
+
+/// The disk is too large for fio to write any block twice, so a lost write can't hide.
+const OPTIONS: &str = "--tpm --disk disk.img,readonly=on --disk work.raw --net bridge=br0";
+const WORK: &str = "work.raw";
+const WORK_BYTES: u64 = 1 << 30;
+const FIO: &str = "fio --name=work --filename=$(disk 1) --rw=randwrite --bs=4k --direct=1 \
+    --ioengine=libaio --iodepth=16 --thinktime=200ms --thinktime_blocks=16 --verify=crc32c \
+    --verify_backlog=64 --verify_fatal=1 --verify_state_save=0 --thread --eta=never";
+/// Notes each step back of the time since boot.
+const WATCH_CLOCK: &str = "mkfifo /tmp/nap; last=0; while read -r now _ </proc/uptime; do \
+    now=${now%.*}${now#*.}; [ $now -ge $last ] || echo $last to $now; last=$now; \
+    read -r -t 0.1 _ <>/tmp/nap; done >/tmp/clock.log 2>&1 &";
+/// Nothing tells a guest on Hyper-V's clock of a pause, and on a busy host a save takes long enough
+/// to look like a stall.
+const EXPECT_GAPS: &str = "echo 1 >/sys/module/rcupdate/parameters/rcu_cpu_stall_suppress && \
+    echo 0 >/proc/sys/kernel/soft_watchdog";
+const CLOCKSOURCE: &str = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource";
+const NEW_GENERATIONS: &str = "dmesg | grep -c 'virtual machine fork' || true";
+/// How far the guest's time of day may slip against the host's.
+const SLIP: f64 = 0.25;
+const PATIENCE: Duration = Duration::from_secs(400);
+
+/// Takes the guest to another process.
+type Leg = fn(&Vm, &mut Debian);
+
+/// One boot, with every check.
+pub fn journey(secure: bool, cpus: u8) {
+    ip("link add br0 type bridge");
+    ip("address add 192.0.2.1/24 dev br0");
+    // Or the bridge would take the address of whichever tap it has.
+    ip("link set br0 address 02:00:00:00:00:01 up");
+    let vm = Vm::new(Release::Of2025, secure).with(&format!("{OPTIONS} --cpus {cpus}"));
+    let directory = Vm::directory();
+    let work = File::create(directory.path().join(WORK)).unwrap();
+    work.set_len(WORK_BYTES).unwrap();
+    let mut guest = vm.start_in(directory, "");
+    boot::wait_for(&mut guest, Release::Of2025, Medium::ScsiDisk);
+    guest.check(&[
+        ("sealing", tpm::seals_a_secret),
+        ("new boot entry", boot::makes_an_entry),
+    ]);
+
+    let load = Load::start(&mut guest);
+    let legs: [(_, Leg); _] = [
+        ("save and restore", save_and_restore),
+        ("there", migrate_in_place),
+        ("back", migrate_to_a_copy),
+    ];
+    for (name, leg) in legs {
+        let (before, start) = (load.observe(&mut guest), Instant::now());
+        leg(&vm, &mut guest);
+        println!("{name} took {:.0?}", start.elapsed());
+        load.goes_on(&mut guest, &before);
+        // Only the restore makes a new one.
+        wait_until("the new generation", || guest.number(NEW_GENERATIONS) == 1);
+    }
+    load.finish(&mut guest);
+
+    guest.check(&[
+        ("boot entry", keeps_the_boot_entry),
+        ("unsealing", tpm::unseals_the_secret),
+        ("kernel log", kernel_has_no_complaint),
+    ]);
+}
+
+/// The firmware's runtime services still work, and the last directory has the variables.
+fn keeps_the_boot_entry(guest: &mut Debian) {
+    let label: Vec<_> = boot::ENTRY
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    assert!(store(guest).windows(label.len()).any(|it| it == label));
+    assert_has(
+        &boot::with_variables(guest, "efibootmgr --timeout 7"),
+        &["Timeout: 7", boot::ENTRY],
+    );
+}
+
+fn stent(guest: &Debian, arguments: &str) -> String {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stent"));
+    on_host(
+        command
+            .args(arguments.split(' '))
+            .current_dir(&guest.directory),
+    )
+}
+
+fn save_and_restore(vm: &Vm, guest: &mut Debian) {
+    stent(guest, "save . snapshot");
+    guest.stent.expect_clean_exit();
+    guest.stent = vm.run(guest.directory.path(), "--restore snapshot");
+}
+
+/// As between hosts that share the VM's directory.
+fn migrate_in_place(vm: &Vm, guest: &mut Debian) {
+    guest.stent = migrate(vm, guest, guest.directory.path().into());
+}
+
+/// As between hosts that share only the disks. The TPM and the variables must travel.
+fn migrate_to_a_copy(vm: &Vm, guest: &mut Debian) {
+    let copy = Vm::directory();
+    fs::hard_link(guest.directory.path().join(WORK), copy.path().join(WORK)).unwrap();
+    guest.stent = migrate(vm, guest, copy.path().into());
+    guest.directory = copy;
+}
+
+fn migrate(vm: &Vm, guest: &mut Debian, to: PathBuf) -> Run {
+    let address = format!("unix:{}", to.join("in.sock").display());
+    let destination = vm.run(&to, &format!("--incoming {address}"));
+    wait_until("the destination", || {
+        destination.messages().contains("waiting for the guest")
+    });
+    // An emulated host copies too slowly for the usual limit.
+    println!(
+        "{}",
+        stent(
+            guest,
+            &format!("migrate . {address} --downtime 5000 --json")
+        )
+    );
+    guest.stent.expect_clean_exit();
+    destination
+}
+
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+        thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// fio, a TCP stream and a watch on the clock.
+struct Load {
+    echoed: Arc<AtomicU64>,
+    is_over: Arc<AtomicBool>,
+    stream: JoinHandle<()>,
+}
+
+struct Observation {
+    /// The least and the most that the guest's time of day can be ahead, in seconds.
+    lead: [f64; 2],
+    /// Reads, writes, timer interrupts and echoed blocks.
+    counts: [u64; 4],
+}
+
+impl Load {
+    fn start(guest: &mut Debian) -> Self {
+        guest.run(EXPECT_GAPS);
+        guest.run(WATCH_CLOCK);
+        guest.run(&format!("{FIO} >/tmp/fio.log 2>&1 &"));
+        guest.run(
+            "modprobe virtio_net && ip address add 192.0.2.77/24 dev eth0 && ip link set eth0 up; \
+             nc -l -p 7000 -e cat >/dev/null 2>&1 & \
+             until grep -qi ':1b58 ' /proc/net/tcp*; do sleep 0.2; done",
+        );
+        let stream = TcpStream::connect("192.0.2.77:7000").unwrap();
+        let (echoed, is_over) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
+        let shared = (echoed.clone(), is_over.clone());
+        let stream = thread::spawn(move || echo(stream, &shared.0, &shared.1));
+        let this = Self {
+            echoed,
+            is_over,
+            stream,
+        };
+        wait_until("the load", || {
+            this.observe(guest).counts.iter().all(|&count| count > 64)
+        });
+        this
+    }
+
+    fn observe(&self, guest: &mut Debian) -> Observation {
+        let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        let (before, theirs, after) = (now(), guest.run("echo $EPOCHREALTIME"), now());
+        let theirs: f64 = theirs.parse().unwrap();
+        let statistics = guest.run("cat /sys/class/scsi_disk/*:0:1:0/device/block/*/stat");
+        let column = |index| {
+            statistics
+                .split_whitespace()
+                .nth(index)
+                .unwrap()
+                .parse()
+                .unwrap()
+        };
+        let ticks = guest.interrupts("stimer0");
+        assert!(!self.stream.is_finished(), "the TCP stream has broken");
+        Observation {
+            lead: [theirs - after, theirs - before],
+            counts: [column(0), column(4), ticks, self.echoed.load(SeqCst)],
+        }
+    }
+
+    fn goes_on(&self, guest: &mut Debian, before: &Observation) {
+        // The first answer waits for the move, so it says little of the time.
+        let arrival = self.observe(guest);
+        wait_until("the load to go on", || {
+            assert_eq!(
+                guest.try_run("pidof fio || ! cat /tmp/fio.log").0,
+                0,
+                "fio has failed"
+            );
+            let Observation { lead, counts } = self.observe(guest);
+            let is_in_step = lead[0] < before.lead[1] + SLIP && before.lead[0] < lead[1] + SLIP;
+            assert!(
+                is_in_step,
+                "the guest's lead of {:?} s became {lead:?}",
+                before.lead
+            );
+            counts
+                .iter()
+                .zip(arrival.counts)
+                .all(|(&now, then)| now > then + 16)
+        });
+        assert_eq!(guest.run(CLOCKSOURCE), "hyperv_clocksource_tsc_page");
+    }
+
+    fn finish(self, guest: &mut Debian) {
+        self.is_over.store(true, SeqCst);
+        self.stream.join().expect("the TCP stream is intact");
+        let log = guest.run(
+            "killall -INT fio && while pidof fio >/dev/null; do sleep 0.2; done; \
+             grep -E 'err=|issued|verify|bad' /tmp/fio.log",
+        );
+        println!("{log}");
+        assert_has(&log, &["err= 0"]);
+        assert_eq!(guest.run("cat /tmp/clock.log"), "");
+    }
+}
+
+/// Sends numbered blocks down one connection, and checks each one's echo.
+fn echo(mut stream: TcpStream, echoed: &AtomicU64, is_over: &AtomicBool) {
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_nodelay(true).unwrap();
+    while !is_over.load(SeqCst) {
+        let block = echoed.load(SeqCst).to_le_bytes().repeat(1024);
+        let mut back = vec![0; block.len()];
+        stream.write_all(&block).unwrap();
+        stream.read_exact(&mut back).unwrap();
+        assert!(back == block, "a block came back changed");
+        echoed.fetch_add(1, SeqCst);
+        thread::sleep(Duration::from_millis(50));
+    }
+}

@@ -1,0 +1,9 @@
+//! Live migration, on the real binary and a guest that checks its own memory and its disk.
+
+mod handover;
+mod harness;
+mod library;
+mod moves;
+mod pacemaker;
+mod proxy;
+mod refusals;
