@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use serde_json::Value;
 use stent_testkit::{Thread, wait_until};
@@ -27,6 +29,15 @@ fn resident(guest: &Debian) -> u64 {
     kib.parse::<u64>().unwrap() << 10
 }
 
+/// The highest of a few readings, as Linux leaves out the 128 MiB that it is reporting just then.
+fn available(guest: &Debian) -> u64 {
+    let readings = (0..3).map(|_| {
+        thread::sleep(Duration::from_millis(100));
+        balloon(guest, &[])["available_bytes"].as_u64().unwrap()
+    });
+    readings.max().unwrap()
+}
+
 pub fn freed_memory_goes_back_unasked(guest: &mut Debian) {
     // Linux keeps many free pages on lists for each CPU, where it neither counts nor reports them.
     guest.run("echo 1000000 >/proc/sys/vm/percpu_pagelist_high_fraction");
@@ -38,7 +49,6 @@ pub fn freed_memory_goes_back_unasked(guest: &mut Debian) {
 }
 
 pub fn the_guest_follows_the_target(guest: &mut Debian) {
-    let available = |guest: &Debian| balloon(guest, &[])["available_bytes"].as_u64().unwrap();
     let before = available(guest);
     for (target, bytes, change) in [("6080M", 6080 * MIB, 32..96), ("6G", 6144 * MIB, 0..32)] {
         balloon(guest, &["--to", target]);
