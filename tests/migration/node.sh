@@ -11,6 +11,8 @@ for directory in /run /dev/shm /var/log /var/lib/corosync /var/lib/pacemaker /et
     /usr/lib/ocf/resource.d; do
     mount -t tmpfs tmpfs "$directory"
 done
+# A Pacemaker that panics writes here, which would reset the whole machine.
+[ ! -e /proc/sysrq-trigger ] || mount --bind /dev/null /proc/sysrq-trigger
 mount --bind hosts /etc/hosts
 cp corosync.conf /etc/corosync
 install -D agent /usr/lib/ocf/resource.d/stent/vm
