@@ -76,7 +76,11 @@ fn exhausted(rig: &Rig) -> Bench<'_> {
 fn a_limit_holds_over_all_threads_and_through_pauses() {
     for (requests, bytes) in [(40, 0), (1000, 40 * 512)] {
         let rig = &Rig::new();
-        let (mut bench, start) = (limited(rig, requests, bytes), Instant::now());
+        let mut bench = limited(rig, requests, bytes);
+        // A running thread may have read its clock already, and would count from then.
+        bench.device.quiesce();
+        let start = Instant::now();
+        bench.device.resume();
         let reads = send_reads(&mut bench);
         for _ in 0..10 {
             bench.device.quiesce();
