@@ -9,10 +9,13 @@ use stent_guests::TEST_GUEST;
 const STARTS: usize = 1000;
 const WORKERS: usize = 8;
 
+/// Less the file that glibc's allocator opens for a moment, perhaps as the supervisor exits.
 fn descriptors() -> Vec<PathBuf> {
     let entries = fs::read_dir("/proc/self/fd").unwrap();
-    let targets = entries.map(|entry| fs::read_link(entry.unwrap().path()).unwrap());
-    targets.collect()
+    let targets = entries.filter_map(|entry| fs::read_link(entry.unwrap().path()).ok());
+    let mut targets = Vec::from_iter(targets.filter(|it| !it.ends_with("overcommit_memory")));
+    targets.sort();
+    targets
 }
 
 fn threads() -> usize {
