@@ -32,11 +32,20 @@ pub struct Arguments {
     restore: save::Restore,
     #[command(flatten)]
     arrival: incoming::Arguments,
+    /// Boot a VM that was saved, instead of resuming it. To its guest, that is a power cut
+    #[arg(long, conflicts_with_all = ["restore", "incoming"])]
+    discard_save: bool,
+    /// Take the VM from a host that is down for good, or run it in a directory that its guest has left
+    #[arg(long, conflicts_with = "incoming")]
+    take_over: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     allow_many_open_files();
-    let (mut config, policy) = sandbox::choose(arguments.settings.config()?)?;
+    let config = (arguments.settings.config()?.into_builder())
+        .discard_save(arguments.discard_save)
+        .take_over(arguments.take_over);
+    let (mut config, policy) = sandbox::choose(config.build())?;
     let snapshot = arguments.restore.open()?;
     let mut keyboard = None;
     if config.wants_stdio() {

@@ -31,6 +31,7 @@ pub use image::{Description, Extent, Image, InstantCopy, OpenOptions};
 pub use make::{MakeError, NewImage};
 pub use mapped::BackingFile;
 pub use operation::{Call, Operation, Segment};
+pub use raw::Direct;
 
 /// Sizes and offsets in an image are multiples of this.
 pub const SECTOR_SIZE: u64 = 512;

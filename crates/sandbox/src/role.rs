@@ -126,7 +126,13 @@ fn steer_tap(list: &mut AllowList) {
 
 fn serve_disks(list: &mut AllowList) {
     list.allow(&[SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev]);
-    list.allow(&[SYS_fdatasync, SYS_fallocate, SYS_ftruncate, SYS_lseek]);
+    list.allow(&[
+        SYS_pwritev2,
+        SYS_fdatasync,
+        SYS_fallocate,
+        SYS_ftruncate,
+        SYS_lseek,
+    ]);
     list.allow_requests(SYS_ioctl, 1, ioctls::DISCARD);
     // Reservations are kept under locks.
     list.allow_requests(SYS_fcntl, 1, &[F_OFD_GETLK, F_OFD_SETLK].map(number));

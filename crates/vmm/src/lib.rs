@@ -12,6 +12,7 @@ mod event;
 mod firmware;
 mod keyboard;
 mod kvm;
+mod leftovers;
 mod long_work;
 mod machine;
 mod migration;

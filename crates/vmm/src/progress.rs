@@ -1,10 +1,16 @@
 //! How long work tells its caller where it is, and is called off.
 
 use std::ops::ControlFlow;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::{Error, ErrorKind};
+
+/// How often the caller of [`detached`] is asked whether to go on, while the work says nothing.
+const TICK: Duration = Duration::from_millis(100);
+/// How long work that has been given up gets to clear its files away.
+const GRACE: Duration = Duration::from_secs(2);
 
 /// How far long work has come. The callback that gets this can call the work off by returning
 /// [`ControlFlow::Break`], and the result is then an [`ErrorKind::Cancelled`].
@@ -66,6 +72,61 @@ pub(crate) fn relay<T: Send>(
         }
     };
     beside("relay", |sender| work(Relay(sender)), attend)
+}
+
+/// Like [`relay`], for work on files that may hang. The work is given up, and its thread left
+/// behind, once `callback` breaks or it has told nothing for `patience`. Its next
+/// [`Relay::tell`] then fails, so it must own whatever it uses, and tell before its last step.
+/// `place` names those files in the error.
+pub(crate) fn detached<T: Send + 'static>(
+    place: &std::path::Path,
+    patience: Duration,
+    callback: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    work: impl FnOnce(&Relay) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let ((sender, reports), (finish, finished)) = (mpsc::channel(), mpsc::channel());
+    let thread = thread::Builder::new().name("file-work".into());
+    let thread = thread.spawn(move || _ = finish.send(work(&Relay(sender))));
+    let thread = thread.map_err(Error::host("start a thread"))?;
+    let (step, done, total) = ("opening files", 0, 0);
+    let (mut latest, mut heard) = (Progress { step, done, total }, Instant::now());
+    let failure = loop {
+        match reports.recv_timeout(TICK) {
+            Ok((progress, answer)) => {
+                let told = Progress::tell(callback, progress.step, progress.done, progress.total);
+                if let Err(cancelled) = told {
+                    break Some(cancelled);
+                }
+                _ = answer.send(ControlFlow::Continue(()));
+                (latest, heard) = (progress, Instant::now());
+            }
+            Err(RecvTimeoutError::Disconnected) => break None,
+            Err(RecvTimeoutError::Timeout) if heard.elapsed() > patience => {
+                let (place, seconds, step) = (place.display(), patience.as_secs(), latest.step);
+                let message = format!(
+                    "{place} has not answered for {seconds} s while {step}; check its storage"
+                );
+                break Some(Error::new(ErrorKind::Host, message));
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                let told = Progress::tell(callback, latest.step, latest.done, latest.total);
+                if let Err(cancelled) = told {
+                    break Some(cancelled);
+                }
+            }
+        }
+    };
+    drop(reports);
+    let outcome = finished.recv_timeout(failure.as_ref().map_or(Duration::MAX, |_| GRACE));
+    if outcome.is_ok() {
+        _ = thread.join();
+    }
+    match (outcome, failure) {
+        // It was past its last step.
+        (Ok(Ok(value)), _) => Ok(value),
+        (_, Some(error)) | (Ok(Err(error)), None) => Err(error),
+        (Err(_), None) => Err(crate::supervisor::panicked()),
+    }
 }
 
 /// Runs `work` on a thread of this `name`, while the caller's thread `attend`s to what it sends.

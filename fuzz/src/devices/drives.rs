@@ -26,7 +26,7 @@ impl Drives {
         let raw = |name, options: OpenOptions| scratch::raw_image(&path(name), SIZE, &options);
         let (writable, mut options) = (OpenOptions::default(), DiskOptions::default());
         let (mut read_only, mut direct) = (writable, writable);
-        (read_only.read_only, direct.direct) = (true, true);
+        (read_only.read_only, direct.direct) = (true, true.into());
         let mut odd = raw("odd.raw", writable);
         match shape % 4 {
             0 => {

@@ -102,12 +102,12 @@ impl Ring {
         };
         let list = segments.as_ptr().cast();
         let entry = match job.operation {
-            Operation::Read { .. } if raw.is_one_call(offset, segments, false) => match single {
+            Operation::Read { .. } if raw.is_one_read(offset, segments) => match single {
                 Some((address, n)) => opcode::Read::new(fd, address, n).offset(offset).build(),
                 None => opcode::Readv::new(fd, list, count).offset(offset).build(),
             },
             Operation::Write { fua, .. }
-                if raw.is_one_call(offset, segments, fua) && raw.try_begin_write() =>
+                if raw.is_one_write(offset, segments, fua) && raw.try_begin_write() =>
             {
                 let flags = if fua { libc::RWF_DSYNC } else { 0 };
                 match single {

@@ -5,9 +5,9 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, OFlags, StatxFlags};
+use rustix::fs::OFlags;
 
-use crate::raw::{self, Alignment, RawFile};
+use crate::raw::{self, RawFile};
 use crate::{OpenErrorKind, OpenOptions, lock};
 
 /// Opens `path` and, unless it is to be dormant, locks it.
@@ -37,13 +37,10 @@ fn claim(mut file: File, is_device: bool, options: &OpenOptions) -> Result<RawFi
     if length == 0 {
         return Err(OpenErrorKind::Empty);
     }
-    let alignment = options.direct.then(|| direct_alignment(&file, is_device));
-    Ok(RawFile::new(
-        file,
-        length,
-        is_device,
-        alignment.transpose()?,
-    ))
+    let mut raw = RawFile::new(file, length, is_device, None);
+    raw.forget_cached_pages()?;
+    raw.bypass_cache(options.direct, options.read_only)?;
+    Ok(raw)
 }
 
 /// Returns whether this is a block device rather than a regular file.
@@ -90,17 +87,8 @@ fn prepare(file: File, is_device: bool, options: &OpenOptions) -> Result<File, O
     if is_device && !options.read_only && raw::device_is_read_only(&file)? {
         return Err(OpenErrorKind::ReadOnlyDevice);
     }
-
-    let status = if options.direct {
-        OFlags::DIRECT
-    } else {
-        OFlags::empty()
-    };
-    match rustix::fs::fcntl_setfl(&file, status) {
-        Ok(()) => Ok(file),
-        Err(rustix::io::Errno::INVAL) => Err(OpenErrorKind::NoDirectIo),
-        Err(error) => Err(io::Error::from(error).into()),
-    }
+    rustix::fs::fcntl_setfl(&file, OFlags::empty()).map_err(io::Error::from)?;
+    Ok(file)
 }
 
 fn explain_open(error: io::Error, read_only: bool) -> OpenErrorKind {
@@ -111,28 +99,4 @@ fn explain_open(error: io::Error, read_only: bool) -> OpenErrorKind {
         PermissionDenied | ReadOnlyFilesystem => OpenErrorKind::NotWritable(error),
         _ => error.into(),
     }
-}
-
-/// What direct I/O on `file` requires.
-fn direct_alignment(file: &File, is_device: bool) -> io::Result<Alignment> {
-    // Linux 6.1 and later say, for most file systems.
-    if let Ok(status) = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
-        && status.stx_dio_mem_align != 0
-        && status.stx_dio_offset_align != 0
-    {
-        return Ok(Alignment {
-            memory: status.stx_dio_mem_align as usize,
-            block: status.stx_dio_offset_align as usize,
-        });
-    }
-    // Probing a file proves nothing, as a hole reads at any alignment. A page always works.
-    let block = if is_device {
-        rustix::fs::ioctl_blksszget(file)? as usize
-    } else {
-        raw::PAGE_SIZE
-    };
-    Ok(Alignment {
-        memory: block,
-        block,
-    })
 }

@@ -4,26 +4,10 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
 
-use rustix::fs::{Advice, FsWord};
-
 use super::open::open_tables;
 use super::{Body, Image, file};
 use crate::mapped::Access;
-use crate::raw::RawFile;
 use crate::{IoError, OpenError, OpenErrorKind, OpenOptions, lock};
-
-/// From `linux/magic.h`: ext4, XFS, Btrfs, ZFS and tmpfs, which only one host can have mounted.
-const LOCAL_FILE_SYSTEMS: [FsWord; 5] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0x0102_1994];
-
-/// Spares those that no other host can have made stale, as the guest would miss them.
-fn forget_cached_pages(raw: &RawFile) -> io::Result<()> {
-    let file_system = rustix::fs::fstatfs(raw.file())?.f_type;
-    if raw.is_device() || !LOCAL_FILE_SYSTEMS.contains(&file_system) {
-        rustix::fs::fadvise(raw.file(), 0, None, Advice::DontNeed)?;
-    }
-    Ok(())
-}
 
 impl Image {
     /// Makes everything durable, unlocks the image and refuses writes from then on. No request may
@@ -72,7 +56,7 @@ impl Image {
         let raw = self.raw();
         self.reopen_device(false)?;
         lock::claim(raw.file(), &self.0.options)?;
-        forget_cached_pages(raw)?;
+        raw.forget_cached_pages()?;
         raw.set_length(self.host().measure()?);
         if let Body::Mapped(mapped) = &self.0.body {
             let access = Access {
@@ -108,6 +92,7 @@ impl Image {
         };
         let path = format!("/proc/self/fd/{}", raw.file().as_raw_fd());
         let reopened = file::open_file(path.as_ref(), true, &options)?;
+        raw.match_caching(&reopened)?;
         Ok(lock::replace(raw.file(), &reopened)?)
     }
 }

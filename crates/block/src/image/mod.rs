@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::mapped::{Layout, Mapped};
 use crate::raw::RawFile;
 use crate::vmdk::Vmdk;
-use crate::{Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc};
+use crate::{Direct, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc};
 pub use access::Extent;
 pub(crate) use access::Route;
 pub use describe::Description;
@@ -32,8 +32,7 @@ use open::{Opener, Purpose};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OpenOptions {
     pub read_only: bool,
-    /// Bypass the host's page cache.
-    pub direct: bool,
+    pub direct: Direct,
     /// Without one, the file's extension decides.
     pub format: Option<Format>,
     /// Open the backing files that the image names. They can be any file of the host.
@@ -167,6 +166,11 @@ impl Image {
 
     pub fn is_read_only(&self) -> bool {
         self.0.options.read_only
+    }
+
+    /// Whether it bypasses the host's page cache.
+    pub fn is_direct(&self) -> bool {
+        self.raw().is_direct()
     }
 
     /// Whether others may write to the image too.

@@ -12,7 +12,8 @@ use super::{Body, Image, Shared, file};
 use crate::host::Host;
 use crate::mapped::{Access, CACHE_BYTES, Mapped, Opened};
 use crate::vmdk::Vmdk;
-use crate::{BackingFile, Format, OpenErrorKind, OpenOptions, format, qcow2, raw, vhd, vhdx};
+use crate::{BackingFile, Direct, Format, OpenErrorKind, OpenOptions, SECTOR_SIZE};
+use crate::{format, qcow2, raw, vhd, vhdx};
 
 /// The most files in a chain.
 pub(crate) const MAX_CHAIN: usize = 64;
@@ -56,11 +57,15 @@ impl Opener {
             }
             self.chain.push(identity);
         }
-        let host = Arc::new(Host::new(match self.file.take() {
+        let mut host = Host::new(match self.file.take() {
             Some(file) => file::adopt(file, options)?,
             None => file::open(path, options)?,
-        }));
+        });
         let format = self.choose_format(&host, path, options)?;
+        if options.direct == Direct::Auto && needs_cache(&host, format, options) {
+            host.raw.use_cache()?;
+        }
+        let host = Arc::new(host);
         if options.shared && format != Format::Raw {
             return Err(OpenErrorKind::NotShareable(format));
         }
@@ -161,6 +166,27 @@ impl Opener {
         };
         let path = backing.path_from(overlay);
         (self.open(&path, &options)).map_err(|kind| kind.within("backing file", &path))
+    }
+}
+
+/// Where direct I/O writes blocks that are larger than sectors, some disks can't do with it.
+fn needs_cache(host: &Host, format: Format, options: &OpenOptions) -> bool {
+    let unit = host.raw.block_size();
+    let ends_in_a_block = |size: u64| !size.is_multiple_of(unit);
+    match format {
+        _ if unit == SECTOR_SIZE => false,
+        // Two VMs that each rewrite a part of one block would undo each other's.
+        Format::Raw => options.shared || ends_in_a_block(host.length()),
+        Format::Vhd => {
+            let access = Access {
+                writable: false,
+                locked: false,
+                hurried: true,
+            };
+            let opened = vhd::open(host, access);
+            opened.is_ok_and(|(layout, _)| layout.is_fixed && ends_in_a_block(layout.size))
+        }
+        _ => false,
     }
 }
 

@@ -6,16 +6,36 @@
 use std::io;
 use std::sync::OnceLock;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 #[derive(Debug, Default)]
 pub(super) struct Durability {
     /// Shared by each sync until it has recorded its result.
     running: RwLock<()>,
     first_failure: OnceLock<String>,
+    /// How many durable writes have failed, and the latest one's error number.
+    failed_writes: Mutex<(u64, Option<i32>)>,
 }
 
 impl Durability {
+    /// Runs a durable write, and fails if it or any concurrent one did. Each of those can be tried
+    /// again, so nothing is lost and later ones may succeed.
+    pub fn write_through<T>(&self, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let (before, _) = *self.failed_writes.lock();
+        let written = {
+            let _running = self.running.read();
+            write().inspect_err(|error| {
+                let mut failed = self.failed_writes.lock();
+                *failed = (failed.0 + 1, error.raw_os_error());
+            })?
+        };
+        drop(self.running.write());
+        match *self.failed_writes.lock() {
+            (count, _) if count == before => Ok(written),
+            (_, number) => Err(io::Error::from_raw_os_error(number.unwrap_or(libc::EIO))),
+        }
+    }
+
     /// Runs `sync`, and fails if it or any earlier or concurrent one did.
     pub fn sync(&self, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         {

@@ -6,6 +6,7 @@
 #![expect(unsafe_code, reason = "vectored I/O on guest memory, and block ioctls")]
 
 mod bounce;
+mod cache;
 mod durability;
 mod space;
 
@@ -18,6 +19,7 @@ use parking_lot::RwLock;
 
 use crate::operation::{consume, total_length};
 use crate::{Operation, SECTOR_SIZE, Segment, lock};
+pub use cache::Direct;
 use durability::Durability;
 pub(crate) use space::device_is_read_only;
 
@@ -39,6 +41,8 @@ pub(crate) struct RawFile {
     file: File,
     length: AtomicU64,
     is_device: bool,
+    /// By other hosts.
+    is_reachable: bool,
     direct: Option<Alignment>,
     /// Held exclusively to rewrite part of a host block, and shared by every other change, which
     /// the rewrite would otherwise undo. Only needed where host blocks are larger than sectors.
@@ -48,6 +52,10 @@ pub(crate) struct RawFile {
 
 impl Drop for RawFile {
     fn drop(&mut self) {
+        // The next to get the lock may be another host.
+        if self.is_reachable && !self.is_device && !self.is_direct() {
+            _ = self.file.sync_data();
+        }
         lock::release(&self.file);
     }
 }
@@ -55,6 +63,7 @@ impl Drop for RawFile {
 impl RawFile {
     pub fn new(file: File, length: u64, is_device: bool, direct: Option<Alignment>) -> Self {
         Self {
+            is_reachable: cache::is_reachable(&file, is_device),
             file,
             length: length.into(),
             is_device,
@@ -95,12 +104,15 @@ impl RawFile {
             .map_or(SECTOR_SIZE, |direct| SECTOR_SIZE.max(direct.block as u64))
     }
 
-    /// Whether one `preadv2` or `pwritev2` can do all of this read or write.
-    pub fn is_one_call(&self, offset: u64, segments: &[Segment], fua: bool) -> bool {
-        // A durable write through the page cache can take the error that a flush should report.
-        (!fua || self.direct.is_some())
-            && (1..=IOV_MAX).contains(&segments.len())
-            && self.is_aligned(offset, segments)
+    /// Whether one `preadv2` can do all of this read.
+    pub fn is_one_read(&self, offset: u64, segments: &[Segment]) -> bool {
+        (1..=IOV_MAX).contains(&segments.len()) && self.is_aligned(offset, segments)
+    }
+
+    /// Whether one `pwritev2` can do all of this write.
+    pub fn is_one_write(&self, offset: u64, segments: &[Segment], fua: bool) -> bool {
+        // A durable write through the page cache can take an error that is another's to report.
+        (self.is_direct() || !fua && !self.writes_through()) && self.is_one_read(offset, segments)
     }
 
     fn is_aligned(&self, offset: u64, segments: &[Segment]) -> bool {
@@ -164,10 +176,12 @@ impl RawFile {
                 *fua
             }
         };
-        if flush {
-            self.durability.sync(|| self.file.sync_data())?;
+        match (flush, self.is_direct()) {
+            (false, _) => Ok(()),
+            // No page waits in the cache to be dropped, so a flush that failed can be tried again.
+            (true, true) => self.file.sync_data(),
+            (true, false) => self.durability.sync(|| self.file.sync_data()),
         }
-        Ok(())
     }
 
     pub fn read_bytes(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
@@ -243,8 +257,14 @@ impl RawFile {
         mut segments: &mut [Segment],
     ) -> io::Result<()> {
         while !segments.is_empty() {
-            // SAFETY: the caller's promise.
-            let count = unsafe { self.transfer(libc::pwritev, offset, segments) }?;
+            let count = match self.writes_through() {
+                true => self.durability.write_through(|| {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.transfer(pwritev_durably, offset, segments) }
+                }),
+                // SAFETY: the caller's promise.
+                false => unsafe { self.transfer(libc::pwritev, offset, segments) },
+            }?;
             if count == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
@@ -278,4 +298,19 @@ impl RawFile {
             }
         }
     }
+}
+
+/// In one call, so that not even a kill leaves a dirty page behind.
+///
+/// # Safety
+///
+/// As for `pwritev`.
+unsafe extern "C" fn pwritev_durably(
+    fd: RawFd,
+    list: *const libc::iovec,
+    count: i32,
+    offset: i64,
+) -> isize {
+    // SAFETY: the caller's promise.
+    unsafe { libc::pwritev2(fd, list, count, offset, libc::RWF_DSYNC) }
 }

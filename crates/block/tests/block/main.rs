@@ -15,13 +15,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use stent_block::{Backend, Engine, Event, Image, IoError, OpenOptions, Operation, Segment};
+use stent_block::{
+    Backend, Direct, Engine, Event, Image, IoError, OpenOptions, Operation, Segment,
+};
 use stent_testkit::skip;
 use tempfile::TempDir;
 
 const WRITABLE: OpenOptions = OpenOptions {
     read_only: false,
-    direct: false,
+    direct: Direct::Off,
     format: None,
     backing: false,
     shared: false,
@@ -32,7 +34,7 @@ const READ_ONLY: OpenOptions = OpenOptions {
     ..WRITABLE
 };
 const DIRECT: OpenOptions = OpenOptions {
-    direct: true,
+    direct: Direct::On,
     ..WRITABLE
 };
 

@@ -84,7 +84,7 @@ fn a_read_only_file_is_padded_to_whole_sectors() {
         let image = Image::open(
             &path,
             &OpenOptions {
-                direct,
+                direct: direct.into(),
                 ..READ_ONLY
             },
         )

@@ -318,6 +318,21 @@ impl ConfigBuilder {
         self
     }
 
+    /// States that the host which last had this VM is down for good, or no longer runs it. The start
+    /// then takes its disks' reservations, and goes ahead in a directory that the guest has left.
+    /// `vm.toml` has no such key.
+    pub fn take_over(mut self, on: bool) -> Self {
+        self.0.take_over = on;
+        self
+    }
+
+    /// Boots a VM that was saved, instead of resuming it. To its guest, that is a power cut.
+    /// `vm.toml` has no such key.
+    pub fn discard_save(mut self, on: bool) -> Self {
+        self.0.discard_save = on;
+        self
+    }
+
     /// The finished settings.
     pub fn build(self) -> Config {
         Config(self.0)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Deserialize;
-use stent_block::Format;
+use stent_block::{Direct, Format};
 
 use super::handed::Handed;
 use super::value::{some_parsed, switch};
@@ -29,8 +29,8 @@ pub(crate) struct DiskSettings {
     pub backing: bool,
     #[serde(default, deserialize_with = "switch")]
     pub readonly: bool,
-    #[serde(default, deserialize_with = "switch")]
-    pub direct: bool,
+    #[serde(default, deserialize_with = "some_parsed")]
+    pub direct: Option<Direct>,
     #[serde(default, deserialize_with = "some_parsed")]
     pub serial: Option<String>,
     #[serde(default, deserialize_with = "some_parsed")]
@@ -89,7 +89,7 @@ pub enum DiskFormat {
 }
 
 impl Disk {
-    /// A writable disk behind the host's page cache. Its format follows from its extension.
+    /// A writable disk. Its format follows from its extension.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(DiskSettings {
             path: path.into(),
@@ -126,9 +126,9 @@ impl Disk {
         self
     }
 
-    /// Bypasses the host's page cache.
+    /// Whether it bypasses the host's page cache. By default a writable disk does, if its storage can.
     pub fn direct(mut self, direct: bool) -> Self {
-        self.0.direct = direct;
+        self.0.direct = Some(direct.into());
         self
     }
 

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::path::Path;
 
+use stent_block::Direct;
 use toml_edit::Value;
 
 use super::{Disk, DiskSettings};
@@ -32,6 +33,7 @@ impl DiskSettings {
             reservations,
         } = self;
         let switch = |is_on: &bool| is_on.then(|| true.into());
+        let direct = direct.filter(|&it| it != Direct::Auto);
         let reservations = reservations.as_ref().map(|it| path_value(it, directory));
         let entries = [
             ("path", Some(path_value(path, directory)?)),
@@ -41,7 +43,7 @@ impl DiskSettings {
             ("format", format.map(|format| format.key().into())),
             ("backing", switch(backing)),
             ("readonly", switch(readonly)),
-            ("direct", switch(direct)),
+            ("direct", direct.map(|it| (it == Direct::On).into())),
             ("iops", text(iops)),
             ("bandwidth", text(bandwidth)),
             ("on-error", text(on_error)),

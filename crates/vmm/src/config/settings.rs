@@ -142,6 +142,11 @@ pub(crate) struct Settings {
     pub kick_signal: Option<i32>,
     #[serde(skip)]
     pub unregistered: bool,
+    /// Whichever host last had the VM is known to be down.
+    #[serde(skip)]
+    pub take_over: bool,
+    #[serde(skip)]
+    pub discard_save: bool,
     /// Set while the guest, and so its files, are still another VM's.
     #[serde(skip)]
     pub predecessor: Option<crate::machine::Holdings>,

@@ -282,6 +282,7 @@ impl Machine {
         self.backends.keep_state();
         if let Some(directory) = &settings.directory {
             crate::snapshot::break_seal(directory);
+            crate::leftovers::clear(directory);
         }
         if has_arrived && self.paused().is_none() {
             self.move_again();

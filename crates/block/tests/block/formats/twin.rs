@@ -23,7 +23,13 @@ pub(super) fn exercise(scratch: &Scratch, name: &str, direct: bool) {
     let mut random = TestRunner::new(seeded(1)).new_rng();
     let mut below = |limit: u64| random.next_u64() % limit;
     for mut engine in engines() {
-        let image = scratch.open(name, &OpenOptions { direct, ..TRUSTING });
+        let image = scratch.open(
+            name,
+            &OpenOptions {
+                direct: direct.into(),
+                ..TRUSTING
+            },
+        );
         let twin = scratch.open("twin.raw", &WRITABLE);
         for batch in 0..BATCHES {
             if batch == BATCHES / 2 {

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use stent_block::{Format, Image, OpenOptions};
+use stent_block::{Direct, Format, Image, OpenOptions};
 use stent_devices::storage::{
     DiskOptions, MAX_DISCARD_GRANULARITY, Sectors, Sharer, Sharing, Unit,
 };
@@ -27,7 +27,7 @@ pub(super) fn disc(file: Option<File>, path: &Path) -> Result<Image, Error> {
 pub(super) fn image(disk: &DiskSettings, is_incoming: bool) -> Result<Image, Error> {
     let options = OpenOptions {
         read_only: disk.readonly,
-        direct: disk.direct,
+        direct: disk.direct.unwrap_or(Direct::Auto),
         format: disk.format,
         backing: disk.backing,
         shared: disk.shared,
