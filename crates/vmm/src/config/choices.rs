@@ -25,6 +25,15 @@ impl FromStr for OnReboot {
     }
 }
 
+impl fmt::Display for OnReboot {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Restart => "restart",
+            Self::Stop => "stop",
+        })
+    }
+}
+
 /// A storage controller. It parses from `scsi` and `sata`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -108,6 +117,15 @@ impl FromStr for Rtc {
     }
 }
 
+impl fmt::Display for Rtc {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Utc => "utc",
+            Self::Local => "local",
+        })
+    }
+}
+
 /// What a guest gets from a model-specific register that KVM doesn't know. It parses from `fault`
 /// and `ignore`. Either way, each vCPU's first use of the register is logged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -125,5 +143,14 @@ impl FromStr for UnknownMsrs {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         choice(text, &[("fault", Self::Fault), ("ignore", Self::Ignore)])
+    }
+}
+
+impl fmt::Display for UnknownMsrs {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Fault => "fault",
+            Self::Ignore => "ignore",
+        })
     }
 }

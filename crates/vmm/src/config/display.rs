@@ -1,5 +1,6 @@
 //! The `display` and `vnc` settings.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -38,6 +39,15 @@ impl FromStr for Display {
     }
 }
 
+impl fmt::Display for Display {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            None => formatter.write_str("none"),
+            Some((width, height)) => write!(formatter, "{width}x{height}"),
+        }
+    }
+}
+
 /// Where the VNC server listens. It parses from `none`, `unix:PATH`, a display such as `:1`, a port,
 /// or `ADDRESS:PORT`. An address that other hosts can reach needs TLS and a password.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +69,15 @@ impl FromStr for Vnc {
         match text.trim().eq_ignore_ascii_case("none") {
             true => Ok(Self(None)),
             false => Ok(Self(Some(text.parse().map_err(Error::config)?))),
+        }
+    }
+}
+
+impl fmt::Display for Vnc {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            None => formatter.write_str("none"),
+            Some(address) => address.fmt(formatter),
         }
     }
 }

@@ -12,8 +12,8 @@ use crate::Error;
 
 pub(crate) const FILE_NAME: &str = "vm.toml";
 /// The newest layout of the file, and the newest virtual hardware. A file that names neither has 1.
-const VERSION: u64 = 1;
-const MACHINE: u64 = 1;
+pub(super) const VERSION: u64 = 1;
+pub(super) const MACHINE: u64 = 1;
 
 #[derive(Deserialize)]
 struct Versions {

@@ -1,5 +1,6 @@
 //! The `pmu-events` setting.
 
+use std::fmt;
 use std::str::FromStr;
 
 use stent_host::MAX_FILTERED_EVENTS;
@@ -72,6 +73,23 @@ impl FromStr for PmuEvents {
             )));
         }
         Ok(Self { deny, events })
+    }
+}
+
+impl fmt::Display for PmuEvents {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sign = if self.deny { "-" } else { "" };
+        let events = self.events.iter().map(|&codes| {
+            match NAMED
+                .iter()
+                .find(|&&(_, intel, amd, _)| (intel, amd) == codes)
+            {
+                Some((name, ..)) => format!("{sign}{name}"),
+                None => format!("{sign}r{:04x}", codes.0),
+            }
+        });
+        let words = self.deny.then(|| "all".into()).into_iter().chain(events);
+        formatter.write_str(&Vec::from_iter(words).join(","))
     }
 }
 

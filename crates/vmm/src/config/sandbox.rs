@@ -1,5 +1,6 @@
 //! How closely a VM's threads are confined.
 
+use std::fmt;
 use std::str::FromStr;
 
 use stent_sandbox::Policy;
@@ -36,6 +37,16 @@ impl FromStr for Sandbox {
         let (yes, no) = (Self::On, Self::Off);
         let switches = [("true", yes), ("yes", yes), ("false", no), ("no", no)];
         choice(text, &switches).or_else(|_| choice(text, &named))
+    }
+}
+
+impl fmt::Display for Sandbox {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::On => "on",
+            Self::Strict => "strict",
+            Self::Off => "off",
+        })
     }
 }
 

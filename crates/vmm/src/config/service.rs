@@ -68,6 +68,15 @@ impl FromStr for IoThreads {
     }
 }
 
+impl fmt::Display for IoThreads {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            None => formatter.write_str("auto"),
+            Some(count) => count.fmt(formatter),
+        }
+    }
+}
+
 /// How long a thread of virtio-scsi may poll for more work before it sleeps. It parses from `auto`,
 /// which is 50 µs, from `off`, and from a time such as `20us`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +88,12 @@ impl FromStr for IoPoll {
     fn from_str(text: &str) -> Result<Self, Error> {
         let HaltPoll(nanoseconds) = text.parse()?;
         Ok(Self(nanoseconds.map(u64::from).map(Duration::from_nanos)))
+    }
+}
+
+impl fmt::Display for IoPoll {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        HaltPoll(self.0.map(|time| time.as_nanos() as u32)).fmt(formatter)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Every setting, under its name in `vm.toml`.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -21,9 +21,9 @@ use super::{
 pub(crate) struct Settings {
     /// Checked before the rest is read.
     #[serde(rename = "version")]
-    _version: serde::de::IgnoredAny,
+    pub(super) _version: serde::de::IgnoredAny,
     #[serde(rename = "machine")]
-    _machine: serde::de::IgnoredAny,
+    pub(super) _machine: serde::de::IgnoredAny,
 
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
@@ -199,54 +199,63 @@ impl Settings {
         }
     }
 
-    /// What says which VM this is, and how its drives are laid out.
-    pub fn without_devices(&self) -> Self {
-        Self {
-            uuid: self.uuid,
-            compat: self.compat,
-            source: self.source.clone(),
-            ..Self::default()
+    /// A copy to keep while the VM runs. Its paths are absolute, and it holds nothing open once the
+    /// start has taken the descriptors that were handed to it.
+    pub fn lasting(&self) -> Self {
+        let mut copy = self.clone();
+        if matches!(copy.serial, SerialSetting::Streams(_)) {
+            copy.serial = SerialSetting::Stdio;
         }
+        copy.predecessor = None;
+        copy.map_paths(|_, path| path::absolute(&path).unwrap_or(path));
+        copy
     }
 
     /// Every file that the settings name, and the one that they came from.
     pub fn files(&self) -> Vec<PathBuf> {
         let mut copy = self.clone();
-        let named = copy.paths_mut().map(|path| path.clone());
+        let named = copy.paths_mut().map(|(_, path)| path.clone());
         named.chain(self.source.clone()).collect()
     }
 
     /// Makes `directory` the VM's, and the start of every relative path.
     pub(super) fn settle_in(&mut self, directory: PathBuf) {
-        for path in self.paths_mut() {
-            *path = directory.join(&*path);
-        }
+        self.map_paths(|_, path| directory.join(path));
         self.directory = Some(directory);
     }
 
-    fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+    /// Replaces each path. `map` is also given its key or, within a table such as `disk`, the table's.
+    pub fn map_paths(&mut self, mut map: impl FnMut(&'static str, PathBuf) -> PathBuf) {
+        for (key, path) in self.paths_mut() {
+            *path = map(key, std::mem::take(path));
+        }
+    }
+
+    fn paths_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
+        let firmware = self.firmware.as_mut();
         let optional = [
-            self.kernel.as_mut(),
-            self.initrd.as_mut(),
-            self.firmware
-                .as_mut()
-                .filter(|path| *path != Path::new("auto")),
-            self.uefi_vars.as_mut(),
-            self.uefi_vars_template.as_mut(),
-            self.serial.path_mut(),
-            self.vnc.as_mut().and_then(Vnc::path_mut),
-            self.vnc_password_file.as_mut(),
-            self.vnc_tls_certificate.as_mut(),
-            self.vnc_tls_key.as_mut(),
+            ("kernel", self.kernel.as_mut()),
+            ("initrd", self.initrd.as_mut()),
+            (
+                "firmware",
+                firmware.filter(|path| *path != Path::new("auto")),
+            ),
+            ("uefi-vars", self.uefi_vars.as_mut()),
+            ("uefi-vars-template", self.uefi_vars_template.as_mut()),
+            ("serial", self.serial.path_mut()),
+            ("vnc", self.vnc.as_mut().and_then(Vnc::path_mut)),
+            ("vnc-password-file", self.vnc_password_file.as_mut()),
+            ("vnc-tls-certificate", self.vnc_tls_certificate.as_mut()),
+            ("vnc-tls-key", self.vnc_tls_key.as_mut()),
         ];
         let disks = self.disks.iter_mut().flat_map(DiskSettings::paths_mut);
         let cdroms = self.cdroms.iter_mut().flat_map(|cdrom| &mut cdrom.path);
         let sockets = self.vhost_user_scsi.iter_mut().map(|one| &mut one.path);
         optional
             .into_iter()
-            .flatten()
-            .chain(disks)
-            .chain(cdroms)
-            .chain(sockets)
+            .filter_map(|(key, path)| Some((key, path?)))
+            .chain(disks.map(|path| ("disk", path)))
+            .chain(cdroms.map(|path| ("cdrom", path)))
+            .chain(sockets.map(|path| ("vhost-user-scsi", path)))
     }
 }

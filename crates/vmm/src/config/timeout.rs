@@ -1,5 +1,6 @@
 //! How long a guest has to shut down.
 
+use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -36,6 +37,17 @@ impl FromStr for Timeout {
                 "`{text}` is not a time; give one such as `90s` or `10min`"
             ))
         })
+    }
+}
+
+/// In whole seconds, rounded up.
+impl fmt::Display for Timeout {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let seconds = self
+            .0
+            .as_secs()
+            .saturating_add((self.0.subsec_nanos() > 0).into());
+        write!(formatter, "{seconds}s")
     }
 }
 

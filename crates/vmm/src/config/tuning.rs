@@ -83,6 +83,17 @@ impl FromStr for HaltPoll {
     }
 }
 
+impl fmt::Display for HaltPoll {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            None => formatter.write_str("auto"),
+            Some(0) => formatter.write_str("off"),
+            Some(time) if time.is_multiple_of(1000) => write!(formatter, "{}us", time / 1000),
+            Some(time) => write!(formatter, "{time}ns"),
+        }
+    }
+}
+
 /// The pages under guest RAM. It parses from `transparent`, the default, and from a size such as `2M`
 /// or `1G`, which takes all of the RAM from the host's hugetlbfs pool at the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -60,6 +60,10 @@ impl Backends {
         cards.collect()
     }
 
+    pub fn macs(&self) -> impl Iterator<Item = net::MacAddress> {
+        self.sockets.iter().map(|socket| socket.mac)
+    }
+
     fn backend(&mut self, settings: &Settings, index: usize) -> Result<net::Backend, Error> {
         let net = &settings.nets[index];
         match net.uses_tap() {

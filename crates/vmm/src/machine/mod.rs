@@ -14,6 +14,7 @@ mod identity;
 mod lifecycle;
 mod processor;
 mod ram;
+mod running;
 mod serial;
 mod slot;
 mod storage;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use stent_devices::Device;
-use stent_devices::virtio::net::{Jack, Net};
+use stent_devices::virtio::net::{Jack, MacAddress, Net};
 use stent_host::MAX_TAP_QUEUES;
 
 use super::{Backends, is_missing};
@@ -39,6 +39,7 @@ struct HeldTap {
 
 pub(super) struct Socket {
     pub jack: Jack,
+    pub mac: MacAddress,
     pub is_plugged: bool,
     pub ports: Vec<u16>,
 }
@@ -84,6 +85,7 @@ impl Backends {
         };
         self.sockets.push(Socket {
             jack: card.jack(),
+            mac,
             is_plugged: held.is_none(),
             ports,
         });

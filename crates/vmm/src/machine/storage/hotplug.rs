@@ -10,8 +10,8 @@ use stent_devices::storage::{Departure, Sectors};
 
 use super::layout::{Place, Wish};
 use super::saving::{Draft, SettingsFile};
-use super::{Drive, DriveInfo, Storage, open};
-use crate::config::{DiskSettings, Target};
+use super::{Drive, DriveInfo, DriveSettings, Storage, open};
+use crate::config::{CdromSettings, DiskSettings, Target};
 use crate::{Bus, Disk, Error, ErrorKind, Size, Vm};
 
 /// A backup, a save and a migration each need the drives to stay as they are.
@@ -90,7 +90,7 @@ impl Vm {
         let _turn = self.long_work.begin(CHANGE)?;
         drain(self.ask(move |machine| {
             machine.check_settled()?;
-            let storage = &machine.storage;
+            let storage = &mut machine.storage;
             storage.change_cd(&serial, disc.as_deref(), locked, persistence)
         })?)
     }
@@ -130,7 +130,8 @@ impl Storage {
         let wish = Wish::of_disk(&self.settings, &disk);
         let grant = |avoided: &[Place]| wish.grant(&self.settings, 0, &taken, avoided);
         let place = grant(&[&avoided[..], &self.vacated].concat()).or_else(|_| grant(&avoided))?;
-        let drive = Drive::new(open::disk(&self.settings, &disk, &place)?, &place);
+        let unit = open::disk(&self.settings, &disk, &place)?;
+        let drive = Drive::new(unit, &place, DriveSettings::Disk(disk.clone()));
         self.check_unique(&drive)?;
         (disk.target, disk.serial) = (Some(Target(place.number)), place.serial);
         if let Some(file) = file {
@@ -169,13 +170,14 @@ impl Storage {
     }
 
     fn change_cd(
-        &self,
+        &mut self,
         serial: &str,
         disc: Option<&Path>,
         locked: Locked,
         keep: Persistence,
     ) -> Result<Option<Departure>, Error> {
-        let drive = &self.drives[self.find(serial)?];
+        let index = self.find(serial)?;
+        let drive = &self.drives[index];
         if !drive.unit.is_cdrom() {
             return Err(Error::config(format_args!(
                 "`{serial}` is a disk; name a CD drive"
@@ -192,6 +194,10 @@ impl Storage {
                            try again once it has, or force the change";
             Error::new(ErrorKind::Busy, message)
         })?;
+        self.drives[index].settings = DriveSettings::Cdrom(CdromSettings {
+            path: disc.map(Into::into),
+            ..CdromSettings::default()
+        });
         draft.map(Draft::commit).transpose().map_err(|error| {
             let message = format!("the disc has changed, but only until the VM ends: {error}");
             Error::new(error.kind(), message)

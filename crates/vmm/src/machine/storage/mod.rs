@@ -6,6 +6,7 @@ mod layout;
 mod open;
 mod saving;
 
+use std::mem::take;
 use std::path::PathBuf;
 
 use stent_boot::firmware::BootDevice;
@@ -13,7 +14,7 @@ use stent_devices::storage::Unit;
 use stent_devices::virtio::scsi;
 
 use super::{Machine, slot};
-use crate::config::Settings;
+use crate::config::{CdromSettings, DiskSettings, Settings, Target};
 use crate::{Bus, Error};
 pub use hotplug::{Locked, Persistence};
 pub use info::DriveInfo;
@@ -25,7 +26,7 @@ pub(super) struct Storage {
     pub targets: scsi::Targets,
     /// Where removed disks were. The guest may still send requests that are meant for them.
     vacated: Vec<Place>,
-    /// Only what a later change needs, as the others may hold open files.
+    /// Those that the VM started with, but for the drives, which have their own.
     settings: Settings,
 }
 
@@ -35,14 +36,21 @@ pub(crate) struct Drive {
     pub bus: Bus,
     /// Its SCSI target or its SATA port.
     pub number: u8,
+    settings: DriveSettings,
+}
+
+enum DriveSettings {
+    Disk(DiskSettings),
+    Cdrom(CdromSettings),
 }
 
 impl Drive {
-    fn new(unit: Unit, place: &Place) -> Self {
+    fn new(unit: Unit, place: &Place, settings: DriveSettings) -> Self {
         Self {
             unit,
             bus: place.bus,
             number: place.number,
+            settings,
         }
     }
 
@@ -61,28 +69,57 @@ impl Machine {
 
 impl Storage {
     pub fn open(settings: &Settings) -> Result<Self, Error> {
+        let mut lasting = settings.lasting();
+        let (disks, cdroms) = (take(&mut lasting.disks), take(&mut lasting.cdroms));
         let mut this = Self {
             drives: Vec::new(),
             targets: scsi::Targets::default(),
             vacated: Vec::new(),
-            settings: settings.without_devices(),
+            settings: lasting,
         };
         let layout = Layout::of(settings)?;
-        for (disk, place) in settings.disks.iter().zip(&layout.disks) {
-            this.push(Drive::new(open::disk(settings, disk, place)?, place))?;
+        for ((disk, place), kept) in settings.disks.iter().zip(&layout.disks).zip(disks) {
+            let unit = open::disk(settings, disk, place)?;
+            this.push(Drive::new(unit, place, DriveSettings::Disk(kept)))?;
         }
-        for (cdrom, place) in settings.cdroms.iter().zip(&layout.cdroms) {
+        for ((cdrom, place), kept) in settings.cdroms.iter().zip(&layout.cdroms).zip(cdroms) {
             let disc = cdrom
                 .path
                 .as_deref()
                 .map(|path| open::disc(cdrom.file.take()?, path))
                 .transpose()?;
             let serial = place.serial.clone().unwrap_or_default();
-            this.push(Drive::new(Unit::cdrom(disc, serial), place))?;
+            let unit = Unit::cdrom(disc, serial);
+            this.push(Drive::new(unit, place, DriveSettings::Cdrom(kept)))?;
         }
         let entry = |drive: &Drive| (drive.number, drive.unit.clone());
         this.targets = this.on(Bus::Scsi).map(entry).collect();
         Ok(this)
+    }
+
+    /// The VM's settings with the drives that it has now, each with its place spelled out.
+    pub fn running(&self) -> Settings {
+        let mut settings = self.settings.clone();
+        for drive in &self.drives {
+            let (bus, serial) = (Some(drive.bus), Some(drive.unit.serial().into()));
+            // Ports follow from the order, which no change of drives disturbs.
+            let target = (drive.bus == Bus::Scsi).then_some(Target(drive.number));
+            match &drive.settings {
+                DriveSettings::Disk(disk) => settings.disks.push(DiskSettings {
+                    bus,
+                    target,
+                    serial,
+                    ..disk.clone()
+                }),
+                DriveSettings::Cdrom(cdrom) => settings.cdroms.push(CdromSettings {
+                    bus,
+                    target,
+                    serial,
+                    ..cdrom.clone()
+                }),
+            }
+        }
+        settings
     }
 
     /// A shared disk's serial is known only once it is open.

@@ -1,0 +1,22 @@
+//! The settings that a machine runs with, whatever has become of its file.
+
+use super::Machine;
+use crate::Error;
+use crate::config::Settings;
+
+impl Machine {
+    /// A `vm.toml` for the machine as it is now. Its paths are absolute, and it spells out each
+    /// drive's bus, target and serial and each card's address. [`map_paths`](crate::config::map_paths)
+    /// turns it to other files.
+    pub fn running_settings(&self) -> Result<toml::Table, Error> {
+        self.running().to_table()
+    }
+
+    pub(super) fn running(&self) -> Settings {
+        let mut settings = self.storage.running();
+        for (net, mac) in settings.nets.iter_mut().zip(self.backends.macs()) {
+            net.mac = Some(mac);
+        }
+        settings
+    }
+}
