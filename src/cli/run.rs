@@ -46,7 +46,10 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         .discard_save(arguments.discard_save)
         .take_over(arguments.take_over);
     let (mut config, policy) = sandbox::choose(config.build())?;
-    let snapshot = arguments.restore.open()?;
+    let snapshot = match arguments.arrival.incoming {
+        Some(_) => None,
+        None => arguments.restore.open(&config)?,
+    };
     let mut keyboard = None;
     if config.wants_stdio() {
         let serial;

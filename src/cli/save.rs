@@ -17,7 +17,7 @@ use crate::progress::Bar;
 /// Save a running guest to a file, and end its VM
 ///
 /// The snapshot has the guest's memory, devices, UEFI variables and TPM, but not its disks, which
-/// must stay as they are until `stent run DIR --restore FILE`. Ctrl-C calls it off, and the guest
+/// must stay as they are until `stent run DIR` resumes it. Ctrl-C calls it off, and the guest
 /// runs on.
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     match save.keep_running {
         true => tracing::info!("saved {size}; the snapshot needs the disks as they were just now"),
         false => {
-            tracing::info!("saved {size}; go on with `stent run {directory} --restore {file}`")
+            tracing::info!("saved {size}; the next `stent run {directory}` resumes from {file}")
         }
     }
     Ok(())
@@ -70,8 +70,12 @@ pub struct Restore {
 }
 
 impl Restore {
-    pub fn open(&self) -> Result<Option<Snapshot>, Failure> {
-        let snapshot = self.restore.as_ref().map(Snapshot::open).transpose()?;
+    /// The snapshot that the flag names, or else the one with which the VM last ended.
+    pub fn open(&self, config: &Config) -> Result<Option<Snapshot>, Failure> {
+        let snapshot = match &self.restore {
+            Some(path) => Some(Snapshot::open(path)?),
+            None => Snapshot::awaited_by(config)?,
+        };
         Ok(snapshot.map(|snapshot| snapshot.trust_disks(self.trust_disks)))
     }
 }

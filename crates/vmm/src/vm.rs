@@ -1,6 +1,7 @@
 //! The handle on a running VM.
 
 use std::fmt;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -13,7 +14,9 @@ use crate::long_work::LongWork;
 use crate::machine::{Arrival, Machine, Panel};
 use crate::migration::Departure;
 use crate::vcpu::{Halt, Halter, Tally};
-use crate::{Config, Crash, Error, EventStream, Exit, Pause, Size, Unclaimed, supervisor};
+use crate::{
+    Config, Crash, Error, EventStream, Exit, Pause, Size, Snapshot, Unclaimed, supervisor,
+};
 
 /// A running VM. Any thread may use it, and a process may hold many.
 ///
@@ -42,9 +45,13 @@ pub struct Stats {
 }
 
 impl Vm {
-    /// Builds the machine and starts the guest. After an error, no file has changed.
+    /// Builds the machine and starts the guest. If the VM last ended by being saved, the guest
+    /// resumes from [that snapshot](Snapshot::awaited_by). After an error, no file has changed.
     pub fn start(config: Config) -> Result<Self, Error> {
-        Self::launch(config, None)
+        match Snapshot::awaited_by(&config)? {
+            Some(snapshot) => Self::restore(config, &snapshot, |_| ControlFlow::Continue(())),
+            None => Self::launch(config, None),
+        }
     }
 
     /// Like [`Vm::start`], for a guest that has run elsewhere.

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use stent_block::Image;
 
 use super::Machine;
+use super::twins::Identities;
 use crate::config::Settings;
-use crate::directory::{self, DirectoryLock};
+use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::firmware::Store;
 use crate::vcpu::Halt;
@@ -17,8 +18,8 @@ use crate::{Error, ErrorKind, Pause};
 
 pub(super) struct Custody {
     pub store: Option<Store>,
-    directory: Option<PathBuf>,
-    lock: Option<DirectoryLock>,
+    pub identities: Identities,
+    pub directory: Option<VmDirectory>,
     /// Each file as it was when this machine let go of it.
     stamps: Vec<Stamp>,
     /// What an unsettled pause has replaced.
@@ -37,12 +38,11 @@ fn stamp(path: &Path) -> Stamp {
 impl Custody {
     /// Locks the directory, unless the guest has yet to arrive.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
-        let directory = settings.directory.clone();
-        let to_lock = directory.as_deref().filter(|_| !settings.is_incoming());
+        let open = |path| VmDirectory::open(path, settings);
         Ok(Self {
             store: None,
-            lock: to_lock.map(directory::lock).transpose()?,
-            directory,
+            identities: Identities::of(settings),
+            directory: settings.directory.as_deref().map(open).transpose()?,
             stamps: Vec::new(),
             earlier_pause: None,
         })
@@ -50,6 +50,10 @@ impl Custody {
 }
 
 impl Machine {
+    pub fn directory(&self) -> Option<&VmDirectory> {
+        self.custody.directory.as_ref()
+    }
+
     fn images(&self) -> impl Iterator<Item = Image> {
         self.drives().iter().filter_map(|drive| drive.unit.image())
     }
@@ -80,7 +84,8 @@ impl Machine {
         (self.written_images()).try_for_each(|image| image.release().map_err(unwritten))?;
         self.custody.stamps = self.stamps().map(|(_, stamp)| stamp).collect();
         self.custody.store.iter().for_each(Store::release);
-        self.custody.lock = None;
+        self.custody.identities.release();
+        (self.custody.directory.iter_mut()).for_each(VmDirectory::hand_over);
         Ok(())
     }
 
@@ -89,17 +94,18 @@ impl Machine {
         self.try_to_take_files().inspect_err(|_| {
             self.written_images().for_each(|image| _ = image.release());
             self.custody.store.iter().for_each(Store::release);
-            self.custody.lock = None;
+            self.custody.identities.release();
+            (self.custody.directory.iter_mut()).for_each(VmDirectory::release);
         })
     }
 
     fn try_to_take_files(&mut self) -> Result<(), Error> {
-        let custody = &mut self.custody;
-        if let (Some(path), None) = (&custody.directory, &custody.lock) {
-            custody.lock = Some(directory::lock(path)?);
-        }
+        (self.custody.directory.iter_mut()).try_for_each(VmDirectory::acquire)?;
         (self.images()).try_for_each(|image| image.acquire().map_err(Explain::explain))?;
-        self.custody.store.iter().try_for_each(Store::acquire)
+        self.custody.identities.claim()?;
+        self.custody.store.iter().try_for_each(Store::acquire)?;
+        (self.custody.directory.iter_mut()).for_each(VmDirectory::take_back);
+        Ok(())
     }
 
     fn stamps(&self) -> impl Iterator<Item = (PathBuf, Stamp)> {

@@ -18,6 +18,7 @@ mod running;
 mod serial;
 mod slot;
 mod storage;
+mod twins;
 mod vhost_user;
 
 use std::path::PathBuf;
@@ -119,10 +120,16 @@ impl Machine {
         }
         let policy = confinement::adopt(settings)?;
         let mut custody = Custody::new(settings)?;
+        if let Some(directory) = &custody.directory {
+            directory.check_start(settings, blueprint.is_some())?;
+        }
         // The user's own files come first, as the likelier mistake.
         let uefi = Uefi::find(settings)?;
         let boot = Boot::open(settings)?;
         let storage = Storage::open(settings)?;
+        if !settings.is_incoming() {
+            custody.identities.claim()?;
+        }
         let adapters = vhost_user::Adapters::connect(settings, &inbox)?;
         let mut vnc = desktop::listen_unless_inherited(settings)?;
         let mut backends = Backends::default();
@@ -280,9 +287,11 @@ impl Machine {
     /// The last step of a start. A machine that was built from a blueprint gets its guest.
     pub fn admit(&mut self, settings: &Settings, fill: Option<Fill>) -> Result<(), Error> {
         let has_arrived = fill.map(|fill| fill(self)).transpose()?.is_some();
+        if let Some(directory) = &mut self.custody.directory {
+            directory.admit()?;
+        }
         self.backends.keep_state();
         if let Some(directory) = &settings.directory {
-            crate::snapshot::break_seal(directory);
             crate::leftovers::clear(directory);
         }
         if has_arrived && self.paused().is_none() {

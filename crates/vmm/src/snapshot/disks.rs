@@ -4,9 +4,8 @@
 //! A file is known by its time of last change. A block device has no such time, so the save leaves
 //! a seal in the VM's directory, which the next start of any kind breaks.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, SystemTime};
@@ -14,11 +13,10 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use stent_block::Image;
 
-use crate::directory::sync_directory_of;
+use crate::directory::SavedGuest;
 use crate::machine::Machine;
 use crate::{Error, ErrorKind};
 
-const SEAL: &str = "saved";
 /// The longest that a file's time may stand still under writes, with fractions and without.
 const FINE_TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
@@ -70,34 +68,13 @@ pub(super) fn let_age(stamps: &[Stamp]) {
     }
 }
 
-/// Records that nothing has run in `directory` since the snapshot with this `id`.
-pub(super) fn seal(directory: &Path, stamps: &[Stamp], id: &[u8]) -> io::Result<()> {
-    if stamps.iter().all(|stamp| stamp.changed.is_some()) {
-        return Ok(());
-    }
-    let mut options = File::options();
-    options.write(true).create(true).truncate(true).mode(0o600);
-    let path = directory.join(SEAL);
-    let mut file = options.open(&path)?;
-    file.write_all(id)?;
-    file.sync_all()?;
-    sync_directory_of(&path)
-}
-
-/// A guest is about to run in `directory`.
-pub(crate) fn break_seal(directory: &Path) {
-    let path = directory.join(SEAL);
-    _ = fs::remove_file(&path).and_then(|()| sync_directory_of(&path));
-}
-
 pub(super) fn check(
     machine: &Machine,
     directory: Option<&Path>,
     stamps: &[Stamp],
-    id: &[u8],
+    id: [u8; 16],
 ) -> Result<(), Error> {
-    let seal = directory.and_then(|directory| fs::read(directory.join(SEAL)).ok());
-    let is_sealed = seal.is_some_and(|seal| seal == id);
+    let is_sealed = directory.is_some_and(|it| SavedGuest::is_awaited(it, id));
     for (serial, image) in guarded(machine) {
         let stamp = stamp(serial, &image)?;
         let verb = match (stamps.contains(&stamp), stamp.changed) {

@@ -18,9 +18,9 @@ use stent_devices::state;
 use uuid::Uuid;
 use vm_memory::Bytes;
 
-pub(crate) use disks::break_seal;
 pub use save::AfterSave;
 
+use crate::directory::SavedGuest;
 use crate::machine::{Arrival, Blueprint, Machine, Region, State};
 use crate::{Config, Error, ErrorKind, Progress, Size, Vm, progress};
 use file::{Flaw, Reader, kind};
@@ -95,6 +95,34 @@ impl Snapshot {
             length,
             manifest,
             trusts_disks: false,
+        })
+    }
+
+    /// The snapshot with which this VM ended, if nothing has run in its directory since.
+    /// [`Vm::start`] resumes from it. With
+    /// [`discard_save`](crate::ConfigBuilder::discard_save) there is none.
+    pub fn awaited_by(config: &Config) -> Result<Option<Self>, Error> {
+        let Some(directory) = config.directory().filter(|_| !config.0.discard_save) else {
+            return Ok(None);
+        };
+        let Some(saved) = SavedGuest::read(directory)? else {
+            return Ok(None);
+        };
+        let path = saved.snapshot(directory);
+        let snapshot = Self::open(&path).and_then(|it| match saved.has_id(it.manifest.id) {
+            true => Ok(Some(it)),
+            false => Err(Error::config(format_args!(
+                "{} has been replaced by another snapshot; put it back",
+                path.display()
+            ))),
+        });
+        snapshot.map_err(|error| {
+            let message = format_args!(
+                "the VM was saved and must resume, but {error}. If the snapshot has moved, pass \
+                 `--restore SNAPSHOT`; to give up the guest's memory and boot it, pass \
+                 `--discard-save`"
+            );
+            Error::new(error.kind(), message)
         })
     }
 
@@ -189,7 +217,7 @@ impl Vm {
             let fill = Box::new(move |machine: &mut Machine| {
                 let Manifest { disks, id, .. } = &snapshot.manifest;
                 if !snapshot.trusts_disks {
-                    disks::check(machine, directory.as_deref(), disks, id)?;
+                    disks::check(machine, directory.as_deref(), disks, *id)?;
                 }
                 let tell = |done, total| relay.tell("restoring memory", done, total);
                 machine.apply(&snapshot.load(&machine.regions(), tell)?)?;

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::file::{MAGIC, Writer, kind};
 use super::{Manifest, REPORT_EVERY, Snapshot, disks, pages};
-use crate::directory::sync_directory_of;
+use crate::directory::{SavedGuest, sync_directory_of};
 use crate::machine::Machine;
 use crate::progress::{self, Relay};
 use crate::vcpu::Halt;
@@ -158,11 +158,9 @@ impl Job {
         tell(machine, "syncing the snapshot", total)?;
         let file = partial.persist(&self.path).map_err(|it| failed(it.error))?;
         sync_directory_of(&self.path).map_err(failed)?;
-        if let (AfterSave::Stop, Some(directory)) = (self.after, &self.directory)
-            && let Err(error) = disks::seal(directory, &manifest.disks, &manifest.id)
-        {
-            let directory = directory.display();
-            tracing::warn!("the restore will need `--trust-disks`, as {directory} failed: {error}");
+        if let (AfterSave::Stop, Some(directory)) = (self.after, machine.directory()) {
+            let saved = SavedGuest::new(&self.path, manifest.id, &directory.path());
+            saved.write(&directory.path()).map_err(failed)?;
         }
         Snapshot::from_file(file, &self.path)
     }

@@ -1,0 +1,112 @@
+//! A VM's directory.
+
+mod lock;
+mod whereabouts;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{self, Path, PathBuf};
+
+pub use lock::directory_is_in_use;
+pub(crate) use whereabouts::SavedGuest;
+
+use crate::Error;
+use crate::config::Settings;
+use lock::{Arriving, Running};
+
+/// While a file of this name is in its directory, the VM's next boot answers "press any key".
+pub const FIRST_BOOT_MARKER: &str = "first-boot";
+
+/// Makes the creation, renaming or removal of `file` durable.
+pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
+    let mut directory = path::absolute(file)?;
+    directory.pop();
+    File::open(directory)?.sync_all()
+}
+
+/// The directory of a machine, which keeps a second one from starting there.
+pub(crate) struct VmDirectory {
+    /// For messages.
+    name: PathBuf,
+    running: Option<Running>,
+    arriving: Option<Arriving>,
+    has_handed_over: bool,
+    /// Last, as the locks reach their files through it.
+    handle: File,
+}
+
+impl VmDirectory {
+    /// Locks it, unless the guest has yet to arrive. If the start then fails, no file has changed.
+    pub fn open(name: &Path, settings: &Settings) -> Result<Self, Error> {
+        let handle = File::open(name);
+        let mut this = Self {
+            handle: handle.map_err(|error| Error::unreadable("VM's directory", name, &error))?,
+            name: name.into(),
+            running: None,
+            arriving: None,
+            has_handed_over: false,
+        };
+        match settings.is_incoming() {
+            true => this.arriving = Arriving::mark(&this.path()),
+            false => this.acquire()?,
+        }
+        Ok(this)
+    }
+
+    /// It stays true if the directory is renamed.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/.", self.handle.as_raw_fd()).into()
+    }
+
+    pub fn acquire(&mut self) -> Result<(), Error> {
+        if self.running.is_none() {
+            self.running = Some(Running::take(&self.path(), &self.name)?);
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self) {
+        self.running = None;
+    }
+
+    /// Releases it for a guest that is about to run elsewhere.
+    pub fn hand_over(&mut self) {
+        whereabouts::mark_departure(&self.path(), &self.name);
+        self.has_handed_over = true;
+        self.release();
+    }
+
+    /// Undoes [`Self::hand_over`], once the machine has all its files again.
+    pub fn take_back(&mut self) {
+        if std::mem::take(&mut self.has_handed_over) {
+            _ = whereabouts::forget_departure(&self.path());
+        }
+    }
+
+    /// Refuses a start that would spoil a guest which is saved, or which lives elsewhere.
+    pub fn check_start(&self, settings: &Settings, is_restoring: bool) -> Result<(), Error> {
+        let has_run_here = (self.running.as_ref()).is_some_and(|lock| !lock.is_new());
+        match settings.is_incoming() {
+            true => Ok(()),
+            false => whereabouts::check(&self.name, settings, is_restoring, has_run_here),
+        }
+    }
+
+    /// A guest is about to run here.
+    pub fn admit(&mut self) -> Result<(), Error> {
+        whereabouts::forget(&self.path(), &self.name)?;
+        self.running.iter_mut().for_each(Running::keep);
+        self.arriving = None;
+        Ok(())
+    }
+}
+
+impl Drop for VmDirectory {
+    fn drop(&mut self) {
+        // The mark was made in the guest's downtime, so it has not been synced yet.
+        if self.has_handed_over {
+            _ = self.handle.sync_all();
+        }
+    }
+}
