@@ -36,7 +36,7 @@ pub use stent_vmm::{
     Incoming, Interface, IoPoll, IoThreads, Locked, Migrated, Migration, MigrationAddress, Net,
     Notice, OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress,
     RequestStats, Rtc, Sandbox, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats,
-    Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, VhostUserScsi, Vm, Vnc, Xsave,
+    Stuck, Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, VhostUserScsi, Vm, Vnc, Xsave,
     XsaveError,
 };
 

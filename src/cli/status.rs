@@ -53,6 +53,7 @@ pub fn describe(status: &api::Status) -> String {
     if let Some(pause) = &status.pause {
         add("Paused", &pause.message);
     }
+    (status.stuck.iter()).for_each(|stuck| add("Stuck", &stuck.message));
     match &status.end {
         Some(end) => {
             let at = end.at.as_ref().map(|at| format!("{at}, "));

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use stent::Timeout;
-use stent::control::api::{PauseReason, Reason, Stop};
+use stent::control::api::{Reason, Stop};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -32,11 +32,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = arguments.target.client()?;
     let (mut timeout_seconds, force) = (0, arguments.force);
     let (waiting, done) = mpsc::channel();
-    let mut is_unsettled = false;
     if !force {
         let status = client.status()?;
         let own = status.stop_timeout_seconds;
-        is_unsettled = (status.pause).is_some_and(|it| it.reason == PauseReason::Unsettled);
         timeout_seconds = arguments
             .timeout
             .map_or(own, |it| Duration::from(it).as_secs());
@@ -48,10 +46,15 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let status = client.stop(stop);
     drop(waiting);
     match status?.end {
-        Some(end) if end.reason == Reason::PowerCut && is_unsettled => {
-            let message = "the power was cut at once, as the guest could not run here while its \
-                migration was unsettled; see whether the destination runs it";
-            return Err(Failure::new(Status::Forced, message));
+        Some(end) if end.reason == Reason::PowerCut && end.unsettled => {
+            let message = "this copy's power was cut at once, as its migration was unsettled, but \
+                the guest may be running at the destination; see whether it is, and stop it there";
+            let status = if force {
+                Status::Unsettled
+            } else {
+                Status::Forced
+            };
+            return Err(Failure::new(status, message));
         }
         Some(end) if end.reason == Reason::PowerCut && !force => {
             let message = format!(

@@ -24,7 +24,7 @@ mod vhd;
 mod vhdx;
 mod vmdk;
 
-pub use engine::{Backend, Engine, Event};
+pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use format::{Format, UnknownFormat};
 pub use image::{Description, Extent, Image, InstantCopy, OpenOptions};

@@ -10,7 +10,7 @@ use std::{fs, thread};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::api::{Problem, Status};
+use crate::api::{Code, Problem, Status};
 use crate::http::{Incoming, Request, Timed};
 use crate::record::{RECORD, Record};
 use crate::routes::Route;
@@ -38,8 +38,9 @@ pub enum ClientError {
     NotRunning(PathBuf),
     /// A VM runs in this directory, and nothing listens there.
     #[error(
-        "the VM in {0} is running without a control socket; if it is starting, try again, and \
-         otherwise see the warning from `stent run`, or the program that started it"
+        "the VM in {0} is running without a control socket on this host; if it is starting or \
+         migrating, try again, and if another host runs it, ask there. Otherwise see the warning \
+         from `stent run`, or the program that started it"
     )]
     NoSocket(PathBuf),
     /// The answer did not come, or made no sense. The VM may have done what was asked.
@@ -137,7 +138,20 @@ impl Client {
         work: Duration,
     ) -> Result<Vec<u8>, ClientError> {
         let timed = Timed::new(self.send(route, body)?, work.saturating_add(PATIENCE));
-        self.rest(self.receive(timed)?)
+        match self.receive(timed) {
+            Err(ClientError::Refused(it))
+                if it.error == Code::NotRunning && self.is_in_use()? =>
+            {
+                Err(self.succeeded())
+            }
+            incoming => self.rest(incoming?),
+        }
+    }
+
+    /// For an answer from a VM that has ended, when another has its directory already.
+    pub(crate) fn succeeded(&self) -> ClientError {
+        let message = "another process has just taken the VM over; try again";
+        Code::Busy.because(message).into()
     }
 
     pub(crate) fn send<Body: Serialize, Answer>(
@@ -200,7 +214,7 @@ impl Client {
         }
     }
 
-    fn is_in_use(&self) -> Result<bool, ClientError> {
+    pub(crate) fn is_in_use(&self) -> Result<bool, ClientError> {
         stent_vmm::directory_is_in_use(&self.directory).map_err(|error| self.explain(error))
     }
 

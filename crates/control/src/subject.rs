@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use stent_vmm::{Error, Exit, Notice, Space, Vm};
 
 use crate::api::{
-    Access, Crash, End, Event, Exits, Happening, Pause, PauseReason, Reason, State, Status,
+    Access, Crash, End, Event, Exits, Happening, Pause, PauseReason, Reason, State, Status, Stuck,
     Unclaimed,
 };
 
@@ -65,7 +65,8 @@ impl Subject {
             },
             last_crash: vm.last_crash().map(crash),
             pause,
-            end: outcome.map(|outcome| end(outcome, time)),
+            stuck: vm.stuck().into_iter().map(stuck).collect(),
+            end: outcome.map(|outcome| end(vm, outcome, time)),
         }
     }
 
@@ -88,7 +89,7 @@ impl Subject {
     }
 }
 
-pub fn event(notice: Notice) -> Event {
+pub fn event(vm: &Vm, notice: Notice) -> Event {
     let time = Timestamp::try_from(notice.time).unwrap_or_default();
     let of_kind = |event| Event {
         number: notice.number,
@@ -110,7 +111,7 @@ pub fn event(notice: Notice) -> Event {
             ..of_kind(Happening::Paused)
         },
         stent_vmm::Event::Ended(outcome) => Event {
-            end: Some(end(outcome, time)),
+            end: Some(end(vm, outcome, time)),
             ..of_kind(Happening::Ended)
         },
         _ => of_kind(Happening::Other),
@@ -141,11 +142,25 @@ fn pause(pause: stent_vmm::Pause) -> Pause {
     }
 }
 
-fn end(outcome: Result<Exit, Error>, time: Timestamp) -> End {
+fn stuck(stuck: stent_vmm::Stuck) -> Stuck {
+    Stuck {
+        message: stuck.to_string(),
+        seconds: stuck.time.as_secs(),
+        disk: stuck.disk,
+    }
+}
+
+fn end(vm: &Vm, outcome: Result<Exit, Error>, time: Timestamp) -> End {
+    let unsettled = vm.has_ended_unsettled();
     let (reason, message) = match outcome {
         Ok(Exit::PoweredOff) => (Reason::PoweredOff, "the guest powered off".into()),
         Ok(Exit::Rebooted) => (Reason::Rebooted, "the guest rebooted".into()),
         Ok(Exit::Crashed(crash)) => (Reason::Crashed, format!("the guest crashed with {crash}")),
+        Ok(Exit::Stopped) if unsettled => {
+            let message = "this copy's power was cut during a handover, so the guest may be \
+                           running at the destination";
+            (Reason::PowerCut, message.into())
+        }
         Ok(Exit::Stopped) => (Reason::PowerCut, "the power was cut".into()),
         Ok(Exit::Saved) => (Reason::Saved, "the guest was saved to a snapshot".into()),
         Ok(Exit::Migrated) => (Reason::Migrated, "the guest moved to another VM".into()),
@@ -156,6 +171,7 @@ fn end(outcome: Result<Exit, Error>, time: Timestamp) -> End {
         reason,
         message,
         at: Some(format!("{time:.0}")),
+        unsettled,
     }
 }
 

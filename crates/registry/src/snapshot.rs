@@ -116,6 +116,8 @@ pub struct Thread {
 pub struct Life {
     /// While the VM is paused, the control API's word for why.
     pub pause: Option<String>,
+    /// The longest that any stuck work has waited.
+    pub stuck_ns: u64,
     pub reboots: u64,
     pub crashes: u64,
 }

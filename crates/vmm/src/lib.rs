@@ -21,6 +21,7 @@ mod placement;
 mod progress;
 mod shutdown;
 mod snapshot;
+mod stuck;
 mod supervisor;
 mod vcpu;
 mod vm;
@@ -48,5 +49,6 @@ pub use snapshot::{AfterSave, Snapshot};
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,
 };
+pub use stuck::Stuck;
 pub use vcpu::{Space, Unclaimed, enter_kernel};
 pub use vm::{Stats, Vm};

@@ -52,6 +52,8 @@ impl Gauges {
             Pause::Disk { .. } => "disk_error",
             _ => "other",
         });
+        let stuck = self.events.pulses.stuck(&self.activity);
+        let stuck = stuck.iter().map(|it| it.time.as_nanos() as u64);
         Snapshot {
             version: VERSION,
             pid: std::process::id(),
@@ -59,6 +61,7 @@ impl Gauges {
             description: description.clone(),
             life: Life {
                 pause: pause.map(Into::into),
+                stuck_ns: stuck.max().unwrap_or_default(),
                 reboots: self.events.reboots(),
                 crashes: self.events.crashes(),
             },

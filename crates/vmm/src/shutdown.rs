@@ -3,10 +3,13 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
+use crate::vcpu::Halt;
 use crate::{Error, ErrorKind, Exit, Pause, Vm};
 
 /// A guest that is still booting, or whose screen is asleep, ignores a press.
 const BUTTON_INTERVAL: Duration = Duration::from_secs(5);
+/// How long a VM may take to end once its power is cut.
+const CLOSING: Duration = Duration::from_secs(30);
 /// How often the caller may call it off.
 const TICK: Duration = Duration::from_millis(100);
 
@@ -21,7 +24,8 @@ impl Vm {
     /// does it cut the power, and the result is then [`Exit::Stopped`].
     ///
     /// A guest that was paused on request or for a disk is resumed, so that it can answer. One in a
-    /// [`Pause::Unsettled`] may not run, so its power is cut at once.
+    /// [`Pause::Unsettled`] may not run, so its power is cut at once. If hung storage then keeps the
+    /// VM from ending, the result is an [`ErrorKind::Busy`], and [`Vm::wait`] tells when it has.
     pub fn shutdown(&self, timeout: Duration) -> Result<Exit, Error> {
         self.shutdown_unless(timeout, || ControlFlow::Continue(()))
     }
@@ -57,7 +61,17 @@ impl Vm {
                 return Err(Error::new(ErrorKind::Cancelled, message));
             }
         }
-        self.stop()
+        self.halter.halt(Halt::Stop);
+        let cut = Instant::now();
+        loop {
+            if let Some(exit) = self.wait_timeout(TICK)? {
+                return Ok(exit);
+            }
+            // Freeing a large guest's memory takes a while, with nothing wrong.
+            if cut.elapsed() > CLOSING || self.stuck().iter().any(|it| it.disk.is_some()) {
+                self.check_supervisor("the power is cut, but the VM's files are not free yet")?;
+            }
+        }
     }
 
     fn wake_and_press(&self) {

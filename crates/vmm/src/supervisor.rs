@@ -60,8 +60,9 @@ pub(crate) fn spawn(
         // The settings may hold the serial port's descriptors.
         drop(settings);
         // The machine is gone, and its files closed, before anyone hears of the end.
-        let run = AssertUnwindSafe(|| run(machine, jobs));
+        let run = AssertUnwindSafe(|| run(machine, jobs, &events));
         let outcome = panic::catch_unwind(run).unwrap_or_else(|_| Err(panicked()));
+        events.pulses.set_supervisor_busy(false);
         events.post(Event::Ended(outcome));
     };
     let thread = thread::Builder::new().name("supervisor".into());
@@ -102,13 +103,15 @@ pub(crate) fn panicked() -> Error {
     Error::new(ErrorKind::Host, message)
 }
 
-fn run(mut machine: Machine, jobs: Receiver<Job>) -> Result<Exit, Error> {
+fn run(mut machine: Machine, jobs: Receiver<Job>, events: &Events) -> Result<Exit, Error> {
     loop {
         if let Some(outcome) = machine.proceed() {
             return outcome;
         }
         machine.confine_supervisor()?;
+        events.pulses.set_supervisor_busy(false);
         let job = jobs.recv().map_err(|_| panicked())?;
+        events.pulses.set_supervisor_busy(true);
         job(&mut machine);
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -66,9 +68,9 @@ impl Vm {
                 .map_err(|error| config.0.locate(error))?;
         Ok(Self {
             halter,
+            long_work: LongWork::new(events.clone()),
             events,
             panel,
-            long_work: LongWork::default(),
             departure: Departure::default(),
             memory: config.0.memory(),
             directory: config.0.directory.clone(),
@@ -140,10 +142,25 @@ impl Vm {
 
     /// Stops the guest, and returns once none of its I/O is in flight. Its clocks run on. A VM that
     /// is already paused stays so, for the same reason.
+    ///
+    /// If that is [stuck](Vm::stuck), the result is an [`ErrorKind::Busy`](crate::ErrorKind::Busy),
+    /// and the pause follows when it can.
     pub fn pause(&self) -> Result<(), Error> {
-        self.ask(|machine| match machine.paused() {
-            Some(_) => Ok(()),
-            None => machine.pause(Pause::Requested).map(drop),
+        let (answer, answered) = mpsc::channel();
+        let wish = self.halter.wish_for_pause();
+        self.halter.inbox.post(move |machine| {
+            _ = answer.send(match machine.paused() {
+                Some(_) => Ok(()),
+                None => machine.pause(Pause::Requested).map(drop),
+            });
+            drop(wish);
+        });
+        // A save has the supervisor, and will leave the guest paused.
+        if self.paused() == Some(Pause::Saving) {
+            return Ok(());
+        }
+        wait_for(&answered, || {
+            self.check_supervisor("the pause is not complete yet")
         })
     }
 
@@ -181,11 +198,35 @@ impl Vm {
     }
 
     /// Runs `job` on the supervisor's thread. The guest runs on, but can't reboot or end meanwhile.
+    /// If the supervisor is stuck in an earlier job, this one is withdrawn.
     pub(crate) fn ask<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        self.halter.inbox.ask(job)
+        let (answer, answered) = mpsc::channel();
+        let is_taken = Arc::new(AtomicBool::new(false));
+        let is_withdrawn = is_taken.clone();
+        self.halter.inbox.post(move |machine| {
+            if !is_withdrawn.swap(true, SeqCst) {
+                _ = answer.send(job(machine));
+            }
+        });
+        wait_for(&answered, || {
+            match self.check_supervisor("nothing was done") {
+                Err(error) if !is_taken.swap(true, SeqCst) => Err(error),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// Whether the guest has stopped for good.
+    pub(crate) fn is_ending(&self) -> bool {
+        self.halter.reason().is_some_and(|halt| !halt.is_reboot())
+    }
+
+    /// Whether the VM ended in a [`Pause::Unsettled`], so that its guest may be running elsewhere.
+    pub fn has_ended_unsettled(&self) -> bool {
+        self.events.has_ended_unsettled()
     }
 
     /// Asks the guest to shut down, and returns at once.
@@ -246,6 +287,20 @@ impl Vm {
             stats.mmio_exits += counters.mmio_exits.get();
         }
         stats
+    }
+}
+
+/// Waits for a job's answer, for as long as `go_on` succeeds.
+fn wait_for<T>(
+    answered: &Receiver<Result<T, Error>>,
+    go_on: impl Fn() -> Result<(), Error>,
+) -> Result<T, Error> {
+    loop {
+        match answered.recv_timeout(Duration::from_millis(250)) {
+            Ok(answer) => return answer,
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::ended()),
+            Err(RecvTimeoutError::Timeout) => go_on()?,
+        }
     }
 }
 

@@ -9,6 +9,7 @@
     reason = "the kernel and other threads use submitted memory"
 )]
 
+mod overdue;
 mod poller;
 mod pool;
 mod ring;
@@ -20,6 +21,8 @@ use std::time::{Duration, Instant};
 
 use crate::operation::total_length;
 use crate::{Image, IoError, Operation, Segment};
+pub use overdue::OVERDUE;
+use overdue::Watchdog;
 use poller::Poller;
 use pool::Pool;
 use ring::Ring;
@@ -49,6 +52,8 @@ pub enum Event {
 
 struct Job {
     token: u64,
+    /// The watchdog's.
+    period: u64,
     image: Image,
     operation: Operation,
     segments: Vec<Segment>,
@@ -82,6 +87,7 @@ pub struct Engine {
     /// Segment lists of finished jobs, so that a steady load allocates nothing.
     spare_segments: Vec<Vec<Segment>>,
     in_flight: usize,
+    watchdog: Watchdog,
 }
 
 impl Engine {
@@ -105,6 +111,7 @@ impl Engine {
             wakes: Vec::new(),
             spare_segments: Vec::new(),
             in_flight: 0,
+            watchdog: Watchdog::new(),
         };
         engine.add_doorbell(engine.pool.doorbell().try_clone_to_owned()?, None)?;
         Ok(engine)
@@ -131,6 +138,11 @@ impl Engine {
         }
         self.doorbells.push((eventfd, token));
         Ok(())
+    }
+
+    /// Has a waiting turn call `alarm` every few seconds, while a request is taking that long.
+    pub fn on_delay(&mut self, alarm: impl FnMut() + Send + 'static) {
+        self.watchdog.alarm = Box::new(alarm);
     }
 
     /// How many submitted requests have not been reported as done.
@@ -164,6 +176,7 @@ impl Engine {
         let checked = image.check(&operation, total_length(&list));
         let job = Job {
             token,
+            period: self.watchdog.begin(),
             image: image.clone(),
             operation,
             segments: list,
@@ -200,6 +213,9 @@ impl Engine {
     ) -> io::Result<()> {
         if !self.refused.is_empty() {
             timeout = Some(Duration::ZERO);
+        } else if self.in_flight > 0 && timeout != Some(Duration::ZERO) {
+            let limit = self.watchdog.look();
+            timeout = Some(timeout.map_or(limit, |it| it.min(limit)));
         }
         match &mut self.waiter {
             Waiter::Ring(ring) => ring.turn(timeout, &mut self.wakes)?,
@@ -210,6 +226,7 @@ impl Engine {
             job.segments.shrink_to(Segment::KEPT);
             self.spare_segments.push(job.segments);
             self.in_flight -= 1;
+            self.watchdog.end(job.period);
             Event::Done {
                 token: job.token,
                 result: result.map_err(|cause| job.image.error(&job.operation, cause)),

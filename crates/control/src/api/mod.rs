@@ -8,7 +8,9 @@ mod status;
 
 pub use event::{Event, Happening};
 pub use problem::{Code, Problem};
-pub use status::{Access, Crash, End, Exits, Pause, PauseReason, Reason, State, Status, Unclaimed};
+pub use status::{
+    Access, Crash, End, Exits, Pause, PauseReason, Reason, State, Status, Stuck, Unclaimed,
+};
 
 pub use crate::routes::agent::{Agent, FileSystems, Interface};
 pub use crate::routes::backup::{BackedUp, Backup, Consistency, Freeze};

@@ -40,8 +40,23 @@ pub struct Status {
     pub last_crash: Option<Crash>,
     /// Why the VM is paused, if it is.
     pub pause: Option<Pause>,
+    /// What has been waiting for ten seconds or more, the likeliest cause first.
+    #[serde(default)]
+    pub stuck: Vec<Stuck>,
     /// How the VM ended, if it has.
     pub end: Option<End>,
+}
+
+/// Work that has stopped moving.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Stuck {
+    /// What waits, and for how long, for people.
+    pub message: String,
+    /// Since it last moved.
+    pub seconds: u64,
+    /// The serial of the disk whose storage does not answer, if that is it.
+    pub disk: Option<String>,
 }
 
 /// Whether a guest runs. In any state but `stopped`, the VM holds its files.
@@ -120,6 +135,9 @@ pub struct End {
     pub message: String,
     /// Unknown if the process was killed.
     pub at: Option<String>,
+    /// It ended while a migration's outcome was unknown, so the guest may be running elsewhere.
+    #[serde(default)]
+    pub unsettled: bool,
 }
 
 /// The ways in which a VM ends.

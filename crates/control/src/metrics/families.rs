@@ -25,6 +25,10 @@ const PAUSED: Family = Family(
     "stent_vm_paused",
     "1 while the VM is paused for this reason.",
 );
+const STUCK: Family = Family(
+    "stent_vm_stuck_seconds",
+    "The longest that a disk or a job has not moved, once that is 10 s or more.",
+);
 const REBOOTS: Family = Family("stent_vm_reboots_total", "Reboots of the guest.");
 const CRASHES: Family = Family("stent_vm_crashes_total", "Crashes that the guest reported.");
 const INHIBITS: Family = Family(
@@ -143,6 +147,7 @@ fn add_machine(metrics: &mut Exposition, labels: &Labels, vm: &Running) {
     metrics.add(UPTIME, labels, seconds(vm.snapshot.uptime_ns));
     metrics.add(VCPUS, labels, description.vcpus);
     metrics.add(MEMORY, labels, description.memory_bytes);
+    metrics.add(STUCK, labels, seconds(life.stuck_ns));
     metrics.add(REBOOTS, labels, life.reboots);
     metrics.add(CRASHES, labels, life.crashes);
     let known = |reason: &str| PAUSE_REASONS.into_iter().find(|&it| it == reason);

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use recorder::Recorder;
 
-use crate::api::{End, Reason, State, Status, Unclaimed};
+use crate::api::{End, PauseReason, Reason, State, Status, Unclaimed};
 
 pub const RECORD: &str = "last-run.json";
 /// The screen shortly after the latest crash.
@@ -48,11 +48,18 @@ impl Record {
     pub fn of_stopped(directory: &Path) -> Result<Option<Self>, RecordError> {
         let mut record = Self::load(directory)?;
         if let Some(Record { status, .. }) = &mut record {
-            (status.state, status.pause) = (State::Stopped, None);
+            let reason = status.pause.take().map(|pause| pause.reason);
+            let unsettled = matches!(
+                reason,
+                Some(PauseReason::Migration | PauseReason::Unsettled)
+            );
+            status.state = State::Stopped;
+            status.stuck.clear();
             status.end.get_or_insert(End {
                 reason: Reason::Killed,
                 message: "its process was killed, or the host went down".into(),
                 at: None,
+                unsettled,
             });
         }
         Ok(record)

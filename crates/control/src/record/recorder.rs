@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use stent_vmm::{Event, Exit};
 
 use super::crash_camera::CrashCamera;
@@ -16,6 +16,8 @@ use crate::subject::Subject;
 
 /// The least time between writes, however fast a guest crashes or reboots.
 const TICK: Duration = Duration::from_millis(500);
+/// The directory's storage may hang.
+const FINISH_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_EVENTS_PER_TICK: usize = 1024;
 
 pub struct Recorder {
@@ -24,6 +26,8 @@ pub struct Recorder {
     arguments: Vec<String>,
     /// `None` once the run is over, as the directory may then be another's.
     tenancy: Mutex<Option<Tenancy>>,
+    is_finished: Mutex<bool>,
+    finished: Condvar,
 }
 
 struct Tenancy {
@@ -49,6 +53,8 @@ impl Recorder {
             directory,
             arguments,
             tenancy: Mutex::new(Some(tenancy)),
+            is_finished: Mutex::default(),
+            finished: Condvar::new(),
         };
         recorder.save(&[(CRASH_SCREEN, None), (LAST_SCREEN, None)]);
         recorder
@@ -102,6 +108,15 @@ impl Recorder {
             let picture = vm.screenshot().ok();
             self.write(&mut tenancy, &[(LAST_SCREEN, picture.as_deref())]);
         }
+        drop(tenancy);
+        *self.is_finished.lock() = true;
+        self.finished.notify_all();
+    }
+
+    /// The VM has ended, so [`Self::follow`] is about to finish.
+    pub fn wait_for_the_finish(&self) {
+        let mut is_finished = self.is_finished.lock();
+        (self.finished).wait_while_for(&mut is_finished, |it| !*it, FINISH_PATIENCE);
     }
 
     fn save(&self, pictures: &[(&str, Option<&[u8]>)]) {

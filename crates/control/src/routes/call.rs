@@ -37,7 +37,7 @@ impl<'a> Call<'a> {
     /// If the VM has ended, it first waits until the directory is free for another.
     pub fn status(&self) -> Status {
         if self.routes.subject.has_ended() {
-            self.routes.recorder.finish();
+            self.routes.recorder.wait_for_the_finish();
         }
         self.routes.subject.status()
     }

@@ -73,7 +73,9 @@ fn forward(call: &Call<'_>, bell: &Arc<Bell>) -> io::Result<()> {
     let (mut events, waker) = (call.vm().events(), Waker::from(bell.clone()));
     loop {
         match events.poll_next(&mut Context::from_waker(&waker)) {
-            Poll::Ready(Some(notice)) => client().write_all(&to_line(&subject::event(notice)))?,
+            Poll::Ready(Some(notice)) => {
+                client().write_all(&to_line(&subject::event(call.vm(), notice)))?
+            }
             Poll::Ready(None) => return Ok(()),
             Poll::Pending => {
                 let mut sources = [

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::route::{Head, Reply};
 use super::{Call, Route};
-use crate::api::{Code, Status, Unclaimed};
+use crate::api::{Code, State, Status, Unclaimed};
 use crate::http::Response;
 use crate::{Client, ClientError};
 
@@ -45,7 +45,14 @@ impl Reply for Png {
 impl Client {
     /// Describes the VM, if it runs. For one that doesn't, see [`Client::last_status`].
     pub fn status(&self) -> Result<Status, ClientError> {
-        self.call(&STATUS, &())
+        // A VM that has ended gives up the socket before it answers, so a second try reaches the next.
+        for _ in 0..2 {
+            let status = self.call(&STATUS, &())?;
+            if status.state != State::Stopped || !self.is_in_use()? {
+                return Ok(status);
+            }
+        }
+        Err(self.succeeded())
     }
 
     /// What the guest has looked for and the machine lacks.

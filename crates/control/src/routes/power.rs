@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use stent_vmm::ErrorKind;
 
 use super::call::has_hung_up;
 use super::{Call, Route};
@@ -41,7 +42,7 @@ pub const POWER_BUTTON: Route<(), ()> = Route::post(
 pub const STOP: Route<Stop, Status> = Route::post(
     "/v1/stop",
     "Shuts the guest down. It cuts the power at the timeout, and answers once the VM's files are \
-     free. Hanging up calls the cut off.",
+     free, or with `busy` if hung storage holds them. Hanging up calls the cut off.",
     stop,
 );
 
@@ -72,13 +73,18 @@ pub const NMI: Route<(), ()> = Route::post(
 fn stop(call: &Call<'_>, stop: Stop) -> Result<Status, Problem> {
     let timeout = stop.timeout().unwrap_or(call.vm().stop_timeout());
     // Someone who sees that Windows is installing updates hangs up, and the power stays on.
-    _ = call
+    let outcome = call
         .vm()
         .shutdown_unless(timeout, || match has_hung_up(call.client) {
             true => ControlFlow::Break(()),
             false => ControlFlow::Continue(()),
         });
-    Ok(call.status())
+    match outcome {
+        Err(stuck) if stuck.kind() == ErrorKind::Busy && !call.routes.subject.has_ended() => {
+            Err(stuck.into())
+        }
+        _ => Ok(call.status()),
+    }
 }
 
 impl Client {

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use stent_block::Operation;
 use stent_registry::{Disk, DiskQueue, LATENCY_BUCKETS, Requests, latency_bucket};
@@ -19,12 +19,14 @@ const OTHER: usize = 3;
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub(crate) struct DiskLoad {
-    in_flight: AtomicU64,
     kinds: [Counts; OTHER + 1],
 }
 
 #[derive(Debug, Default)]
 struct Counts {
+    in_flight: AtomicU64,
+    /// When one last ended, or began with none before it.
+    moved_ns: AtomicU64,
     failures: AtomicU64,
     bytes: AtomicU64,
     latency_ns: AtomicU64,
@@ -33,7 +35,6 @@ struct Counts {
 
 impl DiskLoad {
     fn add_to(&self, disk: &mut Disk) {
-        disk.in_flight += get(&self.in_flight);
         let sums = [
             &mut disk.reads,
             &mut disk.writes,
@@ -41,6 +42,7 @@ impl DiskLoad {
             &mut disk.others,
         ];
         for (sum, counts) in sums.into_iter().zip(&self.kinds) {
+            disk.in_flight += get(&counts.in_flight);
             let latencies: Vec<_> = counts.latencies.iter().map(get).collect();
             sum.add(&Requests {
                 count: latencies.iter().sum(),
@@ -84,6 +86,17 @@ impl DiskMeter {
         self.throttled.fetch_add(1, Ordering::Relaxed);
     }
 
+    /// The longest that any kind of request has waited with none of its kind ending. A frozen file
+    /// system still answers reads.
+    pub(super) fn silence(&self) -> Duration {
+        let loads = self.threads.iter().filter_map(OnceLock::get);
+        let kinds = loads.flat_map(|load| &load.kinds);
+        let waiting = kinds.filter(|it| it.in_flight.load(Ordering::Acquire) != 0);
+        let since = waiting.map(|it| get(&it.moved_ns)).min();
+        let silence = since.map(|it| nanoseconds(Instant::now()).saturating_sub(it));
+        Duration::from_nanos(silence.unwrap_or_default())
+    }
+
     pub(crate) fn read(&self) -> Disk {
         let mut disk = Disk {
             throttled: get(&self.throttled),
@@ -107,13 +120,18 @@ pub(crate) struct Pending {
 impl Pending {
     /// The caller gives the time, so that one reading of the clock can serve a batch.
     pub fn begin(loads: [&DiskLoad; 2], operation: &Operation, bytes: usize, now: Instant) -> Self {
-        loads.iter().for_each(|load| add(&load.in_flight, 1));
         let (kind, bytes) = match operation {
             Operation::Read { .. } => (READ, bytes),
             Operation::Write { .. } => (WRITE, bytes),
             Operation::Flush => (FLUSH, 0),
             _ => (OTHER, 0),
         };
+        for counts in loads.map(|load| &load.kinds[kind]) {
+            if get(&counts.in_flight) == 0 {
+                counts.moved_ns.store(nanoseconds(now), Ordering::Relaxed);
+            }
+            (counts.in_flight).store(get(&counts.in_flight) + 1, Ordering::Release);
+        }
         Self {
             kind,
             bytes,
@@ -123,7 +141,7 @@ impl Pending {
 
     pub fn end(self, loads: [&DiskLoad; 2], succeeded: bool, now: Instant) {
         let latency = now.duration_since(self.since);
-        let bucket = latency_bucket(latency);
+        let (bucket, moved) = (latency_bucket(latency), nanoseconds(now));
         for load in loads {
             let counts = &load.kinds[self.kind];
             match succeeded {
@@ -132,9 +150,16 @@ impl Pending {
             }
             add(&counts.latency_ns, latency.as_nanos() as u64);
             add(&counts.latencies[bucket], 1);
-            add(&load.in_flight, 1u64.wrapping_neg());
+            add(&counts.in_flight, 1u64.wrapping_neg());
+            counts.moved_ns.store(moved, Ordering::Relaxed);
         }
     }
+}
+
+/// Since the process's first request.
+fn nanoseconds(time: Instant) -> u64 {
+    static START: OnceLock<Instant> = OnceLock::new();
+    time.duration_since(*START.get_or_init(|| time)).as_nanos() as u64
 }
 
 fn get(counter: &AtomicU64) -> u64 {
@@ -147,8 +172,6 @@ fn add(counter: &AtomicU64, amount: u64) {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

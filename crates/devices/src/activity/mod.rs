@@ -4,8 +4,10 @@ mod load;
 
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use stent_block::{Engine, OVERDUE};
 use stent_registry::{Disk, DiskQueue, Scheduling, Thread};
 
 use crate::storage::Unit;
@@ -18,7 +20,17 @@ pub struct Activity {
     /// Each one's serial and path.
     disks: Mutex<Vec<(String, String, Arc<DiskMeter>)>>,
     disk_queues: Mutex<Vec<(String, Arc<DiskLoad>)>>,
+    last_warning: Mutex<Option<Instant>>,
 }
+
+/// A disk whose storage does not answer.
+pub struct StalledDisk {
+    pub serial: String,
+    pub path: String,
+    pub time: Duration,
+}
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Activity {
     /// Lists the calling thread under its name.
@@ -58,6 +70,39 @@ impl Activity {
         };
         let disks = units.filter(|unit| !unit.is_cdrom());
         *self.disks.lock() = disks.filter_map(entry).collect();
+    }
+
+    pub fn stalled_disks(&self) -> Vec<StalledDisk> {
+        let stalled = |(serial, path, meter): &(String, String, Arc<DiskMeter>)| {
+            let time = meter.silence();
+            (time >= OVERDUE).then(|| StalledDisk {
+                serial: serial.clone(),
+                path: path.clone(),
+                time,
+            })
+        };
+        self.disks.lock().iter().filter_map(stalled).collect()
+    }
+
+    /// An engine for an I/O thread, which logs the disks that stall.
+    pub(crate) fn new_engine(self: &Arc<Self>, name: &str) -> std::io::Result<Engine> {
+        let (mut engine, this) = (Engine::new(name)?, self.clone());
+        engine.on_delay(move || this.warn_of_stalled_disks());
+        Ok(engine)
+    }
+
+    fn warn_of_stalled_disks(&self) {
+        let mut last = self.last_warning.lock();
+        if last.is_some_and(|it| it.elapsed() < WARNING_INTERVAL) {
+            return;
+        }
+        for StalledDisk { path, time, .. } in self.stalled_disks() {
+            let seconds = time.as_secs();
+            tracing::warn!(
+                "I/O on the disk {path} has not moved for {seconds} s; check its storage"
+            );
+            *last = Some(Instant::now());
+        }
     }
 
     pub fn disks(&self) -> Vec<Disk> {

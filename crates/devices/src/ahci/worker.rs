@@ -26,7 +26,7 @@ const NAME: &str = "ahci0";
 
 pub(super) fn spawn(hba: Arc<Hba>, platform: &Platform) -> io::Result<Thread> {
     let (activity, power) = (platform.activity.clone(), platform.power.clone());
-    let mut engine = Engine::new(NAME)?;
+    let mut engine = platform.activity.new_engine(NAME)?;
     engine.watch(hba.doorbell.as_fd(), 0)?;
     let add_load = |port| activity.add_disk_queue(format!("sata-{port}"));
     let loads = (0..hba.units.len()).map(add_load).collect();

@@ -9,6 +9,7 @@
 
 mod host;
 mod scatter;
+mod touched;
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -21,6 +22,7 @@ use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap};
 
 pub use host::HostMemory;
 pub use scatter::{OutsideMemory, ScatterList};
+pub use touched::PageMap;
 
 pub const PAGE_SIZE: usize = 4096;
 

@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{Crash, Event, Exit, Notice, Pause};
 use crate::Error;
+use crate::stuck::Pulses;
 
 /// How many events are kept for a reader that is behind.
 pub(super) const BACKLOG: usize = 256;
@@ -16,6 +17,7 @@ pub(super) const BACKLOG: usize = 256;
 pub(crate) struct Events {
     history: Mutex<History>,
     changed: Condvar,
+    pub pulses: Pulses,
 }
 
 #[derive(Default)]
@@ -26,6 +28,7 @@ struct History {
     /// With the number of reboots before it.
     last_crash: Option<(Crash, u64)>,
     pause: Option<Pause>,
+    has_ended_unsettled: bool,
     outcome: Option<Result<Exit, Error>>,
     /// By reader, so that polling again and again adds nothing.
     wakers: HashMap<u64, Waker>,
@@ -51,7 +54,9 @@ impl Events {
             Event::Paused(pause) => history.pause = Some(pause.clone()),
             Event::Resumed => history.pause = None,
             Event::Ended(outcome) => {
-                (history.outcome, history.pause) = (Some(outcome.clone()), None)
+                let was_unsettled = history.pause.take() == Some(Pause::Unsettled);
+                history.has_ended_unsettled = was_unsettled && *outcome != Ok(Exit::Migrated);
+                history.outcome = Some(outcome.clone());
             }
         }
         let notice = Notice {
@@ -90,6 +95,10 @@ impl Events {
 
     pub fn pause(&self) -> Option<Pause> {
         self.history.lock().pause.clone()
+    }
+
+    pub fn has_ended_unsettled(&self) -> bool {
+        self.history.lock().has_ended_unsettled
     }
 
     pub fn outcome(&self, timeout: Duration) -> Option<Result<Exit, Error>> {

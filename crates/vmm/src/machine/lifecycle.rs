@@ -90,6 +90,14 @@ impl Machine {
         }
     }
 
+    /// Ends a pause that long work made for itself, unless the VM's owner has asked for one since.
+    pub fn end_own_pause(&mut self) {
+        match self.threads.halter.is_pause_wished() {
+            true => self.change_pause(Pause::Requested),
+            false => self.resume(),
+        }
+    }
+
     /// Does `work` as in a pause, but one so short that no event tells of it.
     pub fn while_still<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T, Error> {
         self.stand_still()?;

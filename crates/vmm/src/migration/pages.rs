@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use stent_devices::memory::{HostMemory, PAGE_SIZE};
+use stent_devices::memory::{HostMemory, PAGE_SIZE, PageMap};
 use vm_memory::VolatileSlice;
 
 use super::link::Link;
@@ -87,6 +87,7 @@ impl Sender {
     /// Sends all that has been collected. After the last round, no write needs to be seen.
     pub fn send(&mut self, link: &mut Link, is_last: bool) -> Result<(), Error> {
         let skips_zeros = std::mem::take(&mut self.is_first_round);
+        let mut page_map = skips_zeros.then(PageMap::open);
         let mut last_message = Instant::now();
         for (number, region) in (0u32..).zip(&mut self.regions) {
             for (stride, words) in region.dirty.chunks_mut(STRIDE).enumerate() {
@@ -102,15 +103,19 @@ impl Sender {
                     }
                     _ => &region.memory,
                 };
-                let pages = memory.size() / PAGE_SIZE;
-                let wanted = set_bits(words, stride * STRIDE * PAGES_PER_WORD)
+                let (pages, first) = (memory.size() / PAGE_SIZE, stride * STRIDE * PAGES_PER_WORD);
+                self.covered += count(words) * PAGE_SIZE as u64;
+                // After the watch has begun, so that a first touch from now on is logged.
+                if let Some(map) = &mut page_map {
+                    map.keep_touched(memory, first, words);
+                }
+                let wanted = set_bits(words, first)
                     .filter(|&it| it < pages && !(skips_zeros && is_zero(&page(memory, it))));
                 let runs = runs(wanted);
                 if !runs.is_empty() || last_message.elapsed() > LONGEST_SILENCE {
                     self.sent += send_runs(link, number, memory, &runs)?;
                     last_message = Instant::now();
                 }
-                self.covered += count(words) * PAGE_SIZE as u64;
                 words.fill(0);
                 link.watch().update(|progress| {
                     progress.done = self.covered;

@@ -3,6 +3,7 @@
 mod disks;
 mod file;
 mod pages;
+mod partial;
 mod save;
 
 use std::fmt;

@@ -2,15 +2,16 @@
 
 use std::io;
 
-use stent_devices::memory::{HostMemory, PAGE_SIZE};
+use stent_devices::memory::{HostMemory, PAGE_SIZE, PageMap};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::file::{Flaw, Writer, kind};
 use crate::machine::Blueprint;
 
-/// Small enough to stay in the cache from its copying to its writing.
-pub(super) const PIECE: usize = 256 << 10;
+/// Small enough to stay in the cache from its copying to its writing. A word of a bitmap covers it.
+const PIECE: usize = u64::BITS as usize * PAGE_SIZE;
+pub(super) const STRETCH: usize = 64 * PIECE;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -20,8 +21,38 @@ struct Place {
     offset: U64,
 }
 
-/// Writes what a region holds from `offset` on, as far as `buffer` is long.
-pub(super) fn write(
+pub(super) struct Copier {
+    map: PageMap,
+    buffer: Vec<u8>,
+}
+
+impl Copier {
+    pub fn new() -> Self {
+        Self {
+            map: PageMap::open(),
+            buffer: vec![0; PIECE],
+        }
+    }
+
+    /// Writes what a region holds in the [`STRETCH`] at `offset`, and gives how much it had to read.
+    pub fn write(
+        &mut self,
+        writer: &mut Writer<'_>,
+        source: (u32, &HostMemory),
+        offset: usize,
+    ) -> io::Result<usize> {
+        let (mut touched, mut read) = ([u64::MAX; STRETCH / PIECE], 0);
+        (self.map).keep_touched(source.1, offset / PAGE_SIZE, &mut touched);
+        let pieces = (offset..source.1.size()).step_by(PIECE).zip(touched);
+        for (offset, _) in pieces.filter(|&(_, pages)| pages != 0) {
+            write_piece(writer, source, offset, &mut self.buffer)?;
+            read += PIECE;
+        }
+        Ok(read)
+    }
+}
+
+fn write_piece(
     writer: &mut Writer<'_>,
     (region, memory): (u32, &HostMemory),
     offset: usize,

@@ -1,30 +1,30 @@
-//! Writing a snapshot, on the supervisor's thread.
+//! Saving a VM. The supervisor holds the guest still, while a thread that can be left behind writes
+//! the file.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::ControlFlow;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use stent_devices::state::Saved;
-use tempfile::NamedTempFile;
 use uuid::Uuid;
 
-use super::file::{MAGIC, Writer, kind};
-use super::{Manifest, REPORT_EVERY, Snapshot, disks, pages};
-use crate::directory::{SavedGuest, sync_directory_of};
+use super::partial::{Contents, Partial, unwritable};
+use super::{Manifest, Snapshot, disks};
+use crate::directory::SavedGuest;
 use crate::machine::Machine;
 use crate::progress::{self, Relay};
 use crate::vcpu::Halt;
-use crate::{Error, ErrorKind, Pause, Progress, Vm};
+use crate::{Error, Pause, Progress, Vm};
+
+/// How long the file's storage may be silent. It is within the time that guests give their own disks.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// What a VM does once it has been saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AfterSave {
     /// It ends with [`Exit::Saved`](crate::Exit::Saved), and its disks stay as the snapshot needs
-    /// them.
+    /// them. The next [`Vm::start`] in its directory resumes the guest.
     #[default]
     Stop,
     /// It runs on, or stays paused if it was. Once it has written to a disk, the snapshot needs a
@@ -45,14 +45,27 @@ impl Vm {
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Snapshot, Error> {
         self.refuse_vhost_user("saved")?;
-        let _turn = self.long_work.begin("a save")?;
+        let turn = self.long_work.begin("a save")?;
+        let mut progress = turn.watch(&mut progress);
         let path = path.as_ref();
-        let job = Job {
-            path: std::path::absolute(path).map_err(|error| unwritable(path, &error))?,
-            directory: self.directory().map(Into::into),
-            after,
+        let path = std::path::absolute(path).map_err(|error| unwritable(path, &error))?;
+        // While the guest still runs, so that storage which hangs already costs it nothing.
+        let (place, directory) = (path.clone(), self.directory().map(Path::to_owned));
+        let create = move |_: &Relay| Partial::create(place, directory.as_deref());
+        let mut unless_ending = |now| match self.is_ending() {
+            true => ControlFlow::Break(()),
+            false => progress(now),
         };
-        let ask = |relay| self.ask(move |machine| job.run(machine, &relay));
+        let partial = progress::detached(&path, PATIENCE, &mut unless_ending, create);
+        let partial = partial.map_err(|error| {
+            if self.is_ending() {
+                Error::ended()
+            } else {
+                error
+            }
+        })?;
+        let job = Job { path, after };
+        let ask = |relay| self.ask(move |machine| job.run(machine, partial, &relay));
         let snapshot = progress::relay(&mut progress, ask)?;
         if after == AfterSave::Stop {
             self.wait()?;
@@ -63,125 +76,72 @@ impl Vm {
 
 struct Job {
     path: PathBuf,
-    directory: Option<PathBuf>,
     after: AfterSave,
 }
 
 impl Job {
-    fn run(&self, machine: &mut Machine, relay: &Relay) -> Result<Snapshot, Error> {
-        let partial = self.create()?;
+    fn run(
+        &self,
+        machine: &mut Machine,
+        partial: Partial,
+        relay: &Relay,
+    ) -> Result<Snapshot, Error> {
         let earlier = machine.paused();
-        machine.pause(earlier.clone().unwrap_or(Pause::Saving))?;
-        let outcome = self.write(machine, partial, relay);
+        let paused = machine.pause(earlier.clone().unwrap_or(Pause::Saving));
+        // Even after a failure, as only that thread may wait for the partial file's removal.
+        let contents = paused.and_then(|_| capture(machine, relay));
+        let write = |relay: &Relay| partial.finish(contents?, relay);
+        let mut tell = |now: Progress| match machine.outcome() {
+            None if relay.tell(now.step, now.done, now.total).is_ok() => ControlFlow::Continue(()),
+            _ => ControlFlow::Break(()),
+        };
+        let outcome = progress::detached(&self.path, PATIENCE, &mut tell, write)
+            .map_err(|error| machine.outcome().map_or(error, |_| Error::ended()))
+            .and_then(|snapshot| self.leave_note(machine, &snapshot).map(|()| snapshot));
         if outcome.is_ok() && self.after == AfterSave::Stop {
             machine.halter().halt(Halt::Saved);
-        } else if earlier.is_none() {
-            machine.resume();
+        } else if earlier.is_none() && machine.paused() == Some(Pause::Saving) {
+            machine.end_own_pause();
         }
         outcome
     }
 
-    /// A file beside the final one, which goes when it is dropped.
-    fn create(&self) -> Result<NamedTempFile, Error> {
-        let mut magic = [0; MAGIC.len()];
-        let flags = libc::O_NONBLOCK | libc::O_NOCTTY | libc::O_NOFOLLOW;
-        let old = File::options()
-            .read(true)
-            .custom_flags(flags)
-            .open(&self.path);
-        let is_snapshot = |mut old: File| {
-            let metadata = old.metadata().ok().filter(|metadata| metadata.is_file());
-            // An empty file is what `mktemp` leaves.
-            metadata.is_some_and(|it| {
-                it.len() == 0 || old.read_exact(&mut magic).is_ok() && magic == MAGIC
-            })
+    /// For the next start.
+    fn leave_note(&self, machine: &Machine, snapshot: &Snapshot) -> Result<(), Error> {
+        let Some(directory) = machine
+            .directory()
+            .filter(|_| self.after == AfterSave::Stop)
+        else {
+            return Ok(());
         };
-        if self.path.symlink_metadata().is_ok() && !old.is_ok_and(is_snapshot) {
-            return Err(Error::config(format_args!(
-                "{} exists and is not a snapshot; name another file",
-                self.path.display()
-            )));
-        }
-        let mut builder = tempfile::Builder::new();
-        let partial = builder
-            .prefix("stent-")
-            .suffix(".partial")
-            .tempfile_in(self.path.parent().unwrap_or(&self.path));
-        partial.map_err(|error| unwritable(&self.path, &error.kind().into()))
-    }
-
-    fn write(
-        &self,
-        machine: &mut Machine,
-        partial: NamedTempFile,
-        relay: &Relay,
-    ) -> Result<Snapshot, Error> {
-        let failed = |error: io::Error| unwritable(&self.path, &error);
-        let regions = machine.regions();
-        let total = regions.iter().map(|it| it.memory.size() as u64).sum();
-        let tell = |machine: &Machine, step, done| match machine.outcome() {
-            Some(_) => Err(Error::ended()),
-            None => relay.tell(step, done, total),
-        };
-        tell(machine, "flushing the disks", 0)?;
-        let state = machine.capture()?;
-        let manifest = Manifest {
-            id: Uuid::new_v4().into_bytes(),
-            release: env!("CARGO_PKG_VERSION").into(),
-            since_1970: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-            blueprint: machine.blueprint(),
-            disks: disks::settle(machine)?,
-        };
-        let encoded = Saved::of(&manifest).map_err(|error| failed(io::Error::other(error)))?;
-        let mut writer = Writer::new(partial.as_file()).map_err(failed)?;
-        writer
-            .record(kind::MANIFEST, &[&encoded.0])
-            .map_err(failed)?;
-        writer.record(kind::STATE, &[&state]).map_err(failed)?;
-
-        let (mut done, mut buffer) = (0, vec![0; pages::PIECE]);
-        for (index, region) in (0..).zip(&regions) {
-            for offset in (0..region.memory.size()).step_by(pages::PIECE) {
-                if (offset as u64).is_multiple_of(REPORT_EVERY) {
-                    tell(machine, "saving memory", done + offset as u64)?;
-                }
-                let source = (index, &*region.memory);
-                pages::write(&mut writer, source, offset, &mut buffer).map_err(failed)?;
+        let directory = directory.path();
+        let note = SavedGuest::new(&self.path, snapshot.manifest.id, &directory);
+        note.write(&directory).or_else(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+                tracing::warn!("the VM's directory is read-only, so resume it with `--restore`");
+                Ok(())
             }
-            done += region.memory.size() as u64;
-        }
-        tell(machine, "syncing the snapshot", total)?;
-        writer.finish().map_err(failed)?;
-        partial.as_file().sync_all().map_err(failed)?;
-        disks::let_age(&manifest.disks);
-
-        tell(machine, "syncing the snapshot", total)?;
-        let file = partial.persist(&self.path).map_err(|it| failed(it.error))?;
-        sync_directory_of(&self.path).map_err(failed)?;
-        if let (AfterSave::Stop, Some(directory)) = (self.after, machine.directory()) {
-            let saved = SavedGuest::new(&self.path, manifest.id, &directory.path());
-            saved.write(&directory.path()).map_err(failed)?;
-        }
-        Snapshot::from_file(file, &self.path)
+            _ => Err(unwritable("its own directory".as_ref(), &error)),
+        })
     }
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
-    use io::ErrorKind::*;
-    let (kind, remedy) = match error.kind() {
-        StorageFull | QuotaExceeded | FileTooLarge => (ErrorKind::Host, "make room for its memory"),
-        NotFound | NotADirectory | InvalidInput | InvalidFilename => {
-            (ErrorKind::Config, "check the path")
-        }
-        PermissionDenied | ReadOnlyFilesystem => (
-            ErrorKind::Config,
-            "choose a directory that the VM's user may write to",
-        ),
-        _ => (ErrorKind::Host, "check the host's storage"),
+/// The machine is paused.
+fn capture(machine: &mut Machine, relay: &Relay) -> Result<Contents, Error> {
+    let regions = machine.regions();
+    let total = regions.iter().map(|it| it.memory.size() as u64).sum();
+    relay.tell("flushing the disks", 0, total)?;
+    let state = machine.capture()?;
+    let manifest = Manifest {
+        id: Uuid::new_v4().into_bytes(),
+        release: env!("CARGO_PKG_VERSION").into(),
+        since_1970: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        blueprint: machine.blueprint(),
+        disks: disks::settle(machine)?,
     };
-    let path = path.display();
-    Error::new(
-        kind,
-        format_args!("cannot save the VM to {path}: {error}; {remedy}"),
-    )
+    Ok(Contents {
+        manifest,
+        state,
+        regions,
+    })
 }

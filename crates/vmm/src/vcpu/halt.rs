@@ -7,6 +7,7 @@
 
 use std::io;
 use std::os::unix::thread::JoinHandleExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::JoinHandle;
 
@@ -57,6 +58,8 @@ pub(crate) struct Halter {
     state: Mutex<State>,
     /// How often the devices have retried or dropped the disk requests that they held.
     retries: AtomicU64,
+    /// Each request for a pause holds a clone while it waits in the inbox.
+    pause_wishes: Arc<()>,
 }
 
 #[derive(Default)]
@@ -72,6 +75,7 @@ impl Halter {
             inbox,
             state: Mutex::default(),
             retries: AtomicU64::default(),
+            pause_wishes: Arc::default(),
         }
     }
 
@@ -107,6 +111,14 @@ impl Halter {
         if state.reason.is_none() {
             state.threads.iter().for_each(|(_, brake)| brake.set(false));
         }
+    }
+
+    pub fn wish_for_pause(&self) -> Arc<()> {
+        self.pause_wishes.clone()
+    }
+
+    pub fn is_pause_wished(&self) -> bool {
+        Arc::strong_count(&self.pause_wishes) > 1
     }
 
     pub fn reason(&self) -> Option<Halt> {

@@ -121,6 +121,7 @@ impl VirtioDevice for Controller {
             let own = (thread == barrier::LEADER).then_some([CONTROL_QUEUE, EVENT_QUEUE]);
             let queues = own.into_iter().flatten().chain(request_queues).collect();
             let context = Context {
+                activity: workers.activity.clone(),
                 units: self.targets.view(),
                 config: self.config.clone(),
                 barrier: barrier.clone(),
@@ -189,4 +190,5 @@ struct Context {
     loads: Arc<[Arc<DiskLoad>]>,
     memory: crate::memory::Memory,
     power: Arc<dyn Power>,
+    activity: Arc<crate::Activity>,
 }

@@ -6,7 +6,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use stent_block::{Engine, Event};
+use stent_block::Event;
 use stent_sandbox::Role;
 
 use super::commands::Commands;
@@ -49,7 +49,7 @@ impl Server {
         context: Context,
         doorbells: &Doorbells<'_>,
     ) -> io::Result<Self> {
-        let mut engine = Engine::new(name)?;
+        let mut engine = context.activity.new_engine(name)?;
         for (token, &kick) in (0..).zip(&doorbells.kicks) {
             engine.watch(kick, token)?;
         }

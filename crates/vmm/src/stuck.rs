@@ -1,0 +1,131 @@
+//! Work that has stopped moving, as it does when a file's storage hangs.
+//!
+//! Nothing here runs by itself: each piece of work notes when it last moved, and whoever asks
+//! compares that with the time.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use stent_block::OVERDUE;
+use stent_devices::Activity;
+
+use crate::{Error, ErrorKind, Progress, Vm};
+
+/// Work that has not moved for ten seconds or more.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stuck {
+    /// What waits, in a few words for people.
+    pub work: String,
+    /// The serial of the disk whose storage does not answer, if that is it.
+    pub disk: Option<String>,
+    /// Since it last moved.
+    pub time: Duration,
+}
+
+impl fmt::Display for Stuck {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (work, seconds) = (&self.work, self.time.as_secs());
+        write!(formatter, "{work} has not moved for {seconds} s")
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Pulses {
+    /// When the supervisor took up what it is doing.
+    supervisor: Mutex<Option<Instant>>,
+    long_work: Mutex<Option<Pulse>>,
+}
+
+struct Pulse {
+    name: &'static str,
+    progress: Progress,
+    since: Instant,
+    is_logged: bool,
+}
+
+impl Pulse {
+    fn stuck(&self) -> Option<Stuck> {
+        let work = format!("{}, while {},", self.name, self.progress.step);
+        overdue(work, self.since)
+    }
+}
+
+fn overdue(work: String, since: Instant) -> Option<Stuck> {
+    let (time, disk) = (since.elapsed(), None);
+    (time >= OVERDUE).then_some(Stuck { work, disk, time })
+}
+
+impl Pulses {
+    pub fn set_supervisor_busy(&self, is_busy: bool) {
+        *self.supervisor.lock() = is_busy.then(Instant::now);
+    }
+
+    /// Logs long work once when it sticks.
+    pub fn note_progress(&self, name: &'static str, progress: Progress) {
+        match &mut *self.long_work.lock() {
+            Some(pulse) if pulse.progress == progress => {
+                if let Some(stuck) = pulse.stuck().filter(|_| !pulse.is_logged) {
+                    tracing::warn!("{stuck}; check the storage or the network that it uses");
+                    pulse.is_logged = true;
+                }
+            }
+            other => {
+                *other = Some(Pulse {
+                    name,
+                    progress,
+                    since: Instant::now(),
+                    is_logged: false,
+                });
+            }
+        }
+    }
+
+    pub fn end_long_work(&self) {
+        *self.long_work.lock() = None;
+    }
+
+    /// The likeliest cause comes first.
+    pub fn stuck(&self, activity: &Activity) -> Vec<Stuck> {
+        let disks = activity.stalled_disks().into_iter().map(|disk| Stuck {
+            work: format!("I/O on the disk {}", disk.path),
+            disk: Some(disk.serial),
+            time: disk.time,
+        });
+        let mut all = Vec::from_iter(disks);
+        match &*self.long_work.lock() {
+            // A save or a handover keeps the supervisor for as long as it needs.
+            Some(pulse) => all.extend(pulse.stuck()),
+            None => {
+                let work = || "a change to the VM, which waits for the host,".into();
+                all.extend(self.supervisor.lock().and_then(|it| overdue(work(), it)));
+            }
+        }
+        all
+    }
+
+    pub fn supervisor_is_overdue(&self) -> bool {
+        (self.supervisor.lock()).is_some_and(|since| since.elapsed() >= OVERDUE)
+    }
+}
+
+impl Vm {
+    /// What has been waiting for ten seconds or more: a disk's requests, a backup, a save, a
+    /// migration, or a change such as a pause. It answers at once, whatever hangs.
+    pub fn stuck(&self) -> Vec<Stuck> {
+        self.events.pulses.stuck(&self.panel.activity)
+    }
+
+    /// Fails if the supervisor can't take a request. `outcome` says what becomes of this one.
+    pub(crate) fn check_supervisor(&self, outcome: &str) -> Result<(), Error> {
+        let stuck = self.stuck().into_iter().next();
+        match stuck.filter(|_| self.events.pulses.supervisor_is_overdue()) {
+            Some(stuck) => Err(Error::new(
+                ErrorKind::Busy,
+                format_args!("{outcome}, as {stuck}; check the host's storage"),
+            )),
+            None => Ok(()),
+        }
+    }
+}
