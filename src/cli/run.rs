@@ -38,12 +38,17 @@ pub struct Arguments {
     /// Take the VM from a host that is down for good, or run it in a directory that its guest has left
     #[arg(long, conflicts_with = "incoming")]
     take_over: bool,
+    /// Go ahead even if a disk seems to have changed since a save, or a backing file beneath its
+    /// overlay. If it has, the guest corrupts its disk
+    #[arg(long)]
+    trust_disks: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     allow_many_open_files();
     let config = (arguments.settings.config()?.into_builder())
         .discard_save(arguments.discard_save)
+        .trust_disks(arguments.trust_disks)
         .take_over(arguments.take_over);
     let (mut config, policy) = sandbox::choose(config.build())?;
     let snapshot = match arguments.arrival.incoming {

@@ -64,19 +64,15 @@ pub struct Restore {
     /// Go on with the guest that `stent save` put in this file, instead of booting
     #[arg(long, value_name = "SNAPSHOT")]
     restore: Option<PathBuf>,
-    /// Restore even if a disk seems to have changed since the save. If it has, the guest corrupts it
-    #[arg(long, requires = "restore")]
-    trust_disks: bool,
 }
 
 impl Restore {
     /// The snapshot that the flag names, or else the one with which the VM last ended.
     pub fn open(&self, config: &Config) -> Result<Option<Snapshot>, Failure> {
-        let snapshot = match &self.restore {
+        Ok(match &self.restore {
             Some(path) => Some(Snapshot::open(path)?),
             None => Snapshot::awaited_by(config)?,
-        };
-        Ok(snapshot.map(|snapshot| snapshot.trust_disks(self.trust_disks)))
+        })
     }
 }
 

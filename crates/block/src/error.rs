@@ -114,6 +114,12 @@ pub enum OpenErrorKind {
     #[error("it is its own backing file, by a loop; mend the chain with `qemu-img rebase -u`")]
     BackingLoop,
     #[error(
+        "its backing file {0} has changed since the overlay was written, and the guest would find a \
+         corrupt disk; put the old one back with `cp -p`, or if you know that it holds what it held \
+         then, start the VM once with `--trust-disks`"
+    )]
+    BackingChanged(String),
+    #[error(
         "the chain of backing files is longer than {MAX_CHAIN}; merge some with `qemu-img commit`"
     )]
     ChainTooLong,

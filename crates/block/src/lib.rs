@@ -27,7 +27,7 @@ mod vmdk;
 pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use format::{Format, UnknownFormat};
-pub use image::{Description, Extent, Image, InstantCopy, OpenOptions};
+pub use image::{BackingStamp, Description, Extent, Image, InstantCopy, OpenOptions, WriteCount};
 pub use make::{MakeError, NewImage};
 pub use mapped::BackingFile;
 pub use operation::{Call, Operation, Segment};

@@ -1,8 +1,10 @@
 //! An open image. Every check that can refuse a file is made before anything is written.
 
 mod access;
+mod backing_stamp;
 mod describe;
 pub(crate) mod file;
+mod fingerprint;
 mod handover;
 mod instant;
 mod open;
@@ -23,7 +25,9 @@ use crate::vmdk::Vmdk;
 use crate::{Direct, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc};
 pub use access::Extent;
 pub(crate) use access::Route;
+pub use backing_stamp::BackingStamp;
 pub use describe::Description;
+pub use fingerprint::WriteCount;
 pub use instant::InstantCopy;
 pub(crate) use open::MAX_CHAIN;
 use open::{Opener, Purpose};
@@ -235,6 +239,9 @@ impl Image {
     pub(crate) fn check(&self, operation: &Operation, data_length: u64) -> io::Result<()> {
         if operation.writes() {
             self.check_writable()?;
+        }
+        if let Operation::Write { offset, .. } = operation {
+            self.raw().recent_writes.note(*offset);
         }
         if !operation.fits(self.size(), data_length) {
             return Err(io::Error::new(

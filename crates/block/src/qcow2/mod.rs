@@ -9,6 +9,7 @@ mod check;
 mod create;
 mod header;
 mod refcounts;
+pub(crate) mod stamp;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -8,6 +8,7 @@
 mod bounce;
 mod cache;
 mod durability;
+pub(crate) mod recent;
 mod space;
 
 use std::fs::File;
@@ -48,6 +49,7 @@ pub(crate) struct RawFile {
     /// the rewrite would otherwise undo. Only needed where host blocks are larger than sectors.
     rewrite: RwLock<()>,
     durability: Durability,
+    pub recent_writes: recent::RecentWrites,
 }
 
 impl Drop for RawFile {
@@ -70,6 +72,7 @@ impl RawFile {
             direct,
             rewrite: RwLock::new(()),
             durability: Durability::default(),
+            recent_writes: recent::RecentWrites::new(is_device),
         }
     }
 

@@ -333,6 +333,14 @@ impl ConfigBuilder {
         self
     }
 
+    /// Takes a backing file that seems to have changed beneath its overlay, as a copy does that has
+    /// lost its time, to be the right one from now on. It also implies
+    /// [`Snapshot::trust_disks`](crate::Snapshot::trust_disks). `vm.toml` has no such key.
+    pub fn trust_disks(mut self, on: bool) -> Self {
+        self.0.trust_disks = on;
+        self
+    }
+
     /// The finished settings.
     pub fn build(self) -> Config {
         Config(self.0)

@@ -147,6 +147,8 @@ pub(crate) struct Settings {
     pub take_over: bool,
     #[serde(skip)]
     pub discard_save: bool,
+    #[serde(skip)]
+    pub trust_disks: bool,
     /// Set while the guest, and so its files, are still another VM's.
     #[serde(skip)]
     pub predecessor: Option<crate::machine::Holdings>,

@@ -75,6 +75,7 @@ impl Settings {
             unregistered: _,
             take_over: _,
             discard_save: _,
+            trust_disks: _,
             predecessor: _,
         } = &this;
         let disks = disks.iter().map(disk).collect::<Result<Vec<_>, _>>()?;

@@ -45,6 +45,7 @@ pub use storage::{DriveInfo, Locked, Persistence};
 
 use crate::config::Settings;
 use crate::console::Connection;
+use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::event::Events;
 use crate::firmware::Uefi;
@@ -54,7 +55,7 @@ use crate::monitor::Gauges;
 use crate::placement::{self, Placement, ThisHost};
 use crate::supervisor::Inbox;
 use crate::vcpu::{Counters, Halt, Halter, KickSignal, Threads, Vcpu};
-use crate::{Error, agent, backup, monitor};
+use crate::{Error, ErrorKind, agent, backup, monitor};
 use backends::Backends;
 use boot::Boot;
 use custody::Custody;
@@ -287,8 +288,12 @@ impl Machine {
     /// The last step of a start. A machine that was built from a blueprint gets its guest.
     pub fn admit(&mut self, settings: &Settings, fill: Option<Fill>) -> Result<(), Error> {
         let has_arrived = fill.map(|fill| fill(self)).transpose()?.is_some();
-        if let Some(directory) = &mut self.custody.directory {
-            directory.admit()?;
+        match settings.is_incoming() {
+            // A guest that has been handed over must run, at once and whatever fails.
+            true => _ = self.occupy_directory(),
+            false => self
+                .record_backing()
+                .and_then(|()| self.occupy_directory())?,
         }
         self.backends.keep_state();
         if let Some(directory) = &settings.directory {
@@ -298,6 +303,15 @@ impl Machine {
             self.move_again();
         }
         Ok(())
+    }
+
+    fn record_backing(&self) -> Result<(), Error> {
+        let recorded = self.written_images().try_for_each(|it| it.record_backing());
+        recorded.map_err(|error| Error::new(ErrorKind::Host, error))
+    }
+
+    fn occupy_directory(&mut self) -> Result<(), Error> {
+        (self.custody.directory.iter_mut()).try_for_each(VmDirectory::admit)
     }
 
     pub fn halter(&self) -> Arc<Halter> {

@@ -1,8 +1,8 @@
 //! Keeping a saved guest from disks that have changed. Its memory caches their contents, so it
 //! would write what it remembers over what is there.
 //!
-//! A file is known by its time of last change. A block device has no such time, so the save leaves
-//! a seal in the VM's directory, which the next start of any kind breaks.
+//! A file is known by its time of last change. A block device has none, so three things vouch for it:
+//! no guest has run in the VM's directory, the kernel has counted no write, and samples of it match.
 
 use std::fs::File;
 use std::io;
@@ -11,40 +11,112 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use stent_block::Image;
+use stent_block::{BackingStamp, Image, IoError};
 
 use crate::directory::SavedGuest;
-use crate::machine::Machine;
+use crate::machine::{Drive, Machine};
 use crate::{Error, ErrorKind};
 
 /// The longest that a file's time may stand still under writes, with fractions and without.
 const FINE_TICK: Duration = Duration::from_millis(20);
 const COARSE_TICK: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Snapshots hold it, so a new field needs a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Stamp {
     serial: String,
-    /// Since 1970. Nothing for a block device.
+    /// Since 1970. Nothing for a block device or a CD.
     changed: Option<Duration>,
+    #[serde(default)]
+    sample: Option<Sample>,
+    #[serde(default)]
+    writes: Option<Writes>,
+    #[serde(default)]
+    backing: Option<[u8; 16]>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Sample {
+    recent_writes: Vec<u64>,
+    checksum: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Writes {
+    boot: String,
+    device: [u64; 2],
+    sectors: u64,
 }
 
 /// A shared disk is meant to change, and its guests know it.
-fn guarded(machine: &Machine) -> impl Iterator<Item = (&str, Image)> {
-    let disks = machine.drives().iter().filter(|it| !it.unit.is_cdrom());
-    let disks = disks.filter_map(|it| Some((it.unit.serial(), it.unit.image()?)));
-    disks.filter(|(_, image)| !image.is_shared())
+fn guarded(machine: &Machine) -> impl Iterator<Item = (&Drive, Image)> {
+    let images = machine
+        .drives()
+        .iter()
+        .filter_map(|it| Some((it, it.unit.image()?)));
+    images.filter(|(_, image)| !image.is_shared())
 }
 
-fn stamp(serial: &str, image: &Image) -> Result<Stamp, Error> {
+fn time_of(drive: &Drive, image: &Image) -> Result<Option<Duration>, Error> {
     let read = || {
         let metadata = File::from(image.descriptor().try_clone_to_owned()?).metadata()?;
         let changed = metadata.modified()?.duration_since(SystemTime::UNIX_EPOCH);
-        io::Result::Ok(metadata.is_file().then(|| changed.unwrap_or_default()))
+        // Each host has its own download of a disc, whose first sectors say which it is.
+        let counts = metadata.is_file() && !drive.unit.is_cdrom();
+        io::Result::Ok(counts.then(|| changed.unwrap_or_default()))
+    };
+    read().map_err(|error| Error::unreadable("disk", image.path(), &error))
+}
+
+fn writes_to(image: &Image) -> Option<Writes> {
+    let count = image.write_count()?;
+    Some(Writes {
+        boot: stent_host::boot_id().ok()?,
+        device: count.device,
+        sectors: count.sectors,
+    })
+}
+
+fn unreadable(error: IoError) -> Error {
+    Error::new(ErrorKind::Host, error)
+}
+
+fn stamp(drive: &Drive, image: &Image) -> Result<Stamp, Error> {
+    let (changed, recent_writes) = (time_of(drive, image)?, image.recent_writes());
+    let checksum = changed.is_none().then(|| image.sample(&recent_writes));
+    let sample = |checksum| Sample {
+        recent_writes,
+        checksum,
     };
     Ok(Stamp {
-        serial: serial.into(),
-        changed: read().map_err(|error| Error::unreadable("disk", image.path(), &error))?,
+        serial: drive.unit.serial().into(),
+        changed,
+        sample: checksum.transpose().map_err(unreadable)?.map(sample),
+        writes: writes_to(image),
+        backing: (image.backing_stamp().map_err(unreadable)?).map(BackingStamp::to_bytes),
     })
+}
+
+impl Stamp {
+    fn fits(&self, drive: &Drive, image: &Image) -> Result<bool, Error> {
+        let was_written = self
+            .writes
+            .as_ref()
+            .zip(writes_to(image))
+            .is_some_and(|(then, now)| {
+                (&then.boot, then.device) == (&now.boot, now.device) && then.sectors != now.sectors
+            });
+        let is_alike = |it: &Sample| Ok(image.sample(&it.recent_writes)? == it.checksum);
+        Ok(self.changed == time_of(drive, image)?
+            && !was_written
+            && (self.sample.as_ref().map_or(Ok(true), is_alike)).map_err(unreadable)?)
+    }
+
+    fn fits_backing(&self, image: &Image) -> Result<bool, Error> {
+        let now = image.backing_stamp().map_err(unreadable)?;
+        let stamps = now.zip(self.backing.map(BackingStamp::from_bytes));
+        Ok(stamps.is_none_or(|(now, then)| now.is_unchanged_since(&then)))
+    }
 }
 
 /// Makes a paused machine's disks durable, and stamps them.
@@ -54,7 +126,7 @@ pub(super) fn settle(machine: &Machine) -> Result<Vec<Stamp>, Error> {
         let message = format_args!("cannot save the VM: {error}; mend the host's storage");
         Error::new(ErrorKind::Host, message)
     })?;
-    let stamps = guarded(machine).map(|(serial, image)| stamp(serial, &image));
+    let stamps = guarded(machine).map(|(drive, image)| stamp(drive, &image));
     stamps.collect()
 }
 
@@ -74,18 +146,23 @@ pub(super) fn check(
     stamps: &[Stamp],
     id: [u8; 16],
 ) -> Result<(), Error> {
-    let is_sealed = directory.is_some_and(|it| SavedGuest::is_awaited(it, id));
-    for (serial, image) in guarded(machine) {
-        let stamp = stamp(serial, &image)?;
-        let verb = match (stamps.contains(&stamp), stamp.changed) {
-            (true, None) if !is_sealed && !image.is_read_only() => "may have changed",
-            (true, _) => continue,
-            (false, _) => "has changed",
+    let is_awaited = directory.is_some_and(|it| SavedGuest::is_awaited(it, id));
+    for (drive, image) in guarded(machine) {
+        let verb = match stamps.iter().find(|it| it.serial == drive.unit.serial()) {
+            // A snapshot need not have a stamp for a CD.
+            None if drive.unit.is_cdrom() => continue,
+            None => "has changed",
+            Some(stamp) if !stamp.fits(drive, &image)? => "has changed",
+            Some(stamp) if !stamp.fits_backing(&image)? => "has a backing file that has changed",
+            Some(Stamp { changed: None, .. }) if !is_awaited && !image.is_read_only() => {
+                "may have changed"
+            }
+            Some(_) => continue,
         };
         return Err(Error::config(format_args!(
-            "the disk {} {verb} since the snapshot was saved, and the guest would corrupt it; start \
-             the VM afresh, or put back a copy from then with `cp -p`, or if you know that it holds \
-             what it held then, pass `--trust-disks`",
+            "the disk {} {verb} since the snapshot was saved, and the guest would corrupt it; boot \
+             the VM afresh with `--discard-save`, or put back a copy from then with `cp -p`, or if \
+             you know that it holds what it held then, pass `--trust-disks`",
             image.path().display()
         )));
     }

@@ -205,7 +205,7 @@ impl Vm {
     /// The VM's UEFI variables and TPM become those of the snapshot. After an error, no file has
     /// changed.
     pub fn restore(
-        config: Config,
+        mut config: Config,
         snapshot: &Snapshot,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
@@ -213,11 +213,13 @@ impl Vm {
             generation_id: Uuid::new_v4().to_bytes_le(),
             ..snapshot.manifest.blueprint.clone()
         };
+        config.0.trust_disks |= snapshot.trusts_disks;
+        let trusts_disks = config.0.trust_disks;
         let (snapshot, directory) = (snapshot.clone(), config.0.directory.clone());
         progress::relay(&mut progress, |relay| {
             let fill = Box::new(move |machine: &mut Machine| {
                 let Manifest { disks, id, .. } = &snapshot.manifest;
-                if !snapshot.trusts_disks {
+                if !trusts_disks {
                     disks::check(machine, directory.as_deref(), disks, *id)?;
                 }
                 let tell = |done, total| relay.tell("restoring memory", done, total);

@@ -133,6 +133,12 @@ impl Storage {
         let unit = open::disk(&self.settings, &disk, &place)?;
         let drive = Drive::new(unit, &place, DriveSettings::Disk(disk.clone()));
         self.check_unique(&drive)?;
+        (drive
+            .unit
+            .image()
+            .iter()
+            .try_for_each(Image::record_backing))
+        .map_err(explain)?;
         (disk.target, disk.serial) = (Some(Target(place.number)), place.serial);
         if let Some(file) = file {
             file.with_disk(&disk)?.commit()?;

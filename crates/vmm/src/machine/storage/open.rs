@@ -39,6 +39,9 @@ pub(super) fn image(disk: &DiskSettings, is_incoming: bool) -> Result<Image, Err
 pub(super) fn disk(settings: &Settings, disk: &DiskSettings, place: &Place) -> Result<Unit, Error> {
     let service = disk.service()?;
     let image = image(disk, settings.is_incoming())?;
+    if !settings.trust_disks {
+        image.check_backing().map_err(Explain::explain)?;
+    }
     let sectors = sectors(disk, &image);
     check(disk, place, &image, sectors)?;
     let sharing = disk.shared.then(|| share(settings, disk, &image));

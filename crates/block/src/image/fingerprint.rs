@@ -1,0 +1,77 @@
+//! Telling whether a block device has changed, when it has no time of last change and is too large
+//! to read.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use super::Image;
+use crate::IoError;
+use crate::raw::recent::{SLOTS, WINDOW};
+
+/// A disk up to this size is read whole.
+const SMALL: u64 = 128 << 20;
+/// These hold the partition tables, and the first file system's superblock.
+const HEAD: u64 = 4 << 20;
+const TAIL: u64 = 1 << 20;
+const SPREAD: u64 = 256;
+
+/// The kernel's count of the sectors that this host has changed on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WriteCount {
+    /// The device's number and its medium's, which name it until the host reboots.
+    pub device: [u64; 2],
+    pub sectors: u64,
+}
+
+impl Image {
+    /// Places where the guest has lately written to a device.
+    pub fn recent_writes(&self) -> Vec<u64> {
+        self.raw().recent_writes.offsets()
+    }
+
+    /// A checksum of the disk's ends, of places all over it, and of what lies at and just after
+    /// `recent_writes`. Snapshots and overlays store it, so its recipe never changes.
+    pub fn sample(&self, recent_writes: &[u64]) -> Result<u32, IoError> {
+        let count = self.size().div_ceil(WINDOW);
+        let head = if self.size() <= SMALL {
+            count
+        } else {
+            HEAD / WINDOW
+        };
+        let mut windows = BTreeSet::from_iter(0..head);
+        windows.extend(count.saturating_sub(TAIL / WINDOW)..count);
+        windows.extend((0..SPREAD).map(|index| index * count / SPREAD));
+        let recent = recent_writes.iter().take(SLOTS).map(|it| it / WINDOW);
+        windows.extend(recent.flat_map(|window| [window, window + 1]));
+
+        let (mut checksum, mut buffer) = (0, vec![0; WINDOW as usize]);
+        for offset in windows.range(..count).map(|window| window * WINDOW) {
+            let bytes = &mut buffer[..WINDOW.min(self.size() - offset) as usize];
+            self.read_at(offset, bytes)?;
+            checksum = crc32c::crc32c_append(checksum, bytes);
+        }
+        Ok(checksum)
+    }
+
+    /// Linux tells since 5.15: see its `Documentation/ABI/stable/sysfs-block`.
+    pub fn write_count(&self) -> Option<WriteCount> {
+        const WRITTEN: usize = 6;
+        const DISCARDED: usize = 13;
+        let metadata = self.raw().file().metadata().ok();
+        let number = metadata.filter(|_| self.raw().is_device())?.rdev();
+        let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
+        let numbers = |name| {
+            let text = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/{name}")).ok()?;
+            let numbers = text.split_whitespace().map(|word| word.parse().ok());
+            numbers.collect::<Option<Vec<u64>>>()
+        };
+        // A partition has its disk's.
+        let medium = numbers("diskseq").or_else(|| numbers("../diskseq"))?;
+        let counts = numbers("stat")?;
+        Some(WriteCount {
+            device: [number, *medium.first()?],
+            sectors: counts.get(WRITTEN)?.wrapping_add(*counts.get(DISCARDED)?),
+        })
+    }
+}
