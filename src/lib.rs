@@ -32,9 +32,9 @@
 pub use stent_vmm::{
     Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Config, ConfigBuilder, Consistency,
     Cpu, CpuError, Crash, Credentials, Disk, DiskFormat, DiskStats, Display, DriveInfo, Error,
-    ErrorKind, Event, EventStream, Exit, Freeze, HaltPoll, HugePages, Hyperv, HypervError, IdList,
-    Incoming, Interface, IoPoll, IoThreads, Locked, Migrated, Migration, MigrationAddress, Net,
-    Notice, OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress,
+    ErrorKind, Event, EventStream, Exit, Fencing, Freeze, HaltPoll, HugePages, Hyperv, HypervError,
+    IdList, Incoming, Interface, IoPoll, IoThreads, Locked, Migrated, Migration, MigrationAddress,
+    Net, Notice, OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress,
     RequestStats, Rtc, Sandbox, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats,
     Stuck, Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, VhostUserScsi, Vm, Vnc, Xsave,
     XsaveError,

@@ -113,7 +113,7 @@ struct Processor {
 #[command(next_help_heading = "Devices")]
 struct Devices {
     /// Add a disk. Keys: bus, target, readonly, direct, serial, format, backing, sector-size,
-    /// discard-granularity, shared, reservations, iops, bandwidth, on-error
+    /// discard-granularity, shared, reservations, iops, bandwidth, on-error, fencing
     #[arg(long, value_name = "FILE[,KEY=VALUE]...")]
     disk: Vec<Disk>,
     /// Add a CD drive

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use thiserror::Error;
 
 use crate::image::MAX_CHAIN;
-use crate::{Format, Operation};
+use crate::{FencingError, Format, Operation, fencing};
 
 /// An image did not open. The file is as it was.
 #[derive(Debug, Error)]
@@ -51,6 +51,8 @@ pub enum OpenErrorKind {
          that user (`fuser` shows it), add `readonly=true`, or use a copy"
     )]
     HeldByReader,
+    #[error(transparent)]
+    Fencing(#[from] FencingError),
     #[error("it can't be locked: {0}; move it to a file system with working locks")]
     NoLocks(io::Error),
     #[error(
@@ -159,6 +161,7 @@ impl OpenErrorKind {
     pub fn is_busy(&self) -> bool {
         match self {
             Self::DeviceBusy | Self::HeldByReader | Self::HeldByWriter => true,
+            Self::Fencing(error) => error.is_busy(),
             Self::Within { kind, .. } => kind.is_busy(),
             _ => false,
         }
@@ -227,10 +230,17 @@ impl IoError {
         )
     }
 
+    /// Whether a reservation keeps this host from writing.
+    pub fn is_fenced(&self) -> bool {
+        fencing::is_conflict(&self.cause)
+    }
+
     /// Causes that are not the kernel's say all there is to say.
     fn remedy(&self) -> &'static str {
         if self.is_out_of_space() {
             "; free space on the host, or raise the quota"
+        } else if self.is_fenced() {
+            "; a reservation has fenced this host off, so see whether another runs the VM"
         } else if self.cause.raw_os_error().is_some() {
             "; check the host's storage and its kernel log"
         } else {

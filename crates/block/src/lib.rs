@@ -7,6 +7,7 @@
 mod disc;
 mod engine;
 mod error;
+mod fencing;
 mod format;
 mod host;
 mod image;
@@ -26,6 +27,7 @@ mod vmdk;
 
 pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
+pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
 pub use image::{BackingStamp, Description, Extent, Image, InstantCopy, OpenOptions, WriteCount};
 pub use make::{MakeError, NewImage};

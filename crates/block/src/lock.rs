@@ -12,6 +12,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::thread;
+use std::time::Duration;
 
 use crate::{OpenErrorKind, OpenOptions};
 
@@ -21,6 +23,10 @@ const DENIES: i64 = 200;
 const CONSISTENT_READ: i64 = 0;
 const WRITE: i64 = 1;
 const RESIZE: i64 = 3;
+
+/// The byte of a [`Turn`], which no permission has.
+const TURN: i64 = 299;
+const TURN_PATIENCE_MS: u32 = 30_000;
 
 /// Claims the image until [`release`]. Readers share it; a writer has it alone, unless all
 /// its users agree to share it.
@@ -56,6 +62,43 @@ pub(crate) fn claim(file: &File, options: &OpenOptions) -> Result<(), OpenErrorK
         }
     }
     Ok(())
+}
+
+/// Claims a range of bytes in the same way. Those who share one can't tell each other from others.
+pub(crate) fn claim_range(
+    file: &File,
+    bytes: Range<i64>,
+    shared: bool,
+) -> Result<(), OpenErrorKind> {
+    let call = |command, lock_type| {
+        range_call(file, command, lock_type, bytes.clone()).map_err(OpenErrorKind::NoLocks)
+    };
+    call(libc::F_OFD_SETLK, libc::F_RDLCK)?;
+    match shared || call(libc::F_OFD_GETLK, libc::F_WRLCK)? == libc::F_UNLCK {
+        true => Ok(()),
+        false => Err(OpenErrorKind::HeldByWriter),
+    }
+}
+
+/// One writer of a shared image has it at a time, unless one keeps it for too long.
+pub(crate) struct Turn<'a>(&'a File);
+
+impl<'a> Turn<'a> {
+    pub fn take(file: &'a File) -> Self {
+        for _ in 0..TURN_PATIENCE_MS {
+            if lock_call(file, libc::F_OFD_SETLK, libc::F_WRLCK, TURN).is_ok() {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        Self(file)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        _ = lock_call(self.0, libc::F_OFD_SETLK, libc::F_UNLCK, TURN);
+    }
 }
 
 pub(crate) fn has_another_writer(file: &File) -> Option<bool> {

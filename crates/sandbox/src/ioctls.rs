@@ -66,6 +66,11 @@ const BLKDISCARD: u32 = 0x1277;
 
 pub const DISCARD: &[u32] = &[BLKDISCARD, libc::BLKSSZGET as u32];
 
+/// Whichever thread is the last to use a LUN releases it: `IOC_PR_REGISTER` and `IOC_PR_RELEASE`.
+pub const RELEASE_LUN: &[u32] = &[0x4018_70C8, 0x4010_70CA];
+/// `IOC_PR_RESERVE` and `IOC_PR_PREEMPT_ABORT`.
+pub const RESERVE_LUN: &[u32] = &[0x4010_70C9, 0x4018_70CC];
+
 /// Opening a disk, setting up a socket, and a terminal's mode. `TIOCSTI`, which would type into the
 /// owner's shell, is not among them.
 pub const HOUSEKEEPING: &[u32] = &[

@@ -134,6 +134,7 @@ fn serve_disks(list: &mut AllowList) {
         SYS_lseek,
     ]);
     list.allow_requests(SYS_ioctl, 1, ioctls::DISCARD);
+    list.allow_requests(SYS_ioctl, 1, ioctls::RELEASE_LUN);
     // Reservations are kept under locks.
     list.allow_requests(SYS_fcntl, 1, &[F_OFD_GETLK, F_OFD_SETLK].map(number));
     list.allow(&[SYS_flock]);
@@ -197,6 +198,7 @@ fn keep_house(list: &mut AllowList) {
     let (driver, kvm) = ioctls::OF_KVM;
     list.allow_if(SYS_ioctl, &[Has(1, driver, kvm)]);
     list.allow_requests(SYS_ioctl, 1, ioctls::HOUSEKEEPING);
+    list.allow_requests(SYS_ioctl, 1, ioctls::RESERVE_LUN);
     // A guest that is stuck is explained by trying another, which may be offered AMX.
     list.allow_if(SYS_arch_prctl, &[Is(0, ARCH_REQ_XCOMP_GUEST_PERM)]);
 
@@ -208,6 +210,7 @@ fn keep_house(list: &mut AllowList) {
     list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat]);
     list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);
     list.allow(&[SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchown]);
+    list.allow(&[SYS_utimensat]);
 
     // Netlink takes a tap off its bridge, and the C library's resolver uses it too.
     list.allow_requests(SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6].map(number));

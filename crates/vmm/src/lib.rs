@@ -32,9 +32,10 @@ pub use agent::{Address, Agent, Interface};
 pub use backup::{Backup, Consistency, Freeze};
 pub use balloon::Balloon;
 pub use config::{
-    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, HaltPoll, HugePages, IdList,
-    IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial, Size,
-    Timeout, UnknownMsrs, VhostUserScsi, Vnc, decode_text, sandbox_policy, shareable_settings,
+    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
+    IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,
+    Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, decode_text, sandbox_policy,
+    shareable_settings,
 };
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use disk_stats::{DiskStats, RequestStats};

@@ -54,11 +54,15 @@ pub struct Arguments {
     /// Say where the guest is, after a handover whose outcome is unknown
     #[arg(long, value_name = "WHERE", group = "action")]
     settle: Option<Place>,
+    /// With `--settle here`: you have made sure that the destination has ended, and never ran the
+    /// guest. Needed where the disks can't show that
+    #[arg(long, conflicts_with_all = ["to", "cancel"])]
+    destination_ended: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Place {
-    /// The destination has ended, and never ran the guest: resume it
+    /// Resume the guest, if the destination has not run it and now can't
     Here,
     /// The destination has run the guest: end this copy
     There,
@@ -69,7 +73,10 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let (done, message) = match (&arguments.to, arguments.settle) {
         (Some(address), _) => return migrate(&client, address, &arguments),
         (_, Some(Place::Here)) => (
-            client.settle_migration(Whereabouts::Here),
+            match arguments.destination_ended {
+                true => client.settle_after_destination_ended(),
+                false => client.settle_migration(Whereabouts::Here),
+            },
             "the guest goes on here",
         ),
         (_, Some(Place::There)) => (

@@ -1,5 +1,6 @@
 //! Passing an image on shared storage from one VM to another, which has it open already.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
@@ -7,7 +8,7 @@ use std::sync::atomic::Ordering;
 use super::open::open_tables;
 use super::{Body, Image, file};
 use crate::mapped::Access;
-use crate::{IoError, OpenError, OpenErrorKind, OpenOptions, lock};
+use crate::{IoError, OpenError, OpenErrorKind, OpenOptions, Ticket, lock};
 
 impl Image {
     /// Makes everything durable, unlocks the image and refuses writes from then on. No request may
@@ -21,6 +22,7 @@ impl Image {
             (mapped.close()).map_err(|cause| self.failure("release", cause))?;
         }
         self.flush()?;
+        (self.0.fence.lower()).map_err(|cause| self.failure("release", io::Error::other(cause)))?;
         self.backing().map_or(Ok(()), Self::release)?;
         self.unlock()
             .map_err(|kind| self.failure("release", io::Error::other(kind)))?;
@@ -36,26 +38,82 @@ impl Image {
             return Ok(());
         }
         self.lock_and_reload().map_err(|kind| {
+            _ = self.0.fence.lower();
             _ = self.unlock();
-            OpenError {
-                path: self.0.path.clone(),
-                kind,
-            }
+            self.refusal(kind)
         })?;
         self.0.dormant.store(false, Ordering::Release);
         Ok(())
     }
 
-    /// Whether another VM has the image locked for writing. Of a block device it can't be told, as
-    /// its locks don't reach other hosts.
+    /// The file on which the image's users see each other's locks and writes: its own, or a loop
+    /// device's backing file. A block device's reach no other host.
+    pub fn lock_file(&self) -> Option<&File> {
+        self.0.fence.lock_file()
+    }
+
+    /// Whether [`Self::lock_file`] shows another writer.
     pub fn has_another_writer(&self) -> Option<bool> {
-        lock::has_another_writer(self.raw().file()).filter(|_| !self.raw().is_device())
+        lock::has_another_writer(self.lock_file()?)
+    }
+
+    /// What every host knows a block device by, such as its WWID.
+    pub fn identity(&self) -> Option<&str> {
+        self.0.fence.identity()
+    }
+
+    /// Whether it has a LUN's reservation to itself, while it is not dormant.
+    pub fn reserves(&self) -> bool {
+        self.0.fence.reserves()
+    }
+
+    /// While it has a ticket, the image's reservation changes hands in place of being released
+    /// and made anew.
+    pub fn set_ticket(&self, ticket: Option<Ticket>) {
+        self.0.fence.set_ticket(ticket);
+    }
+
+    /// For a dormant image that [reserves](Self::reserves): whether no host has its LUN. It fails
+    /// if this one could not reserve it.
+    pub fn is_unreserved(&self) -> Result<bool, OpenError> {
+        let _changing = self.0.changing.lock();
+        // Asking registers this host for a moment, in which no other process here may write.
+        let answer = match self.reopen_device(false) {
+            Err(OpenErrorKind::DeviceBusy) => return Ok(false),
+            other => other.and_then(|()| Ok(self.0.fence.is_vacant()?)),
+        };
+        (self.reopen_device(true).and(answer)).map_err(|kind| self.refusal(kind))
+    }
+
+    /// Fails if another host has taken the image's reservation.
+    pub fn check_reservation(&self) -> Result<(), OpenError> {
+        (self.0.fence.check()).map_err(|error| self.refusal(error.into()))
+    }
+
+    /// The same, and makes sure that every path has it.
+    pub fn renew_reservation(&self) -> Result<(), OpenError> {
+        (self.0.fence.renew()).map_err(|error| self.refusal(error.into()))
+    }
+
+    /// Whether a reservation has refused a request that will work now, as it took a new path. No
+    /// request may be in flight.
+    pub fn recover_from_conflict(&self) -> Result<bool, OpenError> {
+        match self.0.has_conflict.swap(false, Ordering::AcqRel) {
+            true => (self.0.fence.recover()).map_err(|error| self.refusal(error.into())),
+            false => Ok(false),
+        }
+    }
+
+    fn refusal(&self, kind: OpenErrorKind) -> OpenError {
+        let path = self.0.path.clone();
+        OpenError { path, kind }
     }
 
     fn lock_and_reload(&self) -> Result<(), OpenErrorKind> {
         let raw = self.raw();
         self.reopen_device(false)?;
         lock::claim(raw.file(), &self.0.options)?;
+        self.0.fence.raise(false)?;
         raw.forget_cached_pages()?;
         raw.set_length(self.host().measure()?);
         if let Body::Mapped(mapped) = &self.0.body {

@@ -18,11 +18,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::fencing::{self, Fence};
 use crate::host::Host;
 use crate::mapped::{Layout, Mapped};
 use crate::raw::RawFile;
 use crate::vmdk::Vmdk;
-use crate::{Direct, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc};
+use crate::{
+    Direct, Fencing, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc,
+};
 pub use access::Extent;
 pub(crate) use access::Route;
 pub use backing_stamp::BackingStamp;
@@ -45,6 +48,7 @@ pub struct OpenOptions {
     pub shared: bool,
     /// Check the image, but neither lock nor write it until [`Image::acquire`].
     pub dormant: bool,
+    pub fencing: Fencing,
 }
 
 impl OpenOptions {
@@ -66,6 +70,9 @@ struct Shared {
     host_block_size: u32,
     host: Arc<Host>,
     body: Body,
+    fence: Fence,
+    /// A reservation has refused a request.
+    has_conflict: AtomicBool,
     dormant: AtomicBool,
     /// Held to grow, release or acquire the image.
     changing: Mutex<()>,
@@ -177,6 +184,11 @@ impl Image {
         self.raw().is_direct()
     }
 
+    /// Whether it is a block device.
+    pub fn is_device(&self) -> bool {
+        self.raw().is_device()
+    }
+
     /// Whether others may write to the image too.
     pub fn is_shared(&self) -> bool {
         self.0.options.shared
@@ -275,6 +287,9 @@ impl Image {
     }
 
     pub(crate) fn error(&self, operation: &Operation, cause: io::Error) -> IoError {
+        if fencing::is_conflict(&cause) {
+            self.0.has_conflict.store(true, Ordering::Release);
+        }
         IoError {
             path: self.0.path.clone(),
             operation: operation.verb(),

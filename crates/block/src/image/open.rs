@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{Body, Image, Shared, file};
+use crate::fencing::Fence;
 use crate::host::Host;
 use crate::mapped::{Access, CACHE_BYTES, Mapped, Opened};
 use crate::vmdk::Vmdk;
@@ -69,6 +70,8 @@ impl Opener {
         if options.shared && format != Format::Raw {
             return Err(OpenErrorKind::NotShareable(format));
         }
+        // Before the tables are read, as another host may be changing them.
+        let fence = Fence::new(&host, options)?;
         let body = match format {
             Format::Raw => {
                 // Writing the last block would grow the file, and hiding it would lose data.
@@ -110,6 +113,8 @@ impl Opener {
             host_block_size,
             host,
             body,
+            fence,
+            has_conflict: false.into(),
             dormant: options.dormant.into(),
             changing: Mutex::default(),
             watch: Default::default(),

@@ -28,6 +28,7 @@ const WRITABLE: OpenOptions = OpenOptions {
     backing: false,
     shared: false,
     dormant: false,
+    fencing: stent_block::Fencing::External,
 };
 const READ_ONLY: OpenOptions = OpenOptions {
     read_only: true,

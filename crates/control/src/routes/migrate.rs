@@ -63,6 +63,10 @@ pub struct Migrated {
 pub struct Settle {
     /// Where the guest is.
     guest: Whereabouts,
+    /// With `here`: you have made sure that the destination has ended, and that it never ran the
+    /// guest. It is needed where the disks can't show that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    destination_ended: bool,
 }
 
 /// Where a guest is, after a migration whose outcome was unknown.
@@ -70,7 +74,7 @@ pub struct Settle {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Whereabouts {
-    /// The destination has ended, and never ran it. It goes on here.
+    /// It goes on here, if the disks show that the destination has not run it, and now can't.
     Here,
     /// The destination has run it. This copy ends.
     There,
@@ -98,8 +102,9 @@ pub const CANCEL: Route<(), ()> = Route::post(
 pub const SETTLE: Route<Settle, ()> = Route::post(
     "/v1/migrate/settle",
     "Says where the guest is, after a migration whose outcome was unknown.",
-    |call, Settle { guest }| {
-        call.vm().settle_migration(match guest {
+    |call, settle| {
+        call.vm().settle_migration(match settle.guest {
+            Whereabouts::Here if settle.destination_ended => Settlement::DestinationEnded,
             Whereabouts::Here => Settlement::Here,
             Whereabouts::There => Settlement::There,
         })?;
@@ -153,6 +158,26 @@ impl Client {
 
     /// Says where the guest is, after a migration whose outcome was unknown.
     pub fn settle_migration(&self, guest: Whereabouts) -> Result<(), ClientError> {
-        self.call(&SETTLE, &Settle { guest })
+        let destination_ended = false;
+        self.call(
+            &SETTLE,
+            &Settle {
+                guest,
+                destination_ended,
+            },
+        )
+    }
+
+    /// Settles [`Whereabouts::Here`] where the disks can't show that to be safe. The caller has made
+    /// sure that the destination has ended, and that it never ran the guest.
+    pub fn settle_after_destination_ended(&self) -> Result<(), ClientError> {
+        let (guest, destination_ended) = (Whereabouts::Here, true);
+        self.call(
+            &SETTLE,
+            &Settle {
+                guest,
+                destination_ended,
+            },
+        )
     }
 }

@@ -74,6 +74,8 @@ impl Service {
     /// Whether a request that failed so is held, and tried again when the machine next resumes.
     pub(crate) fn holds(&self, error: &IoError) -> bool {
         match self.policy {
+            // Another host may be running this guest.
+            _ if error.is_fenced() => true,
             ErrorPolicy::PauseWhenFull => error.is_out_of_space(),
             ErrorPolicy::Pause => true,
             ErrorPolicy::Report => false,

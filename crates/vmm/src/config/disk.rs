@@ -1,5 +1,6 @@
 //! The `[[disk]]` and `[[cdrom]]` tables.
 
+use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -8,7 +9,7 @@ use serde::Deserialize;
 use stent_block::{Direct, Format};
 
 use super::handed::Handed;
-use super::value::{some_parsed, switch};
+use super::value::{choice, some_parsed, switch};
 use super::{Bus, SectorSize, Size, options};
 use crate::Error;
 
@@ -53,6 +54,8 @@ pub(crate) struct DiskSettings {
     #[serde(default, deserialize_with = "switch")]
     pub shared: bool,
     pub reservations: Option<PathBuf>,
+    #[serde(default, deserialize_with = "some_parsed")]
+    pub fencing: Option<Fencing>,
 }
 
 /// A drive's number on virtio-scsi.
@@ -86,6 +89,35 @@ pub enum DiskFormat {
     Vhdx,
     /// Hyper-V's older one and Azure's, fixed or dynamic.
     Vhd,
+}
+
+/// What keeps other hosts from writing to a disk. It parses from `auto` and `external`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fencing {
+    /// stent does. It reserves a whole LUN, and accepts lvmlockd's exclusive activation and a
+    /// file's locks. It refuses any other storage that it can see other hosts reach.
+    #[default]
+    Auto,
+    /// Something else does, such as a cluster manager.
+    External,
+}
+
+impl FromStr for Fencing {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        choice(text, &[("auto", Self::Auto), ("external", Self::External)])
+    }
+}
+
+impl fmt::Display for Fencing {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Auto => "auto",
+            Self::External => "external",
+        })
+    }
 }
 
 impl Disk {
@@ -173,6 +205,12 @@ impl Disk {
     /// image, with `.reservations` added to the name. A block device needs this.
     pub fn reservations(mut self, path: impl Into<PathBuf>) -> Self {
         self.0.reservations = Some(path.into());
+        self
+    }
+
+    /// What keeps other hosts from writing to it.
+    pub fn fencing(mut self, fencing: Fencing) -> Self {
+        self.0.fencing = Some(fencing);
         self
     }
 

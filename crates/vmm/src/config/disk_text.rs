@@ -6,7 +6,7 @@ use std::path::Path;
 use stent_block::Direct;
 use toml_edit::Value;
 
-use super::{Disk, DiskSettings};
+use super::{Disk, DiskSettings, Fencing};
 use crate::Error;
 
 impl DiskSettings {
@@ -31,6 +31,7 @@ impl DiskSettings {
             discard_granularity,
             shared,
             reservations,
+            fencing,
         } = self;
         let switch = |is_on: &bool| is_on.then(|| true.into());
         let direct = direct.filter(|&it| it != Direct::Auto);
@@ -51,6 +52,7 @@ impl DiskSettings {
             ("discard-granularity", text(discard_granularity)),
             ("shared", switch(shared)),
             ("reservations", reservations.transpose()?),
+            ("fencing", text(&fencing.filter(|&it| it != Fencing::Auto))),
         ];
         let set = |(key, value): (_, Option<Value>)| Some((key, value?));
         Ok(entries.into_iter().filter_map(set).collect())

@@ -30,7 +30,7 @@ use std::path::{Path, PathBuf};
 
 pub use builder::ConfigBuilder;
 pub use choices::{Bus, OnReboot, Rtc, SectorSize, UnknownMsrs};
-pub use disk::{Cdrom, Disk, DiskFormat};
+pub use disk::{Cdrom, Disk, DiskFormat, Fencing};
 pub(crate) use disk::{CdromSettings, DiskSettings, Target};
 pub(crate) use disk_text::path_value;
 pub use display::{Display, Vnc};

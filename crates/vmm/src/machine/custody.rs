@@ -1,11 +1,8 @@
 //! The files that only one VM may have at a time, and how they change hands in a migration.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use stent_block::Image;
+use stent_block::{FencingError, Image, OpenError, OpenErrorKind};
 
 use super::Machine;
 use super::twins::Identities;
@@ -13,6 +10,7 @@ use crate::config::Settings;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::firmware::Store;
+use crate::migration::{Proof, Stamp};
 use crate::vcpu::Halt;
 use crate::{Error, ErrorKind, Pause};
 
@@ -21,18 +19,11 @@ pub(super) struct Custody {
     pub identities: Identities,
     pub directory: Option<VmDirectory>,
     /// Each file as it was when this machine let go of it.
-    stamps: Vec<Stamp>,
+    stamps: Vec<Option<Stamp>>,
     /// What an unsettled pause has replaced.
     earlier_pause: Option<Pause>,
-}
-
-/// A file's number and size, and when it was last written.
-type Stamp = Option<(u64, u64, i64, i64)>;
-
-/// Opening it makes NFS ask its server.
-fn stamp(path: &Path) -> Stamp {
-    let file = File::open(path).and_then(|file| file.metadata()).ok()?;
-    Some((file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
+    /// What can settle it.
+    proof: Option<Proof>,
 }
 
 impl Custody {
@@ -45,6 +36,7 @@ impl Custody {
             directory: settings.directory.as_deref().map(open).transpose()?,
             stamps: Vec::new(),
             earlier_pause: None,
+            proof: None,
         })
     }
 }
@@ -60,18 +52,6 @@ impl Machine {
 
     pub fn written_images(&self) -> impl Iterator<Item = Image> {
         self.images().filter(|image| !image.is_read_only())
-    }
-
-    /// A copy of a disk would lack the guest's latest writes. The real one shows the source's lock.
-    pub fn check_storage_is_shared(&self) -> Result<(), Error> {
-        match (self.written_images()).find(|image| image.has_another_writer() == Some(false)) {
-            Some(image) => Err(Error::config(format_args!(
-                "the source has no lock on {}, so it has ended, or this is not the disk that the guest \
-                 uses; give both sides the same file, on storage whose locks work between hosts",
-                image.path().display()
-            ))),
-            None => Ok(()),
-        }
     }
 
     pub fn flush_disks(&self) -> Result<(), Error> {
@@ -91,7 +71,15 @@ impl Machine {
 
     /// Takes whichever files the machine lacks. After an error it has none.
     pub fn take_files(&mut self) -> Result<(), Error> {
-        self.try_to_take_files().inspect_err(|_| {
+        self.take_files_if(|_| Ok(()))
+    }
+
+    /// The same, if `check` passes once no other VM can change the disks.
+    pub fn take_files_if(
+        &mut self,
+        check: impl FnOnce(&Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.try_to_take_files(check).inspect_err(|_| {
             self.written_images().for_each(|image| _ = image.release());
             self.custody.store.iter().for_each(Store::release);
             self.custody.identities.release();
@@ -99,31 +87,37 @@ impl Machine {
         })
     }
 
-    fn try_to_take_files(&mut self) -> Result<(), Error> {
+    fn try_to_take_files(
+        &mut self,
+        check: impl FnOnce(&Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         (self.custody.directory.iter_mut()).try_for_each(VmDirectory::acquire)?;
         (self.images()).try_for_each(|image| image.acquire().map_err(Explain::explain))?;
+        self.check_untouched()?;
+        check(self)?;
         self.custody.identities.claim()?;
         self.custody.store.iter().try_for_each(Store::acquire)?;
         (self.custody.directory.iter_mut()).for_each(VmDirectory::take_back);
+        self.custody.stamps.clear();
         Ok(())
     }
 
-    fn stamps(&self) -> impl Iterator<Item = (PathBuf, Stamp)> {
+    fn stamps(&self) -> impl Iterator<Item = (PathBuf, Option<Stamp>)> {
         let disks = self.written_images().filter(|image| !image.is_shared());
-        // A disk that came as a descriptor has no path.
+        // udev touches a device's node too.
         let disks = disks.map(|image| {
-            let open = format!("/proc/self/fd/{}", image.descriptor().as_raw_fd());
-            (image.path().to_owned(), stamp(open.as_ref()))
+            let stamp = Stamp::of_disk(&image).filter(|stamp| !stamp.is_of_device);
+            (image.path().to_owned(), stamp)
         });
         let others = (self.custody.store.iter().map(Store::path)).chain(self.backends.tpm_state());
-        disks.chain(others.map(|path| (path.clone(), stamp(&path))))
+        disks.chain(others.map(|path| (path.clone(), Stamp::of(&path))))
     }
 
     /// Fails if another VM has written to a file since this one gave it up.
     pub fn check_untouched(&self) -> Result<(), Error> {
-        let mut stamps = self.stamps().zip(&self.custody.stamps);
-        match stamps.find(|((_, now), before)| now != *before) {
-            Some(((path, _), _)) => Err(Error::config(format_args!(
+        let mut stamps = self.custody.stamps.iter().zip(self.stamps());
+        match stamps.find(|(before, (_, now))| now != *before) {
+            Some((_, (path, _))) => Err(Error::config(format_args!(
                 "{} has been written since the handover",
                 path.display()
             ))),
@@ -132,9 +126,14 @@ impl Machine {
     }
 
     /// The machine must be paused.
-    pub fn hold_unsettled(&mut self, earlier: Option<Pause>) {
-        self.custody.earlier_pause = earlier;
+    pub fn hold_unsettled(&mut self, earlier: Option<Pause>, proof: Option<Proof>) {
+        (self.custody.earlier_pause, self.custody.proof) = (earlier, proof);
         self.change_pause(Pause::Unsettled);
+    }
+
+    /// What can settle the unsettled pause.
+    pub fn proof(&self) -> Option<Proof> {
+        self.custody.proof.clone()
     }
 
     /// Returns to how it was before the handover. It must have its files again.
@@ -154,6 +153,48 @@ impl Machine {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Ends a machine that has been fenced, and gives whether it did. A guest that is not running
+    /// meets no error, and the host that took its disks may since have released them.
+    pub fn end_if_fenced(&self) -> bool {
+        let mut failures = self
+            .written_images()
+            .filter_map(|it| it.check_reservation().err());
+        failures.any(|error| self.end_for(&error))
+    }
+
+    /// For a machine that a disk's failure has just paused. If a reservation was the cause, either
+    /// another host has it, or a new path lacks it. `earlier` is the pause that this one replaced.
+    pub fn resolve_conflicts(&mut self, earlier: Option<Pause>) {
+        let mut can_retry = false;
+        for image in self.written_images() {
+            match image.recover_from_conflict() {
+                Ok(has_recovered) => can_retry |= has_recovered,
+                Err(error) if self.end_for(&error) => return,
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+        if can_retry {
+            tracing::info!("the reservation is still this VM's, and now covers every path");
+            match earlier {
+                Some(earlier) => self.change_pause(earlier),
+                None => self.resume(),
+            }
+        }
+    }
+
+    fn end_for(&self, error: &OpenError) -> bool {
+        let is_fenced = matches!(error.kind, OpenErrorKind::Fencing(FencingError::Fenced));
+        if is_fenced {
+            let message = format_args!(
+                "the VM was fenced: another host has taken over {}, so this copy has ended. The \
+                 guest is on that host",
+                error.path.display()
+            );
+            (self.halter()).halt(Halt::Failure(Error::new(ErrorKind::Busy, message)));
+        }
+        is_fenced
     }
 
     /// Ends a machine whose guest runs elsewhere.

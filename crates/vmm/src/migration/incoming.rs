@@ -4,11 +4,12 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use stent_sandbox::Policy;
 
+use super::disks::{self, Disks};
 use super::link::Link;
 use super::socket::{self, GREETING_PATIENCE, Listener};
 use super::watch::Watch;
@@ -135,15 +136,19 @@ fn build_and_fill(mut config: Config, shared: &Arc<Mutex<Link>>) -> Result<Vm, E
 
     config.0.predecessor = Some(offer.holdings);
     let shared = shared.clone();
-    let fill = Box::new(move |machine: &mut Machine| fill(machine, &mut shared.lock()));
+    let disks = offer.disks;
+    let fill = Box::new(move |machine: &mut Machine| fill(machine, &mut shared.lock(), disks));
     Vm::arrive(config, Arrival { blueprint, fill })
 }
 
-fn fill(machine: &mut Machine, link: &mut Link) -> Result<(), Error> {
-    machine.check_storage_is_shared()?;
+fn fill(machine: &mut Machine, link: &mut Link, offered: Option<Disks>) -> Result<(), Error> {
+    let deal = disks::accept(machine, offered.as_ref())?;
     let regions: Vec<_> = machine.regions().into_iter().map(|it| it.memory).collect();
     let size = regions.iter().map(|region| region.size() as u64).sum();
-    link.tell(Kind::Accept, &[])?;
+    match offered {
+        Some(_) => link.tell_value(Kind::Accept, &deal.terms)?,
+        None => link.tell(Kind::Accept, &[])?,
+    }
     let state = loop {
         match link.next()? {
             (Kind::Pages, list) => {
@@ -160,14 +165,17 @@ fn fill(machine: &mut Machine, link: &mut Link) -> Result<(), Error> {
         }
     };
     machine.apply(&state)?;
+    let ready = Instant::now();
     link.tell(Kind::Ready, &[])?;
     let go = link.expect(Kind::Go)?;
-    let Go { paused } = link.parse(&go)?;
+    let Go { paused, departure } = link.parse(&go)?;
     link.watch().commit()?;
     if paused {
         machine.pause(Pause::Requested)?;
     }
+    deal.take(machine, departure, ready)?;
     machine.inherit()?;
+    deal.close(machine)?;
     // Before its first instruction, so that a log without this line proves the opposite.
     tracing::info!(target: ARRIVAL_TARGET, "the guest has arrived");
     Ok(())

@@ -4,6 +4,7 @@
 //! guest is paused for the final round and for the devices' state, and then its files change hands.
 
 mod address;
+mod disks;
 mod handover;
 mod incoming;
 mod link;
@@ -11,6 +12,7 @@ mod outgoing;
 mod pace;
 mod pages;
 mod socket;
+mod stamp;
 mod throttle;
 mod tls;
 mod watch;
@@ -24,7 +26,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use address::MigrationAddress;
+pub(crate) use disks::Proof;
 pub use incoming::{ARRIVAL_TARGET, Incoming};
+pub(crate) use stamp::Stamp;
 pub use tls::Credentials;
 
 use crate::{Error, Pause, Progress, Vm};
@@ -118,10 +122,13 @@ pub struct Migrated {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Settlement {
-    /// The destination has ended, and never ran it. It goes on here.
+    /// It goes on here, if the disks show that the destination has not run it, and now can't.
     Here,
     /// The destination has run it. This copy ends, with [`Exit::Migrated`](crate::Exit::Migrated).
     There,
+    /// Like [`Self::Here`], where the disks can't show that. The caller has made sure that the
+    /// destination has ended, and that it never ran the guest.
+    DestinationEnded,
 }
 
 /// The migration that a VM is making, if any.
@@ -174,8 +181,8 @@ impl Vm {
 
     /// Ends a [`Pause::Unsettled`]. Find out from the destination which is true.
     ///
-    /// [`Settlement::Here`] is refused while another VM holds this one's files, and once another
-    /// has written to them. That can't be seen of a block device on another host.
+    /// The guest never goes on here while another VM holds this one's files, or once another has
+    /// written to them or taken their reservations.
     pub fn settle_migration(&self, settlement: Settlement) -> Result<(), Error> {
         self.ask(move |machine| {
             if machine.paused() != Some(Pause::Unsettled) {

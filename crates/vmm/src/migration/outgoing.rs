@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::address::Place;
+use super::disks::{Disks, Terms};
 use super::link::Link;
 use super::pace::Pace;
 use super::pages::Sender;
@@ -11,6 +12,7 @@ use super::throttle::Throttle;
 use super::watch::Watch;
 use super::wire::{Kind, Offer};
 use super::{Migrated, Migration, Route, handover, socket, tls};
+use crate::error::Explain;
 use crate::machine::Blueprint;
 use crate::{Error, Vm};
 
@@ -23,27 +25,32 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         Pace::new(migration.downtime, migration.throttles),
         migration.timeout,
     );
-    let (blueprint, holdings) = vm.ask(|machine| {
+    let (blueprint, holdings, disks) = vm.ask(|machine| {
         machine.check_settled()?;
-        Ok((machine.blueprint(), machine.holdings()))
+        Ok((machine.blueprint(), machine.holdings(), Disks::of(machine)))
     })?;
     let offer = Offer {
         timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
         holdings,
+        disks: Some(disks.clone()),
     };
     let copy = || {
+        // Not in the pause, and not on the supervisor, as the storage may be slow to answer.
+        let images = vm.ask(|machine| Ok(Vec::from_iter(machine.written_images())))?;
+        (images.into_iter()).try_for_each(|it| it.renew_reservation().map_err(Explain::explain))?;
         let mut link = dial(migration, watch)?;
         watch.update(|progress| progress.step = "checking the destination");
-        propose(&mut link, &offer, &blueprint, timeout)?;
+        let terms = propose(&mut link, &offer, &blueprint, timeout)?;
         let mut sender = vm.ask(|machine| Sender::new(machine))?;
         let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);
         let (rounds, throttle) = copied.map_err(|error| link.refusal_or(error))?;
-        Ok((link, sender, rounds, throttle))
+        Ok((link, sender, terms, rounds, throttle))
     };
-    let (mut link, mut sender, rounds, throttle) = copy().map_err(handover::stayed)?;
+    let (mut link, mut sender, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
     watch.update(|progress| progress.step = "handing over");
     let (downtime, bytes) = vm.ask(move |machine| {
-        let downtime = handover::give(machine, &mut link, &mut sender, &blueprint)?;
+        let deal = disks.agree(terms);
+        let downtime = handover::give(machine, &mut link, &mut sender, &blueprint, &deal)?;
         Ok((downtime, sender.sent))
     })?;
     drop(throttle);
@@ -85,13 +92,16 @@ fn propose(
     offer: &Offer,
     blueprint: &Blueprint,
     timeout: Duration,
-) -> Result<(), Error> {
+) -> Result<Terms, Error> {
     link.tell_value(Kind::Offer, offer)?;
     link.tell(Kind::Blueprint, &blueprint.to_bytes())?;
     link.set_patience(BUILD_PATIENCE.min(timeout.saturating_mul(20)).max(timeout));
-    link.expect(Kind::Accept)?;
+    let terms = link.expect(Kind::Accept)?;
     link.set_patience(timeout);
-    Ok(())
+    match terms.is_empty() {
+        true => Ok(Terms::default()),
+        false => link.parse(&terms),
+    }
 }
 
 /// Gives the number of rounds, and the throttle, which must last until the pause.

@@ -12,6 +12,9 @@
 //!
 //! In place of any of its messages the destination may send `Refusal`, which promises that the
 //! guest has not run there and never will.
+//!
+//! An `Offer` that lists the disks gets an `Accept` with a body, unless the destination is too old
+//! to know the list. `disks.rs` has what the two agree on.
 
 use std::ops::RangeInclusive;
 use std::sync::mpsc::{RecvTimeoutError, Sender};
@@ -20,6 +23,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::disks::{Departure, Disks};
 use super::link::Link;
 use super::watch::Watch;
 use crate::machine::Holdings;
@@ -61,7 +65,7 @@ impl Kind {
         match self {
             Self::State => 128 << 20,
             Self::Blueprint => 32 << 20,
-            Self::Offer | Self::Pages | Self::Go | Self::Refusal => 64 << 10,
+            Self::Offer | Self::Accept | Self::Pages | Self::Go | Self::Refusal => 64 << 10,
             _ => 0,
         }
     }
@@ -71,12 +75,16 @@ impl Kind {
 pub(super) struct Offer {
     pub timeout_ms: u64,
     pub holdings: Holdings,
+    #[serde(default)]
+    pub disks: Option<Disks>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Go {
     /// The VM's owner had paused it, so it stays paused.
     pub paused: bool,
+    #[serde(default)]
+    pub departure: Option<Departure>,
 }
 
 #[derive(Serialize, Deserialize)]

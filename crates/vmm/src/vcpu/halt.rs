@@ -191,7 +191,9 @@ impl Power for Halter {
             if is_held && matches!(machine.paused(), None | Some(Pause::Requested)) {
                 let pause = Pause::Disk { serial, cause };
                 tracing::warn!("the VM is pausing, as {pause}");
-                _ = machine.pause(pause);
+                if let Ok(earlier) = machine.pause(pause) {
+                    machine.resolve_conflicts(earlier);
+                }
             }
         });
     }

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use stent_block::{Direct, Format, Image, OpenOptions};
+use stent_block::{Direct, Fencing, Format, Image, OpenOptions};
 use stent_devices::storage::{
     DiskOptions, MAX_DISCARD_GRANULARITY, Sectors, Sharer, Sharing, Unit,
 };
@@ -25,6 +25,10 @@ pub(super) fn disc(file: Option<File>, path: &Path) -> Result<Image, Error> {
 }
 
 pub(super) fn image(disk: &DiskSettings, is_incoming: bool) -> Result<Image, Error> {
+    image_with(disk, is_incoming, Fencing::Auto)
+}
+
+fn image_with(disk: &DiskSettings, is_incoming: bool, fencing: Fencing) -> Result<Image, Error> {
     let options = OpenOptions {
         read_only: disk.readonly,
         direct: disk.direct.unwrap_or(Direct::Auto),
@@ -32,13 +36,21 @@ pub(super) fn image(disk: &DiskSettings, is_incoming: bool) -> Result<Image, Err
         backing: disk.backing,
         shared: disk.shared,
         dormant: is_incoming && !disk.readonly,
+        fencing: match disk.fencing.unwrap_or_default() {
+            crate::Fencing::Auto => fencing,
+            crate::Fencing::External => Fencing::External,
+        },
     };
     Image::open_with(disk.file.take()?, &disk.path, &options).map_err(Explain::explain)
 }
 
 pub(super) fn disk(settings: &Settings, disk: &DiskSettings, place: &Place) -> Result<Unit, Error> {
     let service = disk.service()?;
-    let image = image(disk, settings.is_incoming())?;
+    let fencing = match settings.take_over {
+        true => Fencing::TakeOver,
+        false => Fencing::Auto,
+    };
+    let image = image_with(disk, settings.is_incoming(), fencing)?;
     if !settings.trust_disks {
         image.check_backing().map_err(Explain::explain)?;
     }

@@ -1,0 +1,285 @@
+//! How the disks change hands, and how a source that has lost its destination can tell from them
+//! whether the guest has run there.
+//!
+//! A LUN's reservation goes by a [`Ticket`], which only one side can redeem. Otherwise the two agree
+//! on a witness: a disk whose lock both see, and whose time the destination changes before it runs
+//! the guest. Disks are named by their serials.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use stent_block::{Image, Ticket};
+
+use super::stamp::{self, Stamp};
+use crate::error::Explain;
+use crate::machine::Machine;
+use crate::{Error, ErrorKind};
+
+/// A source goes on by itself no sooner than this after `Go`. Until then, a destination that has
+/// the locks needn't look at the witness, whose time two hosts might disagree on.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The source's writable disks.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Disks {
+    ticket: u64,
+    disks: BTreeMap<String, Disk>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Disk {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    identity: Option<String>,
+    is_reserved: bool,
+    /// Its lock is on a file, where any host would see it.
+    has_file_lock: bool,
+}
+
+/// The destination's answer.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Terms {
+    /// The disks whose reservations it takes by the ticket. The source releases any others.
+    reserved: BTreeSet<String>,
+    witness: Option<String>,
+}
+
+pub(super) struct Deal {
+    ticket: u64,
+    pub terms: Terms,
+}
+
+/// The witness as the source left it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Departure {
+    stamp: Stamp,
+    /// From `Ready` to `Go`.
+    took_ms: u64,
+}
+
+/// Why a source that gets its files back knows that the destination has not run the guest, and can't.
+#[derive(Clone)]
+pub(crate) enum Proof {
+    Ticket,
+    Witness {
+        serial: String,
+        stamp: Stamp,
+        since: Instant,
+    },
+}
+
+fn written(machine: &Machine) -> impl Iterator<Item = (&str, Image)> {
+    let drives = machine.drives().iter();
+    let images = drives.filter_map(|drive| Some((drive.unit.serial(), drive.unit.image()?)));
+    images.filter(|(_, image)| !image.is_read_only())
+}
+
+fn find(machine: &Machine, serial: &str) -> Option<Image> {
+    written(machine).find_map(|(name, image)| (name == serial).then_some(image))
+}
+
+fn has_file_lock(image: &Image) -> bool {
+    let metadata = image.lock_file().and_then(|file| file.metadata().ok());
+    metadata.is_some_and(|metadata| metadata.is_file())
+}
+
+/// The machine has its disks for good.
+pub(super) fn forget_tickets(machine: &Machine) {
+    written(machine).for_each(|(_, image)| image.set_ticket(None));
+}
+
+impl Disks {
+    pub fn of(machine: &Machine) -> Self {
+        let describe = |(serial, image): (&str, Image)| {
+            let disk = Disk {
+                identity: image.identity().map(String::from),
+                is_reserved: image.reserves(),
+                has_file_lock: has_file_lock(&image),
+            };
+            (serial.into(), disk)
+        };
+        Self {
+            ticket: Ticket::draw(),
+            disks: written(machine).map(describe).collect(),
+        }
+    }
+
+    pub fn agree(&self, mut terms: Terms) -> Deal {
+        let is_reserved = |serial: &String| self.disks.get(serial).is_some_and(|it| it.is_reserved);
+        terms.reserved.retain(is_reserved);
+        for serial in self
+            .disks
+            .keys()
+            .filter(|it| is_reserved(it) && !terms.reserved.contains(*it))
+        {
+            tracing::warn!(
+                "the destination won't reserve the disk {serial}, so its reservation ends with the \
+                 migration; that is an older stent, or has `fencing=external`"
+            );
+        }
+        let ticket = self.ticket;
+        Deal { ticket, terms }
+    }
+}
+
+/// The destination's check that it has the source's disks, as a copy would lack the guest's latest
+/// writes. An older source offers none.
+pub(super) fn accept(machine: &Machine, offer: Option<&Disks>) -> Result<Deal, Error> {
+    let mut terms = Terms::default();
+    let mut witnesses = Vec::new();
+    for (serial, image) in written(machine) {
+        let (theirs, path) = (
+            offer.and_then(|it| it.disks.get(serial)),
+            image.path().display(),
+        );
+        let their_identity = theirs.and_then(|it| it.identity.as_deref());
+        if let (Some(here), Some(there)) = (image.identity(), their_identity)
+            && here != there
+        {
+            return Err(Error::config(format_args!(
+                "{path} is not the disk that the guest uses: it is {here}, and the source's is {}; \
+                 name it by its link in /dev/disk/by-id",
+                stent_text::printable(&stent_text::shorten(there, 200))
+            )));
+        }
+        let sees_lock = image.has_another_writer() == Some(true);
+        // An older source locks no loop device's backing file.
+        let is_expected = match theirs {
+            Some(theirs) => theirs.has_file_lock || !image.is_device(),
+            None => !image.is_device(),
+        };
+        if !sees_lock && is_expected && has_file_lock(&image) {
+            return Err(Error::config(format_args!(
+                "the source has no lock on {path}, so it has ended, or this is not the disk that the \
+                 guest uses; give both sides the same file, on storage whose locks work between hosts"
+            )));
+        }
+        if image.reserves() && theirs.is_some_and(|it| it.is_reserved) {
+            if image.is_unreserved().map_err(Explain::explain)? {
+                return Err(Error::config(format_args!(
+                    "the source has no reservation on {path}, so it has ended, or this is a copy of \
+                     the LUN that the guest uses; give both sides the same one"
+                )));
+            }
+            terms.reserved.insert(serial.into());
+        }
+        if sees_lock && theirs.is_some() && !image.is_shared() {
+            witnesses.push((serial, image));
+        }
+    }
+    // Files first, as udev touches a device's node too.
+    witnesses.sort_by_key(|(_, image)| !has_file_lock(image));
+    let can_testify = |(_, image): &&(_, Image)| {
+        stamp::touch(image).is_ok() && Stamp::of_disk(image).is_some_and(|it| it.is_fine())
+    };
+    if terms.reserved.is_empty() {
+        terms.witness = witnesses
+            .iter()
+            .find(can_testify)
+            .map(|&(serial, _)| serial.into());
+    }
+    let ticket = offer.map_or(0, |offer| offer.ticket);
+    Ok(Deal { ticket, terms })
+}
+
+impl Deal {
+    fn set_tickets(&self, machine: &Machine, side: fn(u64) -> Ticket) {
+        let reserved = written(machine).filter(|(serial, _)| self.terms.reserved.contains(*serial));
+        reserved.for_each(|(_, image)| image.set_ticket(Some(side(self.ticket))));
+    }
+
+    fn witness(&self, machine: &Machine) -> Option<Image> {
+        find(machine, self.terms.witness.as_ref()?)
+    }
+
+    /// The source gives up its files. `ready` is when the destination said that it was.
+    pub fn give(
+        &self,
+        machine: &mut Machine,
+        ready: Instant,
+    ) -> Result<(Option<Departure>, Option<Proof>), Error> {
+        self.set_tickets(machine, Ticket::Source);
+        machine.give_up_files()?;
+        if !self.terms.reserved.is_empty() {
+            return Ok((None, Some(Proof::Ticket)));
+        }
+        let stamp = self.witness(machine).and_then(|it| Stamp::of_disk(&it));
+        let witness = self.terms.witness.clone().zip(stamp);
+        let both = witness.map(|(serial, stamp)| {
+            let (took_ms, since) = (ready.elapsed().as_millis() as u64, Instant::now());
+            (
+                Departure { stamp, took_ms },
+                Proof::Witness {
+                    serial,
+                    stamp,
+                    since,
+                },
+            )
+        });
+        Ok(both.unzip())
+    }
+
+    /// The destination takes them. `ready` is when it said that it was.
+    pub fn take(
+        &self,
+        machine: &mut Machine,
+        departure: Option<Departure>,
+        ready: Instant,
+    ) -> Result<(), Error> {
+        self.set_tickets(machine, Ticket::Destination);
+        // A source that has gone on and then ended has left no lock in the way.
+        machine.take_files_if(|machine| {
+            let (Some(image), Some(Departure { stamp, took_ms })) =
+                (self.witness(machine), departure)
+            else {
+                return Ok(());
+            };
+            let is_prompt = ready.elapsed() < GRACE.saturating_add(Duration::from_millis(took_ms));
+            if is_prompt || Stamp::of_disk(&image).is_some_and(|now| now.has_time_of(&stamp)) {
+                return Ok(());
+            }
+            Err(Error::new(
+                ErrorKind::Busy,
+                format_args!(
+                    "the source's word came late, and {} has been used since; see the source",
+                    image.path().display()
+                ),
+            ))
+        })
+    }
+
+    /// The destination is about to run the guest, and leaves the source no proof to the contrary.
+    pub fn close(&self, machine: &Machine) -> Result<(), Error> {
+        if let Some(image) = self.witness(machine) {
+            stamp::touch(&image).map_err(|error| {
+                let path = image.path().display();
+                let message =
+                    format_args!("cannot set the time of {path}: {error}; check its storage");
+                Error::new(ErrorKind::Host, message)
+            })?;
+        }
+        forget_tickets(machine);
+        Ok(())
+    }
+}
+
+impl Proof {
+    /// The machine must have its disks' locks and reservations again.
+    pub fn holds(&self, machine: &Machine) -> bool {
+        let Self::Witness {
+            serial,
+            stamp,
+            since,
+        } = self
+        else {
+            return true;
+        };
+        let image = find(machine, serial).filter(|it| Stamp::of_disk(it) == Some(*stamp));
+        // The lock keeps out a prompt destination, and the new time a late one.
+        image.is_some_and(|image| {
+            thread::sleep(GRACE.saturating_sub(since.elapsed()));
+            stamp::touch(&image).is_ok()
+        })
+    }
+}
