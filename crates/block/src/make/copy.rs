@@ -71,11 +71,16 @@ fn read(
     chunks: &SyncSender<Result<Chunk, IoError>>,
     buffers: &Receiver<Vec<u8>>,
 ) -> Result<(), IoError> {
-    let mut start = 0;
+    let (mut start, mut data_end) = (0, 0);
     while start < source.size() {
-        let extent = source.extent_at(start)?;
-        let (mut end, mut bytes) = (start + extent.length, Vec::new());
-        if extent.allocated {
+        let (mut end, mut bytes) = (start, Vec::new());
+        // Finding where data ends can take the host as long as the data is.
+        if start >= data_end {
+            let extent = source.extent_at(start)?;
+            end += extent.length;
+            data_end = if extent.allocated { end } else { start };
+        }
+        if start < data_end {
             // Reading on over a small hole is cheaper than asking where each one is.
             end = (start + 1).next_multiple_of(CHUNK_SIZE).min(source.size());
             bytes = buffers

@@ -7,6 +7,16 @@ use super::{Entry, Layout, Place};
 
 /// What a slice costs beyond its entries.
 const SLICE_OVERHEAD: u64 = 64;
+/// How many slices can have a [`Stay::Short`].
+const PASSING_SLICES: usize = 16;
+
+/// How long a slice is kept.
+#[derive(Clone, Copy)]
+pub(super) enum Stay {
+    Long,
+    /// Until the part of the disk that it covers has been read, in passing.
+    Short,
+}
 
 /// Part of the disk whose clusters are all kept in one way and, if in the file, one after another.
 #[derive(Clone, Debug)]
@@ -40,6 +50,7 @@ pub(super) struct Cache {
     slices: HashMap<u64, Box<[Entry]>>,
     /// The oldest goes first, so that a lookup changes nothing.
     arrivals: VecDeque<u64>,
+    passing: VecDeque<u64>,
     capacity: usize,
 }
 
@@ -51,6 +62,7 @@ impl Cache {
             slice_length: layout.slice_length,
             slices: HashMap::new(),
             arrivals: VecDeque::new(),
+            passing: VecDeque::new(),
             capacity: (bytes / slice_bytes).max(1) as usize,
         }
     }
@@ -64,13 +76,17 @@ impl Cache {
         self.slices.contains_key(&first)
     }
 
-    pub fn insert(&mut self, first: u64, entries: Box<[Entry]>) {
-        if self.arrivals.len() == self.capacity
-            && let Some(oldest) = self.arrivals.pop_front()
+    pub fn insert(&mut self, first: u64, entries: Box<[Entry]>, stay: Stay) {
+        let (queue, capacity) = match stay {
+            Stay::Long => (&mut self.arrivals, self.capacity),
+            Stay::Short => (&mut self.passing, PASSING_SLICES),
+        };
+        if queue.len() == capacity
+            && let Some(oldest) = queue.pop_front()
         {
             self.slices.remove(&oldest);
         }
-        self.arrivals.push_back(first);
+        queue.push_back(first);
         self.slices.insert(first, entries);
     }
 
@@ -84,6 +100,7 @@ impl Cache {
     pub fn clear(&mut self) {
         self.slices.clear();
         self.arrivals.clear();
+        self.passing.clear();
     }
 
     /// The rest of this cluster's slice.
@@ -130,10 +147,11 @@ mod tests {
             slice_length: 1,
             slices: HashMap::new(),
             arrivals: VecDeque::new(),
+            passing: VecDeque::new(),
             capacity: 2,
         };
         for (cluster, known) in [(0, 0..1), (1, 0..2), (2, 1..3)] {
-            cache.insert(cluster, Box::default());
+            cache.insert(cluster, Box::default(), Stay::Long);
             assert!((0..3).filter(|&it| cache.contains(it)).eq(known));
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::{Allocation, Compression, Entry};
@@ -85,6 +86,12 @@ pub(crate) trait Driver: Debug + Send {
     /// Reads and checks the committed entries of the slice from cluster `first`. They come absent.
     fn load(&self, host: &Host, first: u64, entries: &mut [Entry]) -> Result<(), OpenErrorKind>;
 
+    /// A cluster before which all of `clusters` are committed as absent. Its cost follows the tables
+    /// that the file holds, and is bounded, so it may stop short of the first that is present.
+    fn skip_absent(&self, _host: &Host, clusters: Range<u64>) -> io::Result<u64> {
+        Ok(clusters.start)
+    }
+
     /// Does what must come before the first write.
     fn prepare(&mut self, _host: &Host) -> io::Result<()> {
         Ok(())
@@ -147,6 +154,30 @@ impl Driver for Flat {
         }
         Ok(())
     }
+}
+
+/// How many of the entries that lie in these `bytes` of the file have only `empty` bytes, from the
+/// first on. It may count short.
+pub(crate) fn count_empty(
+    host: &Host,
+    bytes: Range<u64>,
+    entry_size: u64,
+    empty: u8,
+) -> io::Result<u64> {
+    const STEP: u64 = 64 << 10;
+    const PIECE: usize = 512;
+    let length = bytes.end - bytes.start;
+    if empty == 0 && length > STEP {
+        let extent = host.extent(bytes.start, length)?;
+        if !extent.allocated {
+            return Ok(extent.length / entry_size);
+        }
+    }
+    let found: Vec<u8> = host.read_list(bytes.start, length.min(STEP))?;
+    let pieces = found.chunks(PIECE).take_while(|it| *it == [empty; PIECE]);
+    let whole = pieces.count() * PIECE;
+    let rest = found[whole..].iter().take_while(|&&byte| byte == empty);
+    Ok((whole + rest.count()) as u64 / entry_size)
 }
 
 /// Refuses a size above a format's limit.

@@ -28,12 +28,12 @@ use parking_lot::{Mutex, RwLock};
 use crate::host::Host;
 use crate::{Image, OpenErrorKind};
 use busy::{Busy, Claim};
-use cache::{Cache, Run};
+use cache::{Cache, Run, Stay};
 pub(crate) use compression::{Compression, packed_range};
 pub use driver::BackingFile;
 pub(crate) use driver::{
     Access, CHECKED_TABLE_BYTES, Change, Changes, Driver, Flat, Layout, MAX_SIZE, Opened,
-    check_size,
+    check_size, count_empty,
 };
 pub(crate) use entry::{Entry, Place};
 pub(crate) use space::{Allocation, Pages, Space, copy_table};
@@ -121,15 +121,19 @@ impl Mapped {
 
     /// The run with which `range` begins.
     fn run(&self, range: &Range<u64>) -> io::Result<Run> {
+        self.run_for(Stay::Long, range)
+    }
+
+    fn run_for(&self, stay: Stay, range: &Range<u64>) -> io::Result<Run> {
         loop {
             if let Some(run) = self.cache.read().run(range) {
                 return Ok(run);
             }
-            self.load_slice(range.start / self.layout.cluster_size)?;
+            self.load_slice(range.start / self.layout.cluster_size, stay)?;
         }
     }
 
-    fn load_slice(&self, cluster: u64) -> io::Result<()> {
+    fn load_slice(&self, cluster: u64, stay: Stay) -> io::Result<()> {
         let tables = self.tables.lock();
         let first = self.cache.read().slice_of(cluster);
         if self.cache.read().contains(first) {
@@ -141,8 +145,25 @@ impl Mapped {
         for (cluster, change) in tables.changes.range(first..first + length) {
             entries[(cluster - first) as usize] = change.new;
         }
-        self.cache.write().insert(first, entries.into());
+        self.cache.write().insert(first, entries.into(), stay);
         Ok(())
+    }
+
+    /// An offset before which the image itself holds nothing of `range`. It loads no slice.
+    fn skip_absent(&self, range: Range<u64>) -> io::Result<u64> {
+        if range.is_empty() {
+            return Ok(range.start);
+        }
+        let size = self.layout.cluster_size;
+        let clusters = range.start / size..range.end.div_ceil(size);
+        let tables = self.tables.lock();
+        let changed = tables.changes.range(clusters.clone()).next();
+        let end = changed.map_or(clusters.end, |(&cluster, _)| cluster);
+        if end == clusters.start {
+            return Ok(range.start);
+        }
+        let cluster = tables.driver.skip_absent(&self.host, clusters.start..end)?;
+        Ok((cluster.min(end) * size).clamp(range.start, range.end))
     }
 
     /// Claims a run's clusters, and looks again, as they may have changed during the wait.

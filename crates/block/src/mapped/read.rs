@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Mapped, Place, Run};
+use super::{Mapped, Place, Run, Stay};
 use crate::image::Route;
 use crate::memory::Sink;
 use crate::{Extent, Image, Operation};
@@ -99,26 +99,30 @@ impl Mapped {
         Ok(cluster)
     }
 
-    /// As [`Image::extent_at`].
+    /// As [`Image::extent_at`]. Its callers go through whole disks, so what it loads doesn't stay.
     pub fn extent(&self, offset: u64) -> io::Result<Extent> {
         let slice_size = self.layout.slice_length * self.layout.cluster_size;
         let end = (offset + 1).next_multiple_of(slice_size).min(self.size());
-        let run = self.run(&(offset..end))?;
+        let run = self.run_for(Stay::Short, &(offset..end))?;
         let length = run.length();
-        if let Some((backing, _)) = self.backed_part(&run) {
-            let extent = (backing.extent(offset)).map_err(|error| blame(backing, error))?;
-            return Ok(Extent {
-                length: extent.length.min(length),
-                ..extent
-            });
-        }
-        match run.entry.place() {
-            Place::Data(space) => self.host.extent(space + run.within, length),
-            place => Ok(Extent {
+        let mut extent = match (run.entry.place(), self.backed_part(&run)) {
+            (_, Some((backing, _))) => backing.extent(offset).map_err(|it| blame(backing, it))?,
+            (Place::Data(space), _) => return self.host.extent(space + run.within, length),
+            (Place::Absent, _) => Extent {
+                length: self.size() - offset,
+                allocated: false,
+            },
+            (place, _) => Extent {
                 length,
                 allocated: matches!(place, Place::Compressed(_)),
-            }),
+            },
+        };
+        let (mut absent_until, limit) = (run.range.end, self.size().min(offset + extent.length));
+        if absent_until == end && end < limit && !extent.allocated {
+            absent_until = self.skip_absent(end..limit)?;
         }
+        extent.length = absent_until.min(limit) - offset;
+        Ok(extent)
     }
 }
 

@@ -76,6 +76,11 @@ impl Mapped {
         self.prepare()?;
         while !rest.is_empty() {
             let (_claim, mut run) = self.claim(&self.step(&rest)?)?;
+            if run.entry.place() == Place::Absent && self.is_blank(&run) {
+                // A guest that makes a file system discards the whole disk.
+                rest.start = self.skip_absent(run.range.end..rest.end)?;
+                continue;
+            }
             // A step covers either part of one cluster, or whole ones.
             let size = self.layout.cluster_size;
             let is_whole = run.within == 0 && run.length() >= size;

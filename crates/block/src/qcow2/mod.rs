@@ -22,7 +22,7 @@ use zerocopy::big_endian::U64;
 use crate::host::Host;
 use crate::mapped::{
     Access, Allocation, Changes, Driver, Entry, Opened, Pages, Place, Space, check_size,
-    copy_table, packed_range,
+    copy_table, count_empty, packed_range,
 };
 use crate::{Format, OpenErrorKind};
 pub(crate) use create::create;
@@ -154,6 +154,13 @@ impl Driver for Qcow2 {
             }
         }
         Ok(())
+    }
+
+    fn skip_absent(&self, host: &Host, clusters: Range<u64>) -> io::Result<u64> {
+        let per_table = self.header.entries_per_table();
+        let (first, end) = (clusters.start / per_table, clusters.end.div_ceil(per_table));
+        let bytes = self.header.l1_entry_at(first)..self.header.l1_entry_at(end);
+        Ok((first + count_empty(host, bytes, ENTRY_SIZE, 0)?) * per_table)
     }
 
     fn prepare(&mut self, host: &Host) -> io::Result<()> {

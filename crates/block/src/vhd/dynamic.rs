@@ -5,6 +5,7 @@
 //! which stays. So whichever length a crash leaves it with, it ends in a footer.
 
 use std::io;
+use std::ops::Range;
 
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
@@ -14,7 +15,7 @@ use super::footer::{Footer, Header};
 use super::{MAX_DISK_SIZE, TOO_LARGE, damaged};
 use crate::host::Host;
 use crate::mapped::{
-    Access, Allocation, Changes, Driver, Entry, Layout, Opened, Pages, check_size,
+    Access, Allocation, Changes, Driver, Entry, Layout, Opened, Pages, check_size, count_empty,
 };
 use crate::raw::PAGE_SIZE;
 use crate::{OpenErrorKind, SECTOR_SIZE};
@@ -198,6 +199,12 @@ impl Driver for Dynamic {
             }
         }
         Ok(())
+    }
+
+    fn skip_absent(&self, host: &Host, blocks: Range<u64>) -> io::Result<u64> {
+        let at = |block| (self.header.bat_offset.get()).saturating_add(block * ENTRY_SIZE);
+        let bytes = at(blocks.start)..at(blocks.end);
+        Ok(blocks.start + count_empty(host, bytes, ENTRY_SIZE, ABSENT as u8)?)
     }
 
     /// Mends a footer that a crash left missing or out of date.

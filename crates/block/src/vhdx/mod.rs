@@ -22,7 +22,7 @@ use zerocopy::little_endian::U64;
 use crate::host::{Host, Patch};
 use crate::mapped::{
     Access, Allocation, Changes, Driver, Entry, Layout, Opened, Pages, Space, check_size,
-    copy_table,
+    copy_table, count_empty,
 };
 use crate::{Format, OpenErrorKind};
 pub(crate) use create::create;
@@ -180,6 +180,15 @@ impl Driver for Vhdx {
             }
         }
         Ok(())
+    }
+
+    fn skip_absent(&self, host: &Host, blocks: Range<u64>) -> io::Result<u64> {
+        let at = |offset| self.bat.start.saturating_add(offset);
+        let start = self.metadata.entry_at(blocks.start);
+        let bytes = at(start)..at(self.metadata.bat_bytes(blocks.end));
+        let index = start / ENTRY_SIZE + count_empty(host, bytes, ENTRY_SIZE, 0)?;
+        // Each chunk's entries are followed by that of its bitmap.
+        Ok(index - index / (self.metadata.blocks_per_chunk() + 1))
     }
 
     fn prepare(&mut self, host: &Host) -> io::Result<()> {

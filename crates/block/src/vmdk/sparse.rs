@@ -1,6 +1,7 @@
 //! A hosted sparse extent: a directory of tables of grains. A stream-optimised one compresses each
 //! grain, and may have its directory at the end, where a copy of the header says.
 
+use std::io;
 use std::ops::Range;
 
 use zerocopy::little_endian::{U16, U32, U64};
@@ -27,6 +28,8 @@ const ZERO_GRAIN: u32 = 1;
 const MAX_GRAIN_SECTORS: u64 = 4096;
 const MAX_TABLE_ENTRIES: u64 = 512;
 const MAX_TABLES: u64 = 4 << 20;
+/// How much of the directory one search for data reads.
+const TABLES_PER_STEP: u64 = 4096;
 
 /// Places and sizes are in sectors.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
@@ -143,6 +146,27 @@ impl Header {
 }
 
 impl Driver for Header {
+    fn skip_absent(&self, host: &Host, grains: Range<u64>) -> io::Result<u64> {
+        let length = self.table_length();
+        let (first, end) = (grains.start / length, grains.end.div_ceil(length));
+        let start = bytes(self.directory) + first * ENTRY_SIZE;
+        let tables: Vec<U32> = host.read_list(start, (end - first).min(TABLES_PER_STEP))?;
+        // A new image has all its tables, in one hole of the file.
+        let (mut hole, mut index) = (0..0, first);
+        for sector in tables {
+            let table = u64::from(sector.get()) * SECTOR_SIZE;
+            if table != 0 && table < host.length() && !hole.contains(&table) {
+                let extent = host.extent(table, host.length() - table)?;
+                hole = table..table + if extent.allocated { 0 } else { extent.length };
+            }
+            if table != 0 && !(hole.contains(&table) && table + length * ENTRY_SIZE <= hole.end) {
+                break;
+            }
+            index += 1;
+        }
+        Ok(index * length)
+    }
+
     fn load(&self, host: &Host, first: u64, entries: &mut [Entry]) -> Result<(), OpenErrorKind> {
         let is_empty =
             |sector: U32| sector == 0 || sector == ZERO_GRAIN && self.flags & HAS_ZERO_GRAINS != 0;
