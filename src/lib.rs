@@ -36,8 +36,8 @@ pub use stent_vmm::{
     IdList, Incoming, Interface, IoPoll, IoThreads, Locked, Migrated, Migration, MigrationAddress,
     Net, Notice, OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress,
     RequestStats, Rtc, Sandbox, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats,
-    Stuck, Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, VhostUserScsi, Vm, Vnc, Xsave,
-    XsaveError,
+    Stuck, Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, Verification, VerifiedFile,
+    VhostUserScsi, Vm, Vnc, Xsave, XsaveError,
 };
 
 /// Both ends of a VM's control socket, with the `control` feature.

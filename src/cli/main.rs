@@ -33,6 +33,7 @@ mod svg;
 mod systemd;
 mod terminal;
 mod top;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -61,6 +62,7 @@ enum Command {
     Keys(keys::Arguments),
     Agent(agent::Arguments),
     Backup(backup::Arguments),
+    Verify(verify::Arguments),
     Balloon(balloon::Arguments),
     Report(report::Arguments),
     Disk(disk::Arguments),
@@ -103,6 +105,7 @@ fn main() -> ExitCode {
         Command::Keys(arguments) => keys::run(arguments),
         Command::Agent(arguments) => agent::run(arguments),
         Command::Backup(arguments) => backup::run(arguments),
+        Command::Verify(arguments) => verify::run(arguments),
         Command::Balloon(arguments) => balloon::run(arguments),
         Command::Report(arguments) => report::run(arguments),
         Command::Disk(arguments) => disk::run(arguments),

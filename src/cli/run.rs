@@ -70,7 +70,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let vm = Arc::new(match (snapshot, &arguments.arrival.incoming) {
         (Some(snapshot), _) => save::restore(config, snapshot, &mut signals)?,
         (_, Some(address)) => arguments.arrival.receive(address, config, &mut signals)?,
-        _ => Vm::start(config)?,
+        _ => crate::verify::start(config, &mut signals)?,
     });
     sandbox::enter(policy)?;
     let _control = control::serve(&vm)?;

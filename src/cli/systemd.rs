@@ -19,6 +19,12 @@ pub fn ready() {
     tell(&[NotifyState::Ready]);
 }
 
+/// Keeps systemd from giving up on a start that is still making progress.
+pub fn still_starting(time: Duration) {
+    let extension = format!("EXTEND_TIMEOUT_USEC={}", time.as_micros());
+    tell(&[NotifyState::Custom(&extension)]);
+}
+
 /// Keeps systemd from killing us before the VM's own deadline.
 pub fn stopping(timeout: Duration) {
     let microseconds = timeout.saturating_add(CLOSING).as_micros();

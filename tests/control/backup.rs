@@ -61,7 +61,7 @@ fn a_backup_is_a_private_vm_directory_that_runs() {
     assert_eq!(fs::read(backup.file("disk1.raw")).unwrap(), [2; 8192]);
     assert_eq!(fs::read(backup.file("tpm/tpm2-00.permall")).unwrap(), tpm);
     let manifest = json(&fs::read(backup.file("backup.json")).unwrap());
-    assert_eq!(manifest["version"], 1);
+    assert_eq!(manifest["version"], 2);
     let serial = manifest["disks"][0]["serial"].to_string();
     assert_has(
         fs::read(backup.file("vm.toml")).unwrap(),

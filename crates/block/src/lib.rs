@@ -29,7 +29,10 @@ pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
-pub use image::{BackingStamp, Description, Extent, Image, InstantCopy, OpenOptions, WriteCount};
+pub use image::{
+    BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, OpenOptions, Piece,
+    WriteCount,
+};
 pub use make::{MakeError, NewImage};
 pub use mapped::BackingFile;
 pub use operation::{Call, Operation, Segment};

@@ -207,6 +207,7 @@ fn keep_house(list: &mut AllowList) {
     list.allow(&[SYS_statfs, SYS_fstatfs, SYS_fadvise64, SYS_fsync]);
     list.allow(&[SYS_access, SYS_faccessat, SYS_faccessat2, SYS_getcwd]);
     list.allow(&[SYS_readlink, SYS_readlinkat, SYS_linkat]);
+    list.allow(&[SYS_symlink, SYS_symlinkat]);
     list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat]);
     list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);
     list.allow(&[SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchown]);

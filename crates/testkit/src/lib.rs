@@ -7,6 +7,7 @@ pub mod ovmf;
 mod process;
 mod threads;
 mod vhost_user;
+mod volume;
 
 use std::env;
 use std::fs::{self, OpenOptions};
@@ -23,6 +24,7 @@ pub use network::{in_private_network, ip, lend_device};
 pub use process::Process;
 pub use threads::{Thread, activity};
 pub use vhost_user::VhostDeviceScsi;
+pub use volume::{Frozen, Volume};
 
 /// Reports that the calling test can't run here. The caller then returns.
 ///

@@ -29,7 +29,7 @@ mod vm;
 #[doc(hidden)]
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
-pub use backup::{Backup, Consistency, Freeze};
+pub use backup::{Backup, Consistency, Freeze, Verification, VerifiedFile};
 pub use balloon::Balloon;
 pub use config::{
     Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,

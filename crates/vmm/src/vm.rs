@@ -50,14 +50,25 @@ impl Vm {
     /// Builds the machine and starts the guest. If the VM last ended by being saved, the guest
     /// resumes from [that snapshot](Snapshot::awaited_by). After an error, no file has changed.
     pub fn start(config: Config) -> Result<Self, Error> {
-        match Snapshot::awaited_by(&config)? {
-            Some(snapshot) => Self::restore(config, &snapshot, |_| ControlFlow::Continue(())),
-            None => Self::launch(config, None),
+        Self::start_with_progress(config, |_| ControlFlow::Continue(()))
+    }
+
+    /// Like [`Vm::start`], which takes long if it resumes a guest, or is the first start of a backup
+    /// and so [checks](crate::Backup::verify) it.
+    pub fn start_with_progress(
+        mut config: Config,
+        mut progress: impl FnMut(crate::Progress) -> ControlFlow<()>,
+    ) -> Result<Self, Error> {
+        if let Some(snapshot) = Snapshot::awaited_by(&config)? {
+            return Self::restore(config, &snapshot, progress);
         }
+        crate::backup::check_first_start(&mut config.0, &mut progress)?;
+        Self::launch(config, None)
     }
 
     /// Like [`Vm::start`], for a guest that has run elsewhere.
-    pub(crate) fn arrive(config: Config, arrival: Arrival) -> Result<Self, Error> {
+    pub(crate) fn arrive(mut config: Config, arrival: Arrival) -> Result<Self, Error> {
+        crate::backup::check_first_start(&mut config.0, &mut |_| ControlFlow::Continue(()))?;
         Self::launch(config, Some(arrival))
     }
 

@@ -62,7 +62,9 @@ impl Image {
             call.run(self);
             return Ok(());
         }
-        self.0.watch.preserve(self, operation, segments);
+        if !self.0.watch.preserve(self, operation, segments) {
+            return Ok(());
+        }
         // A read-only image has nothing to flush, and its file system may refuse to.
         if self.is_read_only() && *operation == Operation::Flush {
             return Ok(());

@@ -31,7 +31,7 @@ pub(crate) use access::Route;
 pub use backing_stamp::BackingStamp;
 pub use describe::Description;
 pub use fingerprint::WriteCount;
-pub use instant::InstantCopy;
+pub use instant::{Backlog, CopyHandle, InstantCopy, Piece};
 pub(crate) use open::MAX_CHAIN;
 use open::{Opener, Purpose};
 

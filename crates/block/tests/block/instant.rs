@@ -1,14 +1,18 @@
 //! Copying a disk as it was, while requests change it.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::fs;
+use std::io;
+use std::time::Duration;
 
 use proptest::prelude::*;
+use stent_block::{Backlog, InstantCopy, NewImage};
+use stent_testkit::{in_private_network, output, wait_until};
 
 use super::*;
 
 /// It ends within a chunk.
-const SECTORS: u64 = 4200;
+const SECTORS: u64 = 6200;
+const MIB: usize = 1 << 20;
 
 fn change() -> impl Strategy<Value = (u8, std::ops::Range<u64>)> {
     let range = |(start, count): (u64, u64)| start * 512..SECTORS.min(start + count) * 512;
@@ -52,12 +56,63 @@ fn contents(image: &Image) -> Vec<u8> {
     bytes
 }
 
-fn blank(scratch: &Scratch, size: u64) -> Image {
-    File::create(scratch.path("a.raw"))
-        .unwrap()
-        .set_len(size)
-        .unwrap();
-    Image::open(scratch.path("a.raw"), &WRITABLE).unwrap()
+fn blank(scratch: &Scratch, name: &str, size: u64) -> Image {
+    let path = scratch.path(name);
+    NewImage::default().create(&path, Some(size)).unwrap();
+    Image::open(path, &DIRECT).unwrap()
+}
+
+/// Nearly all of it goes to the scratch file, and a loaded host fails nothing.
+fn backlog(directory: &Path) -> Backlog {
+    Backlog {
+        memory: 256 << 10,
+        reserve: 0,
+        patience: Duration::from_secs(600),
+        ..Backlog::within(directory.into())
+    }
+}
+
+fn begin(image: &Image, backlog: Backlog) -> InstantCopy {
+    let copy = InstantCopy::new(backlog).unwrap();
+    copy.handle().add(image);
+    copy
+}
+
+/// What a copy has given. No byte may come twice.
+struct Target(Vec<u8>, Vec<bool>);
+
+impl Target {
+    fn new(size: usize) -> Self {
+        Self(vec![0; size], vec![false; size / 512])
+    }
+
+    fn step(&mut self, copy: &mut InstantCopy) -> io::Result<bool> {
+        let Some(piece) = copy.step()? else {
+            return Ok(false);
+        };
+        let (start, length) = (piece.offset as usize, piece.bytes.len());
+        self.0[start..][..length].copy_from_slice(piece.bytes);
+        for seen in &mut self.1[start / 512..][..length / 512] {
+            assert!(!std::mem::replace(seen, true));
+        }
+        Ok(true)
+    }
+
+    fn finish(mut self, copy: &mut InstantCopy) -> io::Result<Vec<u8>> {
+        while self.step(copy)? {}
+        Ok(self.0)
+    }
+}
+
+fn full(scratch: &Scratch, size: usize) -> Image {
+    Image::open(scratch.file("a.raw", &pattern(size, 1)), &DIRECT).unwrap()
+}
+
+#[track_caller]
+fn overwrite(image: &Image) {
+    let new = pattern(image.size() as usize, 2);
+    image.write_at(0, &new).unwrap();
+    assert!(contents(image) == new);
 }
 
 proptest! {
@@ -66,59 +121,132 @@ proptest! {
     #[test]
     fn the_copy_shows_the_instant_whatever_comes_between_or_beside_its_steps(
         before in prop::collection::vec(change(), 0..8),
-        after in prop::collection::vec(change(), 1..24),
+        after in prop::collection::vec((change(), any::<bool>()), 1..24),
         beside: bool,
+        name in prop::sample::select(&["a.raw", "a.qcow2"][..]),
     ) {
         for mut engine in engines() {
             let scratch = Scratch::new();
-            let image = blank(&scratch, SECTORS * 512);
+            let image = blank(&scratch, name, SECTORS * 512);
             for (kind, range) in before.clone() {
                 apply(&mut engine, &image, kind, range);
             }
             let expected = contents(&image);
-            let mut copy = image.copy_instant(File::create(scratch.path("copy")).unwrap()).unwrap();
+            let mut copy = begin(&image, backlog(scratch.0.path()));
+            let mut target = Target::new(expected.len());
             image.grow(2 * SECTORS * 512).unwrap();
             apply(&mut engine, &image, 0, (SECTORS - 1) * 512..2 * SECTORS * 512);
-            for (kind, range) in after.clone() {
+            for ((kind, range), steps) in after.clone() {
                 std::thread::scope(|scope| {
-                    let step = scope.spawn(|| copy.step().unwrap());
+                    let step = scope.spawn(|| steps && target.step(&mut copy).unwrap());
                     if !beside {
                         step.join().unwrap();
                     }
                     apply(&mut engine, &image, kind, range);
                 });
             }
-            while copy.done() < copy.size() {
-                copy.step().unwrap();
-            }
-            prop_assert!(fs::read(scratch.path("copy")).unwrap() == expected);
+            prop_assert!(target.finish(&mut copy).unwrap() == expected);
         }
     }
 }
 
 #[test]
-fn holes_and_zeros_take_no_space_and_few_steps() {
+fn holes_take_few_steps_and_zeroing_them_takes_none() {
     let scratch = Scratch::new();
-    let image = blank(&scratch, 16 << 30);
-    image.write_at(1 << 20, &[0; 1 << 20]).unwrap();
+    let image = blank(&scratch, "a.raw", 8 << 40);
     image.write_at(9 << 30, &[7; 512]).unwrap();
-    let target = File::create(scratch.path("copy")).unwrap();
-    let mut copy = image.copy_instant(target.try_clone().unwrap()).unwrap();
-    (0..40).for_each(|_| copy.step().unwrap());
-    assert_eq!(copy.done(), 16 << 30);
-    assert!((1..=64).contains(&target.metadata().unwrap().blocks()));
+    let mut copy = begin(&image, backlog(scratch.0.path()));
+    image.zero_at(0..8 << 40).unwrap();
+    let mut found = Vec::new();
+    for _ in 0..5 {
+        let piece = copy.step().unwrap().filter(|it| !it.bytes.is_empty());
+        found.extend(piece.map(|it| (it.offset, it.bytes[0])));
+    }
+    assert_eq!(found, [(9 << 30, 7)]);
+    assert!(copy.step().unwrap().is_none());
 }
 
 #[test]
-fn a_copy_that_fails_costs_the_guest_nothing() {
+fn writes_go_on_while_nobody_takes_the_copy_and_the_scratch_file_has_no_name() {
     let scratch = Scratch::new();
-    let image = blank(&scratch, 1 << 20);
-    image.write_at(0, &[1; 512]).unwrap();
-    let flags = rustix::fs::MemfdFlags::ALLOW_SEALING | rustix::fs::MemfdFlags::CLOEXEC;
-    let target = File::from(rustix::fs::memfd_create("copy", flags).unwrap());
-    let mut copy = image.copy_instant(target.try_clone().unwrap()).unwrap();
-    rustix::fs::fcntl_add_seals(&target, rustix::fs::SealFlags::WRITE).unwrap();
-    image.write_at(0, &[2; 512]).unwrap();
-    assert_eq!(contents(&image)[..512], [2; 512]);
+    let image = full(&scratch, 8 * MIB);
+    let mut copy = begin(&image, backlog(scratch.0.path()));
+    overwrite(&image);
+    assert_eq!(stent_testkit::names_in(scratch.0.path()), ["a.raw"]);
+    assert!(Target::new(8 * MIB).finish(&mut copy).unwrap() == pattern(8 * MIB, 1));
+}
+
+#[test]
+fn a_backlog_with_no_room_fails_the_copy_and_no_write() {
+    let scratch = Scratch::new();
+    let usual = backlog(scratch.0.path());
+    let (mut small, mut crowded) = (usual.clone(), usual);
+    (small.scratch, crowded.reserve) = (1 << 20, u64::MAX);
+    for (backlog, words) in [
+        (small, "it is full"),
+        (crowded, "left to the guest"),
+        (backlog(&scratch.path("missing")), "No such file"),
+    ] {
+        let image = full(&scratch, 4 * MIB);
+        let mut copy = begin(&image, backlog);
+        overwrite(&image);
+        stent_testkit::assert_has(copy.handle().failure().unwrap(), &[words]);
+        assert!(copy.step().is_err());
+    }
+}
+
+#[test]
+fn a_large_discard_is_not_worth_a_backlog() {
+    let scratch = Scratch::new();
+    let image = full(&scratch, 16 * MIB);
+    let mut copy = begin(&image, backlog(&scratch.path("missing")));
+    let ranges = Vec::from([0..image.size(); 1]);
+    run(&mut engines()[0], &image, Operation::Discard { ranges }, []).unwrap();
+    assert!(Target::new(16 * MIB).finish(&mut copy).unwrap() == pattern(16 * MIB, 1));
+}
+
+#[test]
+fn a_copy_that_is_closed_holds_no_image_although_its_thread_lives() {
+    let scratch = Scratch::new();
+    let mut copy = begin(&full(&scratch, 4 * MIB), backlog(scratch.0.path()));
+    copy.step().unwrap();
+    Image::open(scratch.path("a.raw"), &WRITABLE).unwrap_err();
+    copy.handle().close();
+    Image::open(scratch.path("a.raw"), &WRITABLE).unwrap();
     assert!(copy.step().is_err());
+}
+
+#[test]
+fn a_scratch_file_that_hangs_fails_the_copy_and_no_write() {
+    in_private_network(|| {
+        let Some(volume) = stent_testkit::Volume::new(16 << 20) else {
+            return;
+        };
+        let scratch = Scratch::new();
+        let image = full(&scratch, 4 * MIB);
+        let mut backlog = backlog(volume.path());
+        backlog.patience = Duration::from_millis(200);
+        let copy = begin(&image, backlog);
+        let _frozen = volume.freeze();
+        overwrite(&image);
+        stent_testkit::assert_has(copy.handle().failure().unwrap(), &["had waited 200ms"]);
+        drop(copy);
+    });
+}
+
+#[test]
+fn the_scratch_file_gives_its_space_back_when_the_file_system_fills() {
+    in_private_network(|| {
+        let (scratch, place) = (Scratch::new(), TempDir::new().unwrap());
+        let mount = ["-t", "tmpfs", "-o", "size=16M", "tmpfs"];
+        output(Command::new("mount").args(mount).arg(place.path()));
+        let image = full(&scratch, 4 * MIB);
+        let copy = begin(&image, backlog(place.path()));
+        overwrite(&image);
+        assert_eq!(copy.handle().failure(), None);
+        fs::write(place.path().join("growing"), vec![1; 10 * MIB]).unwrap();
+        wait_until(|| rustix::fs::statvfs(place.path()).unwrap().f_bavail == 6 << 8);
+        stent_testkit::assert_has(copy.handle().failure().unwrap(), &["left to the guest"]);
+        output(Command::new("umount").arg("--lazy").arg(place.path()));
+    });
 }

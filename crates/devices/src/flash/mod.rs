@@ -110,6 +110,10 @@ impl Flash {
         Ok(this)
     }
 
+    pub fn variables(&self) -> Vec<u8> {
+        self.state.lock().0.variables.clone()
+    }
+
     fn show(&self, offset: usize, bytes: &[u8]) {
         let written = self.array.bytes().write_slice(bytes, offset);
         written.expect("the bytes lie in the flash");

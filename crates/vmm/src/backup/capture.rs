@@ -1,170 +1,141 @@
-//! Taking hold of a machine's storage at one instant, and copying it afterwards.
+//! Taking hold of a machine's storage and settings at one instant.
 
-use std::fs::{self, File};
+use std::fs;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
-use std::time::SystemTime;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
-use stent_block::{Image, InstantCopy};
+use stent_block::CopyHandle;
 use stent_devices::storage::Sectors;
+use stent_host::Swtpm;
+use toml::Table;
 
-use super::files::{Draft, create_private, unwritable};
 use crate::config::Settings;
-use crate::firmware::{self, STORE_NAME};
-use crate::machine::{Drive, Machine};
-use crate::{Bus, Error, ErrorKind, Progress};
+use crate::firmware::STORE_NAME;
+use crate::machine::Machine;
+use crate::progress::detached;
+use crate::{Error, Pause};
 
-/// Dirty pages are written out at this interval, so that the progress is true and the end is quick.
-const SYNC_INTERVAL: u64 = 256 << 20;
-
-type Copies = Mutex<Vec<InstantCopy>>;
+/// The guest stands still while its TPM's state is read.
+const TPM_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const TPM_DIRECTORY: &str = "tpm";
 
 /// What a machine keeps for its backups. Dropping it lets go of the disks that one is copying.
 pub(crate) struct Sources {
-    settings: Option<PathBuf>,
-    /// Each with its name in a backup.
-    state_files: Vec<(PathBuf, PathBuf)>,
-    copies: Weak<Copies>,
+    /// What the directory was called at the start.
+    directory: Option<PathBuf>,
+    copy: Option<CopyHandle>,
 }
 
 impl Sources {
     pub fn new(settings: &Settings) -> Self {
-        let store = firmware::store_path(settings).filter(|_| settings.kernel.is_none());
-        let tpm_state = Path::new("tpm").join(stent_host::Swtpm::STATE_FILE);
-        let directory = settings.directory.as_ref().filter(|_| settings.tpm);
-        let tpm = directory.map(|directory| (directory.join(&tpm_state), tpm_state));
         Self {
-            settings: settings.source.clone(),
-            state_files: store
-                .map(|path| (path, STORE_NAME.into()))
-                .into_iter()
-                .chain(tpm)
-                .collect(),
-            copies: Weak::new(),
+            directory: settings.directory.clone(),
+            copy: None,
         }
     }
 }
 
 impl Drop for Sources {
     fn drop(&mut self) {
-        if let Some(copies) = self.copies.upgrade() {
-            copies.lock().clear();
-        }
+        self.copy.iter().for_each(CopyHandle::close);
     }
 }
 
+/// The VM's directory, which may have been renamed since the start.
+#[derive(Clone)]
+pub(super) struct Home {
+    pub was: PathBuf,
+    pub is: PathBuf,
+}
+
+impl Home {
+    /// This touches no storage.
+    pub fn of(machine: &Machine) -> Option<Self> {
+        let was = machine.backups.directory.clone()?;
+        let link = PathBuf::from_iter(machine.directory()?.path().components());
+        let is = fs::read_link(link).unwrap_or_else(|_| was.clone());
+        Some(Self { was, is })
+    }
+}
+
+/// It holds no image, so a thread that hangs may have it.
 pub(super) struct Capture {
     pub time: SystemTime,
+    /// As they were added to the copy.
     pub disks: Vec<Disk>,
     pub notes: Vec<String>,
-    /// The path of the VM's `vm.toml`.
-    pub settings: Option<PathBuf>,
-    state_files: Vec<(PathBuf, Vec<u8>)>,
-    /// One for each disk, until the VM ends.
-    copies: Arc<Copies>,
+    pub settings: Table,
+    /// Each with its name in a backup.
+    pub state_files: Vec<(String, Vec<u8>)>,
 }
 
 pub(super) struct Disk {
     pub name: String,
     pub source: PathBuf,
     pub serial: String,
-    pub bus: Bus,
-    pub number: u8,
     pub size: u64,
     pub sectors: Option<Sectors>,
-    file: File,
 }
 
 impl Capture {
-    /// The machine must stand still. This copies no disk's data.
-    pub fn take(machine: &mut Machine, draft: &Path) -> Result<Self, Error> {
+    /// The machine must stand still. This reads no disk, and doesn't touch the destination.
+    pub fn take(machine: &mut Machine, copy: CopyHandle) -> Result<Self, Error> {
         let mut this = Self {
             time: SystemTime::now(),
             disks: Vec::new(),
             notes: Vec::new(),
-            settings: machine.backups.settings.clone(),
+            settings: machine.running_settings()?,
             state_files: Vec::new(),
-            copies: Arc::default(),
         };
+        let variables = machine.uefi_variables();
+        (this.state_files).extend(variables.map(|bytes| (STORE_NAME.into(), bytes)));
+        if let Some(bytes) = read_tpm(machine)? {
+            let name = format!("{TPM_DIRECTORY}/{}", Swtpm::STATE_FILE);
+            this.state_files.push((name, bytes));
+        }
+        if let Some(Pause::Disk { serial, cause }) = machine.paused() {
+            this.notes.push(format!(
+                "The VM is paused, as the disk {serial} failed ({cause}). The backup lacks the \
+                 writes that are waiting for that."
+            ));
+        }
         for drive in machine.drives().iter().filter(|it| !it.unit.is_cdrom()) {
             match drive.unit.image() {
                 Some(image) if image.is_shared() => this.notes.push(format!(
                     "It leaves out {}, which other VMs write to; back that up from its cluster.",
                     image.path().display()
                 )),
-                Some(image) => this.add(drive, &image, draft)?,
+                Some(image) => this.disks.push(Disk {
+                    name: format!("disk{}.raw", this.disks.len()),
+                    source: image.path().into(),
+                    serial: drive.unit.serial().into(),
+                    size: copy.add(&image),
+                    sectors: drive.unit.sectors(),
+                }),
                 None => {}
             }
         }
-        // The flash and swtpm write through, and both are idle.
-        for (path, name) in &machine.backups.state_files {
-            let bytes =
-                fs::read(path).map_err(|error| Error::unreadable("VM's state", path, &error));
-            this.state_files.push((name.clone(), bytes?));
-        }
-        machine.backups.copies = Arc::downgrade(&this.copies);
+        machine.backups.copy = Some(copy);
         Ok(this)
-    }
-
-    fn add(&mut self, drive: &Drive, image: &Image, draft: &Path) -> Result<(), Error> {
-        let name = format!("disk{}.raw", self.disks.len());
-        let started = create_private(&draft.join(&name))
-            .and_then(|file| Ok((image.copy_instant(file.try_clone()?)?, file)));
-        let (copy, file) = started.map_err(|error| unwritable(draft, &error))?;
-        self.disks.push(Disk {
-            name,
-            source: image.path().into(),
-            serial: drive.unit.serial().into(),
-            bus: drive.bus,
-            number: drive.number,
-            size: copy.size(),
-            sectors: drive.unit.sectors(),
-            file,
-        });
-        self.copies.lock().push(copy);
-        Ok(())
     }
 
     pub fn bytes(&self) -> u64 {
         self.disks.iter().map(|disk| disk.size).sum()
     }
+}
 
-    /// Writes all that was captured, durably.
-    pub fn copy(
-        &self,
-        draft: &Draft,
-        progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
-        let mut before = 0;
-        for (index, disk) in self.disks.iter().enumerate() {
-            let (mut done, mut synced) = (0, 0);
-            while done < disk.size {
-                Progress::tell(progress, "copying", before + done, self.bytes())?;
-                done = self.step(index, draft)?;
-                if done - synced >= SYNC_INTERVAL || done == disk.size {
-                    disk.file
-                        .sync_data()
-                        .map_err(|error| draft.explain(&error))?;
-                    synced = done;
-                }
-            }
-            before += disk.size;
-        }
-        self.copies.lock().clear();
-        let mut files = self.state_files.iter();
-        files.try_for_each(|(name, bytes)| draft.write(name, bytes))
-    }
-
-    fn step(&self, disk: usize, draft: &Draft) -> Result<u64, Error> {
-        let mut copies = self.copies.lock();
-        let copy = copies.get_mut(disk).ok_or_else(|| {
-            let message =
-                "the VM ended during the backup, so none was made; copy its files instead";
-            Error::new(ErrorKind::Ended, message)
-        })?;
-        copy.step().map_err(|error| draft.explain(&error))?;
-        Ok(copy.done())
-    }
+/// swtpm writes through, and is idle.
+fn read_tpm(machine: &Machine) -> Result<Option<Vec<u8>>, Error> {
+    let Some(named) = machine.tpm_directory() else {
+        return Ok(None);
+    };
+    let directory = (machine.directory()).map_or(named.clone(), |it| it.path().join(TPM_DIRECTORY));
+    let name = named.join(Swtpm::STATE_FILE);
+    let read = move |_: &_| {
+        fs::read(directory.join(Swtpm::STATE_FILE))
+            .map_err(|error| Error::unreadable("TPM's state", &name, &error))
+    };
+    let go_on = &mut |_| ControlFlow::Continue(());
+    detached(&named, TPM_PATIENCE, go_on, read).map(Some)
 }

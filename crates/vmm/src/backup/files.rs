@@ -2,22 +2,31 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
 
-use tempfile::TempDir;
+use uuid::Uuid;
 
 use crate::Error;
 use crate::directory::sync_directory_of;
+use crate::leftovers::{self, Leftover};
 
 /// Dropping it removes all that was written.
 pub(super) struct Draft {
-    directory: TempDir,
+    path: PathBuf,
     destination: PathBuf,
+    _leftover: Leftover,
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        _ = fs::remove_dir_all(&self.path);
+    }
 }
 
 impl Draft {
-    pub fn create(destination: &Path) -> Result<Self, Error> {
+    /// `home` is the VM's directory.
+    pub fn create(destination: &Path, home: Option<&Path>) -> Result<Self, Error> {
         let failed = |error| unwritable(destination, &error);
         let destination = path::absolute(destination).map_err(failed)?;
         let is_free = match fs::read_dir(&destination) {
@@ -31,19 +40,22 @@ impl Draft {
                 destination.display()
             )));
         };
-        let directory = tempfile::Builder::new()
-            .prefix(&format!(".{:.100}.partial-", name.display()))
-            .permissions(fs::Permissions::from_mode(0o700))
-            .tempdir_in(parent)
-            .map_err(failed)?;
+        let (name, unique) = (name.to_string_lossy(), Uuid::new_v4().as_u64_pair().1);
+        let name = &name[..name.floor_char_boundary(100)];
+        let path = parent.join(format!(".{name}.partial-{unique:016x}"));
+        // Their storage may have been away when the VM started.
+        home.into_iter().for_each(leftovers::clear);
+        let leftover = Leftover::record(home, &path);
+        (DirBuilder::new().mode(0o700).create(&path)).map_err(failed)?;
         Ok(Self {
-            directory,
+            path,
             destination,
+            _leftover: leftover,
         })
     }
 
     pub fn path(&self) -> &Path {
-        self.directory.path()
+        &self.path
     }
 
     /// Adds a small file, durably. It may be one directory down.
@@ -63,11 +75,14 @@ impl Draft {
         write().map_err(|error| self.explain(&error))
     }
 
-    pub fn publish(mut self) -> Result<(), Error> {
+    /// `is_wanted` is asked before and after, as the work may have been given up while this hung.
+    pub fn publish(self, is_wanted: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
+        is_wanted()?;
         // This replaces an empty directory, and nothing else.
-        fs::rename(self.path(), &self.destination).map_err(|error| self.explain(&error))?;
-        self.directory.disable_cleanup(true);
-        sync_directory_of(&self.destination).map_err(|error| self.explain(&error))
+        fs::rename(&self.path, &self.destination).map_err(|error| self.explain(&error))?;
+        let synced = sync_directory_of(&self.destination).map_err(|error| self.explain(&error));
+        (synced.and_then(|()| is_wanted()))
+            .inspect_err(|_| _ = fs::rename(&self.destination, &self.path))
     }
 
     pub fn explain(&self, error: &io::Error) -> Error {
@@ -83,7 +98,7 @@ pub(super) fn create_private(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-pub(super) fn unwritable(place: &Path, error: &io::Error) -> Error {
+fn unwritable(place: &Path, error: &io::Error) -> Error {
     use crate::ErrorKind::{Config, Host};
     let (kind, remedy) = match error.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory => (Config, "create its parent first"),
@@ -93,7 +108,7 @@ pub(super) fn unwritable(place: &Path, error: &io::Error) -> Error {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
             (Host, "choose a place with room for the disks' data")
         }
-        _ => (Host, "check the storage at both ends, and try again"),
+        _ => (Host, "check that storage, and try again"),
     };
     let place = place.display();
     Error::new(

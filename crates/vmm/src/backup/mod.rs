@@ -1,21 +1,36 @@
 //! Backing up a running VM: freeze, take everything at one instant, thaw, and copy.
 
 mod capture;
+mod checksum;
+mod copy;
 mod files;
+mod first_start;
 mod manifest;
 mod settings;
+mod verify;
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use stent_block::CopyHandle;
 
 pub(crate) use capture::Sources;
+pub(crate) use first_start::{check_first_start, end_first_start};
 pub use manifest::{Backup, Consistency};
+pub use verify::{Verification, VerifiedFile};
 
+use crate::machine::Machine;
+use crate::progress::{Relay, detached};
 use crate::{Error, ErrorKind, Progress, Vm};
-use capture::Capture;
-use files::Draft;
+use capture::{Capture, Home};
+use copy::{FREEZING, Job, source_failed};
+
+/// How long storage may go without an answer.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the guest's disks get to finish their requests. It may be frozen meanwhile.
+const INSTANT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Whether a backup has the guest's agent freeze its file systems.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,6 +49,7 @@ impl Vm {
     /// Copies the disks, the UEFI variables and the TPM's state, as they were at one instant, while
     /// the guest runs on. `directory` must be new, and appears whole or not at all. It is a VM's
     /// directory, with raw disks. A guest that this freezes is thawed before the copying starts.
+    /// The guest never waits for the destination, and one that hangs for a minute fails the backup.
     ///
     /// ```no_run
     /// use std::ops::ControlFlow;
@@ -50,29 +66,63 @@ impl Vm {
         &self,
         directory: impl AsRef<Path>,
         freeze: Freeze,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Backup, Error> {
         self.refuse_vhost_user("backed up")?;
-        let _turn = self.long_work.begin("a backup")?;
-        let draft = Draft::create(directory.as_ref())?;
-        Progress::tell(&mut progress, "freezing", 0, 0)?;
-        let (capture, mut backup) = self.capture_frozen(&draft, freeze)?;
-        capture.copy(&draft, &mut progress)?;
-        settings::write(&draft, &capture, &mut backup.notes)?;
-        backup.write(&draft, &capture)?;
-        draft.publish()?;
-        Ok(backup)
+        let turn = self.long_work.begin("a backup")?;
+        let mut progress = turn.watch(progress);
+        let home = self.ask_in_time(&mut progress, |machine| Ok(Home::of(machine)))?;
+        let ((ready, is_ready), (capture, captured)) = (mpsc::channel(), mpsc::channel());
+        let job = Job {
+            destination: directory.as_ref().into(),
+            home,
+            ready,
+            captured,
+        };
+        let (mut copy, mut failure) = (None, None);
+        let mut attend = |now: Progress| {
+            Progress::tell(&mut progress, now.step, now.done, now.total)?;
+            if now.step == FREEZING && copy.is_none() {
+                let copy: &CopyHandle = copy.insert(is_ready.recv().map_err(|_| ended())?);
+                _ = capture.send(self.capture_frozen(copy.clone(), freeze)?);
+            }
+            // The job may hang, and so not notice.
+            let Some(copy) = &copy else { return Ok(()) };
+            let failure = copy.failure().map(source_failed);
+            let failure = copy.is_closed().then(ended).or(failure);
+            failure.map_or(Ok(()), Err)
+        };
+        let mut callback = |now| match attend(now).map_err(|error| failure = Some(error)) {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(()) => ControlFlow::Break(()),
+        };
+        let work = move |relay: &Relay| job.run(relay);
+        let outcome = detached(directory.as_ref(), PATIENCE, &mut callback, work);
+        copy.iter().for_each(CopyHandle::abandon);
+        let has_ended = copy.is_some_and(|it| it.is_closed());
+        outcome.map_err(|error| failure.or(has_ended.then(ended)).unwrap_or(error))
     }
 
-    fn capture_frozen(&self, draft: &Draft, freeze: Freeze) -> Result<(Capture, Backup), Error> {
+    /// Like [`Vm::ask`], although a disk that hangs may hold the supervisor up. The job may run late.
+    fn ask_in_time<T: Send + 'static>(
+        &self,
+        progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+        job: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (inbox, place) = (self.halter.inbox.clone(), "a disk of the VM".as_ref());
+        detached(place, INSTANT_PATIENCE, progress, move |_| inbox.ask(job))
+    }
+
+    /// Nothing between the freeze and the thaw can take long, so the caller's callback has no part.
+    fn capture_frozen(&self, copy: CopyHandle, freeze: Freeze) -> Result<(Capture, Backup), Error> {
         let frozen = match freeze {
             Freeze::Off => None,
             Freeze::Auto => Some(self.freeze()),
             Freeze::Required => Some(Ok(self.freeze().map_err(not_frozen)?)),
         };
-        let (start, place) = (Instant::now(), Arc::from(draft.path()));
-        let capture =
-            self.ask(move |machine| machine.while_still(|it| Capture::take(it, &place))?);
+        let start = Instant::now();
+        let take = |machine: &mut Machine| machine.while_still(|it| Capture::take(it, copy))?;
+        let capture = self.ask_in_time(&mut |_| ControlFlow::Continue(()), take);
         // Windows' freeze runs out after ten seconds, and only the thaw says so.
         let held = frozen.map(|frozen| {
             let count = frozen?;
@@ -119,6 +169,11 @@ fn check_held(thawed: Result<u32, Error>) -> Result<(), Error> {
         ),
     };
     Err(Error::new(ErrorKind::Guest, message))
+}
+
+fn ended() -> Error {
+    let message = "the VM ended during the backup, so none was made; copy its files instead";
+    Error::new(ErrorKind::Ended, message)
 }
 
 fn not_frozen(error: Error) -> Error {

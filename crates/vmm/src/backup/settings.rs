@@ -1,105 +1,66 @@
-//! A backup's `vm.toml`: the VM's own, turned to the copies.
+//! A backup's `vm.toml`: the settings that the VM runs with, turned to the copies.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use stent_devices::storage::Sectors;
-use toml::{Table, Value};
+use toml::Table;
 use uuid::Uuid;
 
-use super::capture::Disk;
-use super::{Capture, Draft};
-use crate::config::{FILE_NAME, read_table};
-use crate::{Bus, Error, SectorSize};
+use super::capture::{Capture, Disk, Home};
+use crate::config::map_paths;
+use crate::{Error, SectorSize};
 
-const HEADING: &str =
-    "# A backup. Copy this directory before you run it, as the guest will write to it.\n";
-/// The keys that name files which a backup doesn't hold.
-const INPUTS: [&str; 7] = [
-    "kernel",
-    "initrd",
-    "firmware",
-    "uefi-vars-template",
-    "vnc-password-file",
-    "vnc-tls-certificate",
-    "vnc-tls-key",
-];
+/// It goes at the first start. Until then, it gives away a copy that lacks its `backup.json`.
+pub(super) const HEADING: &str = "# A backup, which backup.json describes. Copy this directory \
+                                  before you run it, as the guest will write to it.\n";
+/// These describe the original's file and its storage.
+const NOT_OF_A_COPY: [&str; 3] = ["format", "backing", "fencing"];
 
-pub(super) fn write(
-    draft: &Draft,
+pub(super) fn text(
     capture: &Capture,
-    notes: &mut Vec<String>,
-) -> Result<(), Error> {
-    let read = capture
-        .settings
-        .as_deref()
-        .map(|path| (read_table(path), path.parent()));
-    let (mut table, home) = match read {
-        Some((Ok(table), Some(home))) => (table, home),
-        _ => {
-            notes.push("Its vm.toml has only the disks, as the VM has none that reads.".into());
-            (Table::new(), Path::new("/"))
-        }
-    };
-    // The file may spell its keys either way.
-    table = Table::from_iter(
-        table
-            .into_iter()
-            .map(|(key, it)| (key.replace('_', "-"), it)),
-    );
+    home: Option<&Home>,
+    generation_id: Uuid,
+) -> Result<String, Error> {
+    let moved = home.filter(|it| it.was.canonicalize().ok().as_ref() != Some(&it.is));
+    let mut table = map_paths(capture.settings.clone(), |key, path| match key {
+        "serial" if path == Path::new("/dev/null") => path,
+        // What the VM writes must be the copy's own.
+        "serial" => own(&path, home, "serial.log"),
+        "vnc" => own(&path, home, "vnc.sock"),
+        _ => match moved.and_then(|it| Some(it.is.join(path.strip_prefix(&it.was).ok()?))) {
+            Some(moved) => moved,
+            None => path,
+        },
+    })?;
     table.remove("uefi-vars");
     // A domain controller must learn that it has gone back in time.
-    table.insert("generation-id".into(), Uuid::new_v4().to_string().into());
-    for key in INPUTS {
-        if let Some(path) = table.get_mut(key).filter(|it| it.as_str() != Some("auto")) {
-            anchor(path, home);
-        }
-    }
-    for list in ["disk", "cdrom"] {
-        let entries = table
-            .get_mut(list)
-            .and_then(Value::as_array_mut)
-            .into_iter()
-            .flatten();
-        let paths = entries.filter_map(|entry| entry.get_mut("path"));
-        paths.for_each(|path| anchor(path, home));
-    }
+    table.insert("generation-id".into(), generation_id.to_string().into());
 
-    let listed = table.remove("disk").and_then(|it| it.try_into().ok());
-    let mut listed: Vec<Table> = listed.unwrap_or_default();
-    let entries = capture.disks.iter().map(|disk| {
-        let path_of = |entry: &Table| Some(Path::new(entry.get("path")?.as_str()?).to_owned());
-        let own = listed
-            .iter()
-            .position(|it| path_of(it).as_ref() == Some(&disk.source));
-        turn(
-            own.map(|index| listed.remove(index)).unwrap_or_default(),
-            disk,
-        )
+    let listed = table.remove("disk").map(|it| it.try_into::<Vec<Table>>());
+    let listed = listed.transpose().map_err(Error::config)?.into_iter();
+    let copied = listed.flatten().filter_map(|entry| {
+        let serial = entry.get("serial")?.as_str()?;
+        let disk = capture.disks.iter().find(|disk| disk.serial == serial)?;
+        Some(turn(entry, disk))
     });
-    table.insert("disk".into(), Vec::from_iter(entries).into());
-    draft.write(FILE_NAME, format!("{HEADING}{table}").as_bytes())
+    table.insert("disk".into(), Vec::from_iter(copied).into());
+    Ok(format!("{HEADING}{table}"))
 }
 
-fn anchor(path: &mut Value, home: &Path) {
-    if let Value::String(text) = path {
-        *text = home.join(&*text).to_string_lossy().into();
-    }
+/// A file of the VM's own directory keeps its name.
+fn own(path: &Path, home: Option<&Home>, usual: &str) -> PathBuf {
+    let is_at_home = home.is_some_and(|it| path.parent() == Some(&it.was));
+    let name = path.file_name().filter(|_| is_at_home);
+    name.map_or(usual.into(), Into::into)
 }
 
-/// Spells out all that the guest knows the disk by, as some of it followed from the old file.
 fn turn(mut entry: Table, disk: &Disk) -> Table {
-    entry.retain(|key, _| !["format", "backing"].contains(&key));
+    entry.retain(|key, _| !NOT_OF_A_COPY.contains(&key));
     entry.insert("path".into(), disk.name.as_str().into());
-    entry.insert("serial".into(), disk.serial.as_str().into());
-    if disk.bus == Bus::Scsi {
-        entry.insert("target".into(), disk.number.into());
-    }
-    entry.insert("bus".into(), disk.bus.to_string().into());
-    if disk.sectors == Some(Sectors::NATIVE_4K) && !entry.contains_key("sector_size") {
-        entry.insert(
-            "sector-size".into(),
-            SectorSize::Native4K.to_string().into(),
-        );
+    // A VHDX image records this, and a raw one doesn't.
+    if disk.sectors == Some(Sectors::NATIVE_4K) {
+        let size = SectorSize::Native4K.to_string();
+        entry.insert("sector-size".into(), size.into());
     }
     entry
 }

@@ -56,7 +56,7 @@ pub(crate) fn settings_from(text: &str, path: &Path) -> Result<Settings, Error> 
 }
 
 /// A valid `vm.toml`, as it is written.
-pub(crate) fn read_table(path: &Path) -> Result<toml::Table, Error> {
+fn read_table(path: &Path) -> Result<toml::Table, Error> {
     let text = read_settings(path)?;
     parse(&text, path)?;
     text.parse().map_err(Error::config)

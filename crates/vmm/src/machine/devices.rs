@@ -40,6 +40,7 @@ pub(super) struct Devices {
     pub cable: Arc<Cable>,
     pub desktop: Option<(Arc<Vga>, Tablet)>,
     pub fw_cfg: Option<Arc<FwCfg>>,
+    pub flash: Option<Arc<Flash>>,
     pub cards: Vec<Arc<VirtioPci>>,
     all: Vec<Arc<dyn Device>>,
 }
@@ -106,6 +107,7 @@ impl Devices {
             cable,
             desktop,
             fw_cfg: None,
+            flash: None,
             cards: Vec::new(),
             all,
         })
@@ -173,6 +175,7 @@ impl Devices {
 
     pub fn add_firmware(&mut self, (fw_cfg, flash): (Arc<FwCfg>, Arc<Flash>)) {
         self.fw_cfg = Some(fw_cfg.clone());
+        self.flash = Some(flash.clone());
         self.all.push(fw_cfg);
         self.all.push(flash);
     }

@@ -17,6 +17,7 @@ mod ram;
 mod running;
 mod serial;
 mod slot;
+mod state_files;
 mod storage;
 mod twins;
 mod vhost_user;
@@ -295,6 +296,7 @@ impl Machine {
                 .record_backing()
                 .and_then(|()| self.occupy_directory())?,
         }
+        backup::end_first_start(settings)?;
         self.backends.keep_state();
         if let Some(directory) = &settings.directory {
             crate::leftovers::clear(directory);

@@ -19,7 +19,7 @@ const LIMIT: u64 = 64 * MIB;
 
 thread_local! {
     /// All that this thread has asked for, freed or not.
-    static ALLOCATED: Cell<u64> = const { Cell::new(0) };
+    pub(super) static ALLOCATED: Cell<u64> = const { Cell::new(0) };
 }
 
 struct Counting;

@@ -5,6 +5,7 @@ mod field;
 mod handover;
 mod hyperv;
 mod twin;
+mod vast;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

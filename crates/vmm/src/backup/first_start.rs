@@ -1,0 +1,161 @@
+//! The first start of a backup or a copy of one. It is checked, gets a generation id of its own, and
+//! is a plain VM from then on.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+use toml_edit::DocumentMut;
+use uuid::Uuid;
+
+use super::PATIENCE;
+use super::capture::TPM_DIRECTORY;
+use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
+use super::settings::HEADING;
+use super::verify::{self, Fault};
+use crate::config::{self, Settings};
+use crate::directory::sync_directory_of;
+use crate::progress::detached;
+use crate::{Error, Progress, firmware};
+
+const KEY: &str = "generation-id";
+
+/// Refuses a backup that is damaged, and gives `settings` its new generation id. It changes no file.
+pub(crate) fn check_first_start(
+    settings: &mut Settings,
+    progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+) -> Result<(), Error> {
+    let Some(directory) = (settings.directory.clone()).filter(|_| !settings.is_incoming()) else {
+        return Ok(());
+    };
+    let Some(manifest) = Manifest::of_unstarted(&directory)? else {
+        return check_later_start(settings, &directory);
+    };
+    // People edit the settings of a copy.
+    let files = manifest.files().iter();
+    let files = Vec::from_iter(files.filter(|it| it.file != config::FILE_NAME).cloned());
+    tracing::info!("this is the first start of a backup, so its files are checked");
+    let (place, listed) = (directory.clone(), files.clone());
+    let check = move |relay: &_| verify::check(&place, &listed, relay);
+    let faults = detached(&directory, PATIENCE, progress, check)?;
+    let complaints = files.iter().zip(faults).filter_map(|(listed, fault)| {
+        match fault? {
+            // `stent disk grow` does that.
+            Fault::Longer(..) => None,
+            Fault::Missing if !is_needed(listed, settings, &directory) => None,
+            fault => Some(format!("{} {fault}", listed.file)),
+        }
+    });
+    let complaints = Vec::from_iter(complaints).join(", and ");
+    // Another start may have come first, and its guest have written.
+    if !complaints.is_empty() && directory.join(FILE_NAME).exists() {
+        return Err(Error::config(format_args!(
+            "the backup in {} is damaged: {complaints}; copy it again, or restore another that \
+             passes `stent verify`. To run it as it is, rename its {FILE_NAME} to {STARTED_NAME}",
+            directory.display()
+        )));
+    }
+    // An id that the user has chosen stays.
+    let issued = manifest.generation_id().or_else(|| id_in_file(settings));
+    if settings.generation_id.is_none_or(|id| Some(id) == issued) {
+        settings.generation_id = Some(Uuid::new_v4());
+    }
+    Ok(())
+}
+
+fn check_later_start(settings: &mut Settings, directory: &Path) -> Result<(), Error> {
+    let started = directory.join(STARTED_NAME);
+    if started.exists() {
+        // These settings were loaded before the first start.
+        let issued = Manifest::read(&started).ok().flatten();
+        if issued.and_then(|it| it.generation_id()) == settings.generation_id {
+            settings.generation_id = id_in_file(settings).or(settings.generation_id);
+        }
+        return Ok(());
+    }
+    match settings_text(settings) {
+        Some((path, text)) if text.starts_with(HEADING) => Err(Error::config(format_args!(
+            "the backup in {} is incomplete, as it has no {FILE_NAME}; copy it again. To run it \
+             unchecked, remove the first line of {}",
+            directory.display(),
+            path.display()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// A disk or a TPM may have been taken out of the settings, and its file removed.
+fn is_needed(listed: &Listed, settings: &Settings, directory: &Path) -> bool {
+    let path = directory.join(&listed.file);
+    let store = firmware::store_path(settings).filter(|_| settings.kernel.is_none());
+    settings.tpm && Path::new(&listed.file).starts_with(TPM_DIRECTORY)
+        || store.as_ref() == Some(&path)
+        || settings.disks.iter().any(|disk| disk.path == path)
+}
+
+fn settings_text(settings: &Settings) -> Option<(PathBuf, String)> {
+    let path = settings.source.clone()?;
+    config::read_settings(&path).ok().map(|text| (path, text))
+}
+
+fn id_in_file(settings: &Settings) -> Option<Uuid> {
+    let (path, text) = settings_text(settings)?;
+    config::settings_from(&text, &path).ok()?.generation_id
+}
+
+/// The last step before the guest can write. A start that fails before it is checked again.
+pub(crate) fn end_first_start(settings: &Settings) -> Result<(), Error> {
+    let Some(directory) = &settings.directory else {
+        return Ok(());
+    };
+    if !matches!(Manifest::of_unstarted(directory), Ok(Some(_))) {
+        return Ok(());
+    }
+    let end = || {
+        if let Some(((path, text), id)) = settings_text(settings).zip(settings.generation_id) {
+            replace(&path, &with_id(&text, id).map_err(io::Error::other)?)?;
+        }
+        let started = directory.join(STARTED_NAME);
+        fs::rename(directory.join(FILE_NAME), &started)?;
+        sync_directory_of(&started)
+    };
+    end().map_err(|error| {
+        Error::config(format_args!(
+            "cannot record the first start of the backup in {}: {error}; copy it to a directory \
+             that this user can write to",
+            directory.display()
+        ))
+    })
+}
+
+fn with_id(text: &str, id: Uuid) -> Result<String, toml_edit::TomlError> {
+    let mut document: DocumentMut = text.strip_prefix(HEADING).unwrap_or(text).parse()?;
+    let other_spelling = KEY.replace('-', "_");
+    let key = match document.contains_key(&other_spelling) {
+        true => &other_spelling,
+        false => KEY,
+    };
+    let mut value = toml_edit::Value::from(id.to_string());
+    if let Some(old) = document.get(key).and_then(|it| it.as_value()) {
+        *value.decor_mut() = old.decor().clone();
+    }
+    document[key] = value.into();
+    Ok(document.to_string())
+}
+
+/// The file keeps its mode and, if it can, its owner. A link stays a link.
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    let path = path.canonicalize()?;
+    let old = path.metadata()?;
+    let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    draft.write_all(text.as_bytes())?;
+    let file: &File = draft.as_file();
+    _ = fchown(file, Some(old.uid()), Some(old.gid()));
+    file.set_permissions(old.permissions())?;
+    file.sync_all()?;
+    draft.persist(&path)?;
+    sync_directory_of(&path)
+}

@@ -1,0 +1,96 @@
+//! `stent verify`, and the same check at a backup's first start.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use indicatif::HumanBytes;
+use serde_json::{Value, json};
+use signal_hook::iterator::Signals;
+use stent::{Backup, Config, Verification, Vm};
+use stent_text::printable;
+
+use crate::failure::{Failure, Status};
+use crate::output;
+use crate::progress::Bar;
+use crate::status::row;
+use crate::systemd;
+
+/// How often systemd hears that the check goes on, and how long the start then has.
+const EXTENSION_INTERVAL: Duration = Duration::from_secs(10);
+const EXTENSION: Duration = Duration::from_secs(600);
+
+/// Check that a backup is as it was made
+///
+/// It reads all of the backup's data, and changes nothing. The exit status is 0 only if every file
+/// is intact.
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A directory that `stent backup` made, or a copy of one
+    #[arg(value_name = "BACKUP")]
+    backup: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    let mut bar = Bar::of_bytes();
+    let found = Backup::verify(&arguments.backup, move |now| {
+        bar.show(now.step, now.done, now.total);
+        ControlFlow::Continue(())
+    })?;
+    if !found.has_checksums {
+        tracing::warn!("an earlier stent made it, without checksums, so only sizes were checked");
+    }
+    let text = match arguments.json {
+        true => format!("{:#}\n", to_json(&found)),
+        false => describe(&found),
+    };
+    output::print(text.as_bytes())?;
+    if found.is_intact() {
+        return Ok(());
+    }
+    let backup = arguments.backup.display();
+    let message = format!("{backup} is not as it was made; copy it again, or make a new backup");
+    Err(Failure::new(Status::Usage, message))
+}
+
+/// Any of the `signals` calls the check off. Other starts make no bar.
+pub fn start(config: Config, signals: &mut Signals) -> Result<Vm, Failure> {
+    let (mut bar, mut extended) = (None, Instant::now());
+    Ok(Vm::start_with_progress(config, |now| {
+        (bar.get_or_insert_with(Bar::of_bytes)).show(now.step, now.done, now.total);
+        if extended.elapsed() >= EXTENSION_INTERVAL {
+            systemd::still_starting(EXTENSION);
+            extended = Instant::now();
+        }
+        match signals.pending().next() {
+            Some(_) => ControlFlow::Break(()),
+            None => ControlFlow::Continue(()),
+        }
+    })?)
+}
+
+fn to_json(found: &Verification) -> Value {
+    let files = (found.files.iter())
+        .map(|file| json!({ "file": file.name, "bytes": file.bytes, "fault": file.fault }));
+    json!({
+        "intact": found.is_intact(),
+        "checksums": found.has_checksums,
+        "taken_at": found.taken_at,
+        "files": Vec::from_iter(files),
+    })
+}
+
+fn describe(found: &Verification) -> String {
+    let files = found.files.iter().map(|file| {
+        let (name, size) = (printable(&file.name), HumanBytes(file.bytes));
+        match (&file.fault, found.has_checksums) {
+            (Some(fault), _) => row("Damaged", &format!("{name} {fault}")),
+            (None, true) => row("Intact", &format!("{name}, {size}")),
+            (None, false) => row("Right size", &format!("{name}, {size}")),
+        }
+    });
+    row("Taken", &printable(&found.taken_at)) + &String::from_iter(files)
+}
