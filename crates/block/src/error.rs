@@ -230,7 +230,7 @@ impl IoError {
         )
     }
 
-    /// Whether a reservation keeps this host from writing.
+    /// Whether a reservation, or the loss of its lock, keeps this host from writing.
     pub fn is_fenced(&self) -> bool {
         fencing::is_conflict(&self.cause)
     }
@@ -240,7 +240,7 @@ impl IoError {
         if self.is_out_of_space() {
             "; free space on the host, or raise the quota"
         } else if self.is_fenced() {
-            "; a reservation has fenced this host off, so see whether another runs the VM"
+            "; this host has been fenced off, so see whether another runs the VM"
         } else if self.cause.raw_os_error().is_some() {
             "; check the host's storage and its kernel log"
         } else {

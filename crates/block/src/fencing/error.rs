@@ -18,7 +18,7 @@ pub enum FencingError {
     Reserved,
     #[error("the migration's other side has taken its reservation, or another host has")]
     Taken,
-    #[error("this VM has been fenced: another host has taken the disk's reservation")]
+    #[error("this VM has been fenced: another host has taken the disk")]
     Fenced,
     #[error(
         "it is {0}, which other hosts can write to, and only a whole LUN can be reserved; use a \

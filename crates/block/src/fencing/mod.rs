@@ -206,8 +206,25 @@ impl Fence {
         reservation.renew(self.file())
     }
 
-    /// After a refused write: whether it is worth trying again.
+    /// An NFS server gives a silent client's lock to another, and fails the first one's requests.
+    fn has_lost_its_lock(&self) -> bool {
+        let is_held = self.options.is_exclusive() && !self.host.raw.is_device();
+        is_held && lock::has_another_writer(self.file()) == Some(true)
+    }
+
+    /// Makes a conflict of a request's error, if that is the result of a lost lock.
+    pub fn diagnose(&self, error: io::Error) -> io::Error {
+        match error.raw_os_error() == Some(libc::EIO) && self.has_lost_its_lock() {
+            true => io::Error::from_raw_os_error(libc::EBADE),
+            false => error,
+        }
+    }
+
+    /// After a conflict: whether it is worth trying again.
     pub fn recover(&self) -> Result<bool, FencingError> {
+        if self.has_lost_its_lock() {
+            return Err(FencingError::Fenced);
+        }
         self.check()?;
         let last = self.renewed.lock().replace(Instant::now());
         let is_due = last.is_none_or(|last| last.elapsed() > RENEWAL_INTERVAL);

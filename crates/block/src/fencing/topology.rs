@@ -360,7 +360,16 @@ impl Device {
         let (what, names) = if ancestor("session").is_some() {
             let names = ["initiatorname", "targetname", "tpgt"];
             let names = names.map(|name| attribute("session", "iscsi_session", name));
-            ("an iSCSI LUN", names.to_vec())
+            let connections = entries(ancestor("session")?);
+            let address = |it: &PathBuf| {
+                text(
+                    it.join("iscsi_connection")
+                        .join(name_of(it))
+                        .join("persistent_address"),
+                )
+            };
+            let portal = connections.iter().find_map(address);
+            ("an iSCSI LUN", names.into_iter().chain([portal]).collect())
         } else if ancestor("rport-").is_some() {
             let initiator = attribute("host", "fc_host", "port_name");
             let target = attribute("rport-", "fc_remote_ports", "port_name");

@@ -53,7 +53,7 @@ pub struct OpenOptions {
 
 impl OpenOptions {
     /// Whether nobody else may even read the image.
-    fn is_exclusive(&self) -> bool {
+    pub(crate) fn is_exclusive(&self) -> bool {
         !self.read_only && !self.shared
     }
 }
@@ -287,6 +287,10 @@ impl Image {
     }
 
     pub(crate) fn error(&self, operation: &Operation, cause: io::Error) -> IoError {
+        let cause = match self.is_dormant() {
+            true => cause,
+            false => self.0.fence.diagnose(cause),
+        };
         if fencing::is_conflict(&cause) {
             self.0.has_conflict.store(true, Ordering::Release);
         }
