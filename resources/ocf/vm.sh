@@ -146,7 +146,7 @@ is_serving() {
 }
 
 # Starts the VM with these options, and waits until its guest runs. Pacemaker keeps the deadline.
-launch() {
+try_to_launch() {
     if ! is_alive "$vm_file"; then
         rm -f "$unsettled_file"
         mkdir -p "$(dirname "$log")" "$HA_RSCTMP"
@@ -157,7 +157,53 @@ launch() {
         is_serving && return "$OCF_SUCCESS"
         sleep 0.2
     done
-    refuse "$OCF_ERR_GENERIC" "$(tail -n 1 "$log")"
+    return 1
+}
+
+launch() {
+    try_to_launch "$@" || refuse "$OCF_ERR_GENERIC" "$(tail -n 1 "$log")"
+}
+
+# Whether the cluster has this option on, as it does by default.
+is_on() {
+    value=$(crm_attribute --type crm_config --name "$1" --query --quiet --default true) &&
+        ocf_is_true "$value"
+}
+
+# With fencing, Pacemaker starts a resource only once each node that may have had it has stopped it
+# or been fenced. A start by hand, as with `pcs resource debug-start`, names no node.
+others_are_fenced() {
+    [ -n "${OCF_RESKEY_CRM_meta_on_node:-}" ] || return 1
+    case ${OCF_RESKEY_CRM_meta_requires:-fencing} in
+        fencing | unfencing) ;;
+        *) return 1 ;;
+    esac
+    is_on stonith-enabled && is_on fencing-enabled && is_on startup-fencing
+}
+
+# Whether the last start met what a dead node or a broken migration leaves behind.
+needs_take_over() {
+    case $(tail -n 1 "$log") in
+        *'another host holds its reservation'*) ;;
+        *'the guest has migrated away'*)
+            # A node's own copy of the directory really is stale.
+            case $(stat --file-system --format %T "$directory") in
+                nfs | gfs* | ocfs2 | ceph | fuse* | cifs | smb* | lustre) ;;
+                *) return 1 ;;
+            esac
+            ;;
+        *) return 1 ;;
+    esac
+}
+
+start() {
+    try_to_launch && return
+    if needs_take_over && others_are_fenced; then
+        ocf_log warn "taking $directory over, as no other node can be running it"
+        launch --take-over
+    else
+        refuse "$OCF_ERR_GENERIC" "$(tail -n 1 "$log")"
+    fi
 }
 
 stop() {
@@ -199,7 +245,7 @@ case ${1:-} in
     meta-data) meta_data ;;
     validate-all) validate ;;
     monitor) monitor ;;
-    start) validate && launch ;;
+    start) validate && start ;;
     stop) stop ;;
     migrate_to) validate_migration && migrate_to ;;
     migrate_from) validate_migration && launch --incoming "$listen:$port" --tls "$tls" ;;

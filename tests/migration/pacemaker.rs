@@ -86,6 +86,7 @@ const CIB: &str = r#"
 
 /// The agent gives a VM no console, so this stands in for the command and gives it the node's.
 const WITH_A_CONSOLE: &str = r#"#!/bin/sh
+[ "$1" != run ] || echo "$OCF_RESKEY_CRM_meta_on_node" >>"SITE/nodes"
 [ "$1" != run ] || exec 0<>"SITE/$(hostname).in" >>"SITE/$(hostname).out"
 exec "STENT" "$@"
 "#;
@@ -132,6 +133,105 @@ fn ocf_tester_passes_the_agent() {
     let said = output(command.args(["-n", "ehr1"]).arg(site.path("agent")));
     assert!(said.contains("passed all tests"), "{said}");
     assert!(!said.contains("does not support the migrate"), "{said}");
+}
+
+/// It stands in for a stent that meets the refusal in `SITE/refusal`.
+const REFUSING: &str = r#"#!/bin/sh
+case $* in
+    run*--take-over) echo "it was taken over" >&2 ;;
+    run*) cat "SITE/refusal" >&2 ;;
+esac
+exit 5
+"#;
+
+#[test]
+#[ignore = "it needs root; `cargo xtask test` runs it"]
+fn the_agent_takes_over_only_when_pacemaker_has_fenced_the_other_nodes() {
+    let (Some(site), Some(_), Some(_), true) = (
+        Site::new(""),
+        require_program("ocf-tester", "resource-agents"),
+        require_program("crm_attribute", "pacemaker-cli-utils"),
+        is_root(),
+    ) else {
+        return;
+    };
+    write(&site, "agent", AGENT);
+    write(&site, "stent", REFUSING);
+    let reserved = stent_block::FencingError::Reserved.to_string();
+    fs::write(site.path("b/migrated"), "").unwrap();
+    let mut left = site.spawn("run b");
+    left.expect(2, &["--take-over"]);
+    let (left, unfenced) = (left.log(), r#"name="stonith-enabled" value="false""#);
+    let by_pacemaker = [("on_node", "node1")];
+    for (option, meta, refusal, takes_over) in [
+        (
+            r#"name="stonith-enabled" value="true""#,
+            &by_pacemaker[..],
+            &*reserved,
+            true,
+        ),
+        (
+            r#"name="batch-limit" value="0""#,
+            &by_pacemaker,
+            &reserved,
+            true,
+        ),
+        (r#"name="batch-limit" value="0""#, &[], &reserved, false),
+        (
+            r#"name="batch-limit" value="0""#,
+            &[by_pacemaker[0], ("requires", "quorum")],
+            &reserved,
+            false,
+        ),
+        (
+            r#"name="batch-limit" value="0""#,
+            &by_pacemaker,
+            &left,
+            false,
+        ),
+        (
+            r#"name="batch-limit" value="0""#,
+            &by_pacemaker,
+            "a setting is wrong",
+            false,
+        ),
+        (
+            r#"name="startup-fencing" value="false""#,
+            &by_pacemaker,
+            &reserved,
+            false,
+        ),
+        (unfenced, &by_pacemaker, &reserved, false),
+    ] {
+        write(&site, "cib.xml", &CIB.trim().replace(unfenced, option));
+        fs::write(site.path("refusal"), format!("{}\n", refusal.trim())).unwrap();
+        let mut agent = Command::new(site.path("agent"));
+        for (name, file) in [
+            ("OCF_RESKEY_directory", "a"),
+            ("OCF_RESKEY_binary", "stent"),
+            ("OCF_RESKEY_log", "log"),
+            ("HA_RSCTMP", "run"),
+            ("CIB_file", "cib.xml"),
+        ] {
+            agent.env(name, site.path(file));
+        }
+        agent.envs(
+            meta.iter()
+                .map(|(name, value)| (format!("OCF_RESKEY_CRM_meta_{name}"), value)),
+        );
+        let done = agent
+            .env("OCF_ROOT", "/usr/lib/ocf")
+            .arg("start")
+            .output()
+            .unwrap();
+        let said = String::from_utf8_lossy(&done.stderr);
+        let expected = if takes_over {
+            "it was taken over"
+        } else {
+            refusal.trim()
+        };
+        assert!(said.contains(expected), "{option} {meta:?}: {said}");
+    }
 }
 
 /// Dropping it ends all its processes.
@@ -282,6 +382,9 @@ fn pacemaker_moves_a_running_guest_off_a_node_on_standby_and_back() {
         }
         let consoles = first.console() + &second.console();
         assert_eq!(consoles.matches("ready").count(), 1, "it booted again");
+        // By this, the agent knows that Pacemaker has chosen to start the VM.
+        let named = fs::read_to_string(site.path("nodes")).unwrap();
+        assert!(named.starts_with("node1\n"), "{named}");
         let cluster = first.run("crm_mon -1 --failcounts");
         assert!(cluster.contains("Started node1"), "{cluster}");
         assert!(!cluster.to_lowercase().contains("fail"), "{cluster}");
