@@ -1,9 +1,12 @@
 //! Live migration, on the real binary and a guest that checks its own memory and its disk.
 
+mod fencing;
 mod handover;
 mod harness;
+mod hosts;
 mod library;
 mod moves;
 mod pacemaker;
 mod proxy;
 mod refusals;
+mod servers;

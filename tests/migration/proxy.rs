@@ -92,6 +92,11 @@ impl Proxy {
         self.release.send(()).unwrap();
     }
 
+    /// A message that is held can still be delivered.
+    pub fn cut_off_the_source(&self) {
+        _ = self.ends.get().unwrap()[0].shutdown(Shutdown::Write);
+    }
+
     /// The message that is held never arrives.
     pub fn cut(&self) {
         for end in self.ends.get().unwrap() {

@@ -13,6 +13,7 @@ mod lab;
 mod package;
 mod process;
 mod steps;
+mod storage_lab;
 mod test;
 mod transcript;
 mod uefi;
@@ -46,6 +47,12 @@ enum Task {
         /// Run the bare-metal and KVM tests in the Intel lab instead
         #[arg(long)]
         intel: bool,
+        /// Name filters and options for the test harness, such as --nocapture
+        #[arg(allow_hyphen_values = true, value_name = "FILTER")]
+        arguments: Vec<OsString>,
+    },
+    /// Run the tests on real iSCSI and NFS servers, in the AMD lab
+    StorageTest {
         /// Name filters and options for the test harness, such as --nocapture
         #[arg(allow_hyphen_values = true, value_name = "FILTER")]
         arguments: Vec<OsString>,
@@ -114,6 +121,7 @@ fn run(task: Task) -> Result<u8> {
             test::install()?;
             test::lab_tests(&arguments)?;
         }
+        Task::StorageTest { arguments } => storage_lab::run(&arguments)?,
         Task::Guest => println!("{}", guest::build()?.display()),
         Task::Uefi => println!("{}", uefi::build()?.display()),
         Task::VhostBackend => println!("{}", vhost_user::backend()?.display()),

@@ -9,7 +9,9 @@ use anyhow::{Context, Result};
 use crate::kernel::Kernel;
 use crate::steps::{self, Outcome};
 use crate::workspace::TestPrograms;
-use crate::{debian, demo, guest, process, transcript, uefi, vhost_user, windows, workspace};
+use crate::{
+    debian, demo, guest, process, storage_lab, transcript, uefi, vhost_user, windows, workspace,
+};
 
 /// The Debian packages that the checks need on this machine. A test's `require_program` goes here.
 const PACKAGES: &[&str] = &[
@@ -73,7 +75,10 @@ const SHORT_LABS: &[Step] = &[
     }),
     ("full KVM", on_a_full_kvm),
     ("migration", || {
-        cargo("test --workspace --test=migration -- --ignored")
+        let in_the_lab = storage_lab::FILTER;
+        cargo(&format!(
+            "test --workspace --test=migration -- --ignored --skip={in_the_lab}"
+        ))
     }),
     ("checkpatch", || Kernel::stock()?.checkpatch()),
     ("boot options", boot_options),
@@ -81,7 +86,10 @@ const SHORT_LABS: &[Step] = &[
     ("patches", crate::kernel_check::short),
 ];
 /// These need both processors.
-const LAB_TESTS: &[Step] = &[("lab tests", || lab_tests(&["--skip=long::".into()]))];
+const LAB_TESTS: &[Step] = &[
+    ("shared storage", || storage_lab::run(&[])),
+    ("lab tests", || lab_tests(&["--skip=long::".into()])),
+];
 
 /// Installs the Debian packages that the checks need.
 pub fn install() -> Result<()> {
@@ -99,6 +107,7 @@ pub fn everything() -> Result<()> {
             guest::prefetch();
             // The step that needs these tries again, and reports any failure.
             let _ = uefi::build();
+            let _ = storage_lab::tools();
         });
         run_steps(ON_THIS_MACHINE)
     });

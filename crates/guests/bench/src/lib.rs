@@ -12,6 +12,7 @@ mod density;
 mod dirty;
 mod disk;
 mod exits;
+mod ledger;
 
 use core::str::{FromStr, Split};
 
@@ -26,6 +27,7 @@ const REQUESTS: &[(&str, Request)] = &[
     ("visit", density::visit::serve),
     ("off", |_| runtime::power::off()),
     ("dirty", dirty::serve),
+    ("ledger", ledger::serve),
     ("disk", |words| disk::serve(|| words.number())),
 ];
 
