@@ -37,5 +37,7 @@ pub use probe::{Unsupported, stock_kernel_support};
 pub use socket_file::{SocketFile, listen_unix};
 pub use stats::KvmStats;
 pub use swtpm::{Swtpm, SwtpmError, SwtpmSockets};
-pub use tap::{MAX_TAP_QUEUES, Tap, TapError, TapQueues};
+pub use tap::{
+    Conflict, MAX_TAP_QUEUES, Port, PortWish, Tap, TapError, TapQueues, VLAN_IDS, Vlans,
+};
 pub use tuning::{IdleExits, MAX_FILTERED_EVENTS, bind_memory, filter_pmu_events, set_halt_poll};

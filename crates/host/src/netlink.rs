@@ -77,15 +77,19 @@ pub fn append(body: &mut Vec<u8>, kind: u16, value: &[u8]) {
 }
 
 /// The value of an attribute in a list of them.
-pub fn attribute(mut list: &[u8], wanted: u16) -> Option<&[u8]> {
-    loop {
+pub fn attribute(list: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(list).find_map(|(kind, value)| (kind == wanted).then_some(value))
+}
+
+/// The kind and the value of each attribute in a list.
+pub fn attributes(mut list: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
         let length = number(list.get(..2)?) as usize;
         let value = list.get(ATTRIBUTE_HEADER..length)?;
-        if number(&list[2..4]) & libc::NLA_TYPE_MASK.cast_unsigned() == u32::from(wanted) {
-            return Some(value);
-        }
+        let kind = number(&list[2..4]) & libc::NLA_TYPE_MASK.cast_unsigned();
         list = skip(list, length);
-    }
+        Some((kind as u16, value))
+    })
 }
 
 /// The little-endian number in up to four leading bytes.

@@ -1,6 +1,7 @@
 //! What the tests of every crate share.
 
 pub mod acpica;
+mod bridges;
 mod loop_device;
 mod network;
 pub mod ovmf;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use proptest::test_runner::{Config, RngSeed};
 
+pub use bridges::{OpenVswitch, filtering_bridge, shell};
 pub use loop_device::LoopDevice;
 pub use network::{in_private_network, ip, lend_device};
 pub use process::Process;

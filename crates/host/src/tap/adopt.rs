@@ -30,6 +30,7 @@ impl Tap {
             mtu: link.map_or(ETHERNET_MTU, |link| link.mtu.try_into().unwrap_or(u16::MAX)),
             name,
             queues: count,
+            is_created: false,
             membership: None,
         })
     }

@@ -67,6 +67,34 @@ pub enum TapError {
          yourself, add it with `sudo ovs-vsctl add-port {bridge} TAP`, and leave out `bridge`"
     )]
     OpenVswitch { bridge: String, words: String },
+    #[error(
+        "{bridge} doesn't filter VLANs, so it can't give the card {port}; name a bridge that does, or \
+         give its uplink the VLANs and run `sudo ip link set {bridge} type bridge vlan_filtering 1`"
+    )]
+    NoFiltering { bridge: String, port: String },
+    #[error(
+        "{bridge} can't give the card {port}, as its last bridge did; use a bridge of the same kind, \
+         and let both sides read Open vSwitch's database if it is that"
+    )]
+    UnlikeBridge { bridge: String, port: String },
+    #[error(
+        "the tap {tap} is on no bridge that this user can see, so it can't have {port}; set `bridge` too"
+    )]
+    NoPort { tap: String, port: String },
+    #[error(
+        "the tap {tap} has {has}, and the guest had {wanted}; set the tap up as the source's is"
+    )]
+    OtherVlans {
+        tap: String,
+        wanted: String,
+        has: String,
+    },
+    #[error("this user may not give the tap {tap} {port}; {remedy}")]
+    MayNotChange {
+        tap: String,
+        port: String,
+        remedy: String,
+    },
     #[error("cannot set up the interface {name}: {cause}; see the kernel's log for its reason")]
     Kernel { name: String, cause: io::Error },
 }

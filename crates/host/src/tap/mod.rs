@@ -1,14 +1,18 @@
 //! Tap interfaces, whose far end is a descriptor for each queue (Linux's `networking/tuntap.rst`).
 //!
-//! A tap that exists is left as it was found, except that it is brought up. One that is created here
-//! vanishes with its last descriptor, even if the process is killed.
+//! A tap that exists is left as it was found, except that it is brought up and given its VLANs. One
+//! that is created here vanishes with its last descriptor, even if the process is killed.
 
 #![expect(unsafe_code, reason = "a tap is opened with an ioctl")]
 
 mod adopt;
 mod bridge;
+mod connect;
 mod error;
 mod link;
+mod linux_port;
+mod openvswitch;
+mod port;
 
 use std::ffi::CStr;
 use std::io;
@@ -18,8 +22,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 pub use error::TapError;
+pub use port::{Conflict, Port, PortWish, VLAN_IDS, Vlans};
 
 use bridge::{Bridge, Membership};
+use connect::Origin;
 use link::Kind;
 
 /// Each queue costs a thread. The kernel allows twice as many.
@@ -40,6 +46,7 @@ pub struct Tap {
     name: String,
     mtu: u16,
     queues: u16,
+    is_created: bool,
     membership: Option<Membership>,
 }
 
@@ -50,6 +57,16 @@ impl Tap {
         name: Option<&str>,
         bridge: Option<&str>,
         queues: TapQueues,
+    ) -> Result<(Self, Vec<OwnedFd>), TapError> {
+        Self::open_with(name, bridge, queues, &PortWish::default())
+    }
+
+    /// Like [`Tap::open`]. No frame passes before the tap's port is as wished.
+    pub fn open_with(
+        name: Option<&str>,
+        bridge: Option<&str>,
+        queues: TapQueues,
+        wish: &PortWish,
     ) -> Result<(Self, Vec<OwnedFd>), TapError> {
         let (TapQueues::UpTo(wanted) | TapQueues::Exactly(wanted)) = queues;
         if !(1..=MAX_TAP_QUEUES).contains(&wanted) {
@@ -62,6 +79,11 @@ impl Tap {
         let shown = pattern.replace("%d", "0");
         let existing = link::find(pattern).map_err(TapError::kernel(&shown))?;
         let created = existing.is_none();
+        let origin = match (created, name) {
+            (false, _) => Origin::Found,
+            (true, Some(_)) => Origin::Created,
+            (true, None) => Origin::Numbered,
+        };
         let multiqueue = match existing.map(|link| link.kind) {
             None => true,
             // The kernel would let us in, and deal the frames out between two VMs.
@@ -97,38 +119,25 @@ impl Tap {
                 })?;
             descriptors.push(queue);
         }
-        Ok((Self::connect(name, count, created, bridge)?, descriptors))
-    }
-
-    fn connect(
-        name: String,
-        queues: u16,
-        created: bool,
-        bridge: Option<Bridge<'_>>,
-    ) -> Result<Self, TapError> {
-        let found = link::find(&name).and_then(|link| link.ok_or(Errno::NODEV.into()));
-        let mut link = found.map_err(TapError::kernel(&name))?;
+        let mut link = connect::existing(&name)?;
         // Two VMs may have found it free at the same moment.
-        if matches!(link.kind, Kind::Tap { open_queues, .. } if open_queues > queues.into()) {
+        if matches!(link.kind, Kind::Tap { open_queues, .. } if open_queues > count.into()) {
             return Err(TapError::Busy(name));
         }
-        // A bridge lowers its MTU to that of its smallest port.
-        if created && let Some(mtu) = bridge.as_ref().and_then(|bridge| bridge.mtu) {
-            link::set_mtu(link.index, mtu).map_err(TapError::kernel(&name))?;
-            link.mtu = mtu;
-        }
-        if !link.is_up {
-            link::bring_up(link.index).map_err(TapError::Down(name.clone()).if_denied(&name))?;
-        }
-        let membership = bridge
-            .map(|bridge| bridge.admit(&name, &link, created))
-            .transpose()?;
-        Ok(Self {
+        let membership = connect::connect(&mut link, &descriptors, origin, bridge, wish)?;
+        let this = Self {
             name,
             mtu: link.mtu.try_into().unwrap_or(u16::MAX),
-            queues,
-            membership: membership.flatten(),
-        })
+            queues: count,
+            is_created: created,
+            membership,
+        };
+        Ok((this, descriptors))
+    }
+
+    /// Whether it is still there, with its port, once it is dropped.
+    pub fn is_lasting(&self) -> bool {
+        !self.is_created && self.membership.is_none()
     }
 
     pub fn name(&self) -> &str {

@@ -2,6 +2,7 @@
 
 mod passt;
 mod tap;
+mod vlan;
 
 use std::fmt::Display;
 use std::thread;

@@ -1,10 +1,8 @@
 use std::os::fd::OwnedFd;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
 
 use stent_host::TapQueues::{Exactly, UpTo};
 use stent_host::{Tap, TapError};
-use stent_testkit::{in_private_network, ip, lend_device, require_program};
+use stent_testkit::{OpenVswitch, in_private_network, ip, lend_device, shell};
 
 use crate::{NOBODY, as_nobody, assert_refused};
 
@@ -131,65 +129,27 @@ fn a_user_opens_the_taps_that_are_theirs() {
     });
 }
 
-struct Daemon(Child);
-
-impl Daemon {
-    fn start(program: &Path, arguments: &[&str]) -> Self {
-        Self(
-            Command::new(program)
-                .args(arguments)
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .unwrap(),
-        )
-    }
-}
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
-}
-
-fn run(line: &str) -> String {
-    let output = Command::new("sh").args(["-ec", line]).output().unwrap();
-    assert!(output.status.success(), "{line}: {output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
 #[test]
 fn a_tap_joins_and_leaves_open_vswitch() {
-    let program = |name| require_program(name, "openvswitch-switch");
-    let (Some(database), Some(switch)) = (program("ovsdb-server"), program("ovs-vswitchd")) else {
-        return;
-    };
     in_private_network(|| {
-        // This hides any Open vSwitch that the machine runs.
-        run("mount -n -t tmpfs none /run; mkdir /run/openvswitch; ovsdb-tool create /run/test.db");
-        let database = Daemon::start(
-            &database,
-            &["/run/test.db", "--remote=punix:/run/openvswitch/db.sock"],
-        );
-        run("ovs-vsctl --retry --timeout=60 --no-wait init");
-        let _switch = Daemon::start(&switch, &["--disable-system"]);
-        run("ovs-vsctl --timeout=60 add-br ovs0 -- set bridge ovs0 datapath_type=netdev");
-        let ports = || run("ovs-vsctl list-ports ovs0");
+        let Some(switch) = OpenVswitch::start() else {
+            return;
+        };
+        let ports = || shell("ovs-vsctl list-ports ovs0");
 
         // As a VM that was killed leaves it.
-        run("ovs-vsctl add-port ovs0 tap0");
+        shell("ovs-vsctl add-port ovs0 tap0");
         for name in ["tap0", "tap1"] {
             let tap = open(name, Some("ovs0")).unwrap();
             assert_eq!(ports().trim(), name);
-            run(&format!(
+            shell(&format!(
                 "ovs-vsctl --timeout=60 wait-until interface {name} 'ofport>0'"
             ));
             drop(tap);
             assert_eq!(ports(), "");
         }
         assert_refused(open("tap0", Some("ovs1")), "there is no bridge ovs1");
-        drop(database);
+        drop(switch);
         assert_refused(open("tap0", Some("ovs0")), "database connection failed");
     });
 }
