@@ -13,10 +13,15 @@ const FIRST_BYTE: i64 = 1 << 10;
 
 impl Image {
     /// Marks are numbers below this.
-    pub const MARKS: i64 = 1 << 62;
+    pub const MARKS: i64 = 3 << 61;
 
     pub fn set_mark(&self, mark: i64) -> io::Result<()> {
-        self.mark_call(libc::F_OFD_SETLK, libc::F_RDLCK, mark..mark + 1)
+        self.set_marks(mark..mark + 1)
+    }
+
+    /// The kernel keeps a range as one lock. It must not be empty.
+    pub fn set_marks(&self, marks: Range<i64>) -> io::Result<()> {
+        self.mark_call(libc::F_OFD_SETLK, libc::F_RDLCK, marks)
             .map(drop)
     }
 

@@ -11,7 +11,8 @@ use super::ledger::SEATS;
 pub enum SharingError {
     #[error(
         "another VM has the disk with another reservations file, or on another host, where \
-         reservations would not hold; run all its VMs on one host, with the same `reservations`"
+         reservations would not hold; run all its VMs on one host, with the same `reservations`. If \
+         that file has been moved, removed or replaced, stop those VMs first"
     )]
     SharedElsewhere,
     #[error(
@@ -34,6 +35,11 @@ pub enum SharingError {
          reservations and gives a disk without a `serial` a new one"
     )]
     Damaged,
+    #[error(
+        "that file has been truncated or overwritten while VMs had the disk; stop them all and delete \
+         it, which clears the reservations and gives a disk without a `serial` a new one"
+    )]
+    Overwritten,
     #[error("{0}; check the storage that the file is on, which needs locks and 72 KiB of space")]
     Io(#[from] io::Error),
 }

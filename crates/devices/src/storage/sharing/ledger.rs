@@ -21,8 +21,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use stent_scsi::Reservations;
-use vm_memory::{AtomicInteger, FileOffset, MmapRegion, VolatileMemory};
 
+use super::mapping::Mapping;
 use super::{POLL_INTERVAL, SharingError};
 use crate::registers::value_of;
 
@@ -39,6 +39,12 @@ const FIRST_RECORD: usize = FIRST_SEAT + SEATS * SEAT_LENGTH;
 const RECORD_LENGTH: usize = 32 << 10;
 const RECORD_HEADER_LENGTH: usize = 16;
 const FILE_LENGTH: usize = FIRST_RECORD + 2 * RECORD_LENGTH;
+
+const PAGE: usize = 4 << 10;
+/// Neither zeros nor JSON, so the file never has it.
+const CANARY: u64 = u64::MAX;
+/// No record has this number.
+const SPOILED: u64 = 1 << 60;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -61,7 +67,10 @@ pub(super) struct Seat<'a> {
 #[derive(Debug)]
 pub(super) struct Ledger {
     file: File,
-    mapping: MmapRegion,
+    mapping: Mapping,
+    /// A private copy of the last page. A truncation discards even that, so it shows one that has
+    /// since been written over.
+    canary: Mapping,
 }
 
 /// Keeps out the writers of every other open file description.
@@ -87,14 +96,23 @@ impl Drop for Lock<'_> {
 }
 
 impl Ledger {
-    /// A file that is new, or that was never finished, gets `first` as its record.
-    pub fn open(file: File, first: &Record, deadline: Instant) -> Result<Self, SharingError> {
+    /// A file that is new, or that was never finished, gets `first` as its record. One that
+    /// `is_in_use` by other VMs is neither.
+    pub fn open(
+        file: File,
+        first: &Record,
+        is_in_use: impl FnOnce() -> io::Result<bool>,
+        deadline: Instant,
+    ) -> Result<Self, SharingError> {
         let lock = Lock::take(&file, deadline)?;
         let length = file.metadata()?.len();
         let mut start = vec![0; length.min(FIRST_RECORD as u64) as usize];
         file.read_exact_at(&mut start, 0)?;
         let header = [&SIGNATURE[..], &VERSION.to_le_bytes()].concat();
         if length <= FILE_LENGTH as u64 && start.iter().all(|&byte| byte == 0) {
+            if is_in_use()? {
+                return Err(SharingError::Overwritten);
+            }
             // Written out, so that no later change needs space.
             file.write_all_at(&vec![0; FILE_LENGTH], 0)?;
             write_record(&file, 0, first)?;
@@ -109,9 +127,36 @@ impl Ledger {
             return Err(SharingError::Damaged);
         }
         drop(lock);
-        let mapping = MmapRegion::from_file(FileOffset::new(file.try_clone()?, 0), FIRST_RECORD);
-        let mapping = mapping.map_err(io::Error::other)?;
-        Ok(Self { file, mapping })
+        let mapping = Mapping::new(&file, 0, FIRST_RECORD, libc::MAP_SHARED)?;
+        let canary = Mapping::new(&file, FILE_LENGTH - PAGE, PAGE, libc::MAP_PRIVATE)?;
+        canary.word::<AtomicU64>(0).store(CANARY, SeqCst);
+        Ok(Self {
+            file,
+            mapping,
+            canary,
+        })
+    }
+
+    /// Whether the file has never been cut short since it was opened.
+    pub fn is_intact(&self) -> bool {
+        let is_alive = self.canary.word::<AtomicU64>(0).load(SeqCst) == CANARY;
+        is_alive && !self.canary.has_faulted() && !self.mapping.has_faulted()
+    }
+
+    pub fn is_unlinked(&self) -> bool {
+        rustix::fs::fstat(&self.file).is_ok_and(|file| file.st_nlink == 0)
+    }
+
+    /// Keeps every VM, now or later, from trusting a copy that was put in the file's place.
+    pub fn spoil(&self) {
+        let mut start = [0; CURRENT + 8];
+        let spoiled = SPOILED.to_le_bytes();
+        let is_ours =
+            self.file.read_exact_at(&mut start, 0).is_ok() && start.starts_with(SIGNATURE);
+        if is_ours && !start.ends_with(&spoiled) {
+            let written = self.file.write_all_at(&spoiled, CURRENT as u64);
+            _ = written.and_then(|()| self.file.sync_data());
+        }
     }
 
     pub fn lock(&self, deadline: Instant) -> Result<Lock<'_>, SharingError> {
@@ -120,7 +165,7 @@ impl Ledger {
 
     /// The number of the current record.
     pub fn current(&self) -> u64 {
-        self.word::<AtomicU64>(CURRENT).load(SeqCst)
+        self.mapping.word::<AtomicU64>(CURRENT).load(SeqCst)
     }
 
     /// The current record, and its number.
@@ -128,7 +173,12 @@ impl Ledger {
         let mut bytes = vec![0; RECORD_LENGTH];
         loop {
             let number = self.current();
-            self.file.read_exact_at(&mut bytes, place(number))?;
+            match self.file.read_exact_at(&mut bytes, place(number)) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Err(SharingError::Damaged);
+                }
+                read => read?,
+            }
             // Otherwise a writer may have begun to reuse the place.
             if self.current() == number {
                 return Ok((number, parse(&bytes, number).ok_or(SharingError::Damaged)?));
@@ -140,22 +190,19 @@ impl Ledger {
     pub fn write(&self, _: &Lock<'_>, record: &Record) -> io::Result<()> {
         let number = self.current().wrapping_add(1);
         write_record(&self.file, number, record)?;
-        self.word::<AtomicU64>(CURRENT).store(number, SeqCst);
+        self.mapping
+            .word::<AtomicU64>(CURRENT)
+            .store(number, SeqCst);
         self.file.sync_data()
     }
 
     pub fn seat(&self, index: usize) -> Seat<'_> {
         let start = FIRST_SEAT + index * SEAT_LENGTH;
         Seat {
-            initiator: self.word(start),
-            phase: self.word(start + 8),
-            writes: [self.word(start + 12), self.word(start + 16)],
+            initiator: self.mapping.word(start),
+            phase: self.mapping.word(start + 8),
+            writes: [self.mapping.word(start + 12), self.mapping.word(start + 16)],
         }
-    }
-
-    fn word<T: AtomicInteger>(&self, offset: usize) -> &T {
-        let word = self.mapping.get_atomic_ref(offset);
-        word.expect("every word is aligned, and within the mapping")
     }
 }
 

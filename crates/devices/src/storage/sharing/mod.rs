@@ -1,12 +1,14 @@
 //! One disk's reservations, between all the VMs on this host that have it.
 //!
-//! They are kept in a [`ledger`] file that every VM maps, so a command costs an atomic load, a
-//! write two more atomic operations, and neither a system call. Each VM has a seat in that file,
-//! and shows that it is alive by a mark on the image, which the kernel takes back if it dies.
+//! They are kept in a [`ledger`] file that every VM maps, so a command costs a few atomic loads, a
+//! write two more atomic operations, and neither a system call of its own. Each VM has a seat in that
+//! file, and shows that it is alive by a mark on the image, which the kernel takes back if it dies.
 
 mod error;
 mod fence;
 mod ledger;
+mod mapping;
+mod witness;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -24,11 +26,15 @@ pub use error::SharingError;
 use fence::Fence;
 pub(super) use fence::Ticket;
 use ledger::{Ledger, Record, SEATS};
+use witness::Known;
 
 /// How long a change waits for other VMs: less than the 30 s after which guests reset a disk.
 const PATIENCE: Duration = Duration::from_secs(20);
 /// Nothing tells one process that another has died, so waits poll.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// The image's marks are the seats, then hashes of ledgers up to here, then the [`witness`]es.
+const LEDGER_MARKS_END: i64 = 1 << 62;
 
 /// How a VM comes to a shared disk.
 #[derive(Clone, Copy, Debug)]
@@ -52,8 +58,9 @@ pub struct Sharing {
     ledger: Ledger,
     initiator: Initiator,
     seat: usize,
-    /// The last record that was read, and its number.
-    known: Mutex<(u64, Record)>,
+    known: Mutex<Known>,
+    lease: Duration,
+    has_joined: bool,
     /// The ledger's lock does not keep this VM's own threads apart.
     changing: Mutex<()>,
     /// What is left of fences that ran out of time. Until it is complete, every command is busy.
@@ -80,10 +87,12 @@ impl Sharing {
         let deadline = Instant::now() + PATIENCE;
         let mut this = Self {
             image: image.clone(),
-            ledger: Ledger::open(file, &first, deadline)?,
+            ledger: Ledger::open(file, &first, || has_company(image), deadline)?,
             initiator: Initiator::named(sharer.name),
             seat: 0,
-            known: Mutex::new((0, first)),
+            known: Mutex::new(Known::new(0, first)),
+            lease: witness::LEASE,
+            has_joined: false,
             changing: Mutex::default(),
             overdue: Mutex::default(),
             is_overdue: AtomicBool::new(false),
@@ -91,10 +100,11 @@ impl Sharing {
             log: LogLimit::default(),
         };
         let lock = this.ledger.lock(deadline)?;
+        this.check_witnesses()?;
         let (_, found) = this.ledger.read()?;
         let mut record = found.clone();
         if let Some(serial) = sharer.serial.filter(|&serial| serial != found.serial) {
-            if image.others_have_mark(0..SEATS as i64)? {
+            if has_company(image)? {
                 return Err(SharingError::OtherSerial(found.serial));
             }
             record.serial = serial.into();
@@ -107,8 +117,10 @@ impl Sharing {
         if record != found {
             this.ledger.write(&lock, &record)?;
         }
-        *this.known.get_mut() = this.ledger.read()?;
+        let (number, record) = this.ledger.read()?;
+        this.bear_witness(number)?;
         drop(lock);
+        (*this.known.get_mut(), this.has_joined) = (Known::new(number, record), true);
         Ok(this)
     }
 
@@ -131,6 +143,10 @@ impl Sharing {
         Ok(index)
     }
 
+    fn has_its_seat(&self) -> bool {
+        self.ledger.seat(self.seat).initiator.load(SeqCst) == self.initiator.0
+    }
+
     /// Whether another VM, still alive, has this seat.
     fn is_taken(&self, seat: usize) -> io::Result<bool> {
         self.image.others_have_mark(seat as i64..seat as i64 + 1)
@@ -138,7 +154,7 @@ impl Sharing {
 
     /// The serial that all the disk's VMs show.
     pub fn serial(&self) -> String {
-        self.known.lock().1.serial.clone()
+        self.known.lock().record.serial.clone()
     }
 
     pub(super) fn initiator(&self) -> Initiator {
@@ -155,10 +171,18 @@ impl Sharing {
             self.is_overdue.store(false, SeqCst);
         }
         let mut known = self.known.lock();
-        if known.0 != self.ledger.current() {
-            *known = self.ledger.read().map_err(|error| self.refuse(error))?;
-        }
-        Ok(MutexGuard::map(known, |known| &mut known.1.reservations))
+        self.refresh(&mut known).map_err(|it| self.refuse(it))?;
+        Ok(MutexGuard::map(known, |known| {
+            &mut known.record.reservations
+        }))
+    }
+
+    /// The record as it is now, whatever the lease.
+    fn latest(&self) -> Result<Record, Refusal> {
+        let mut known = self.known.lock();
+        known.end_lease();
+        self.refresh(&mut known).map_err(|it| self.refuse(it))?;
+        Ok(known.record.clone())
     }
 
     /// Makes a change that was `asked` for at that time, and waits for any writes that it aborts.
@@ -169,14 +193,18 @@ impl Sharing {
             .try_lock_until(deadline)
             .ok_or(Refusal::Busy)?;
         let lock = self.ledger.lock(deadline).map_err(|it| self.refuse(it))?;
-        let (_, mut record) = self.ledger.read().map_err(|it| self.refuse(it))?;
+        let mut record = self.latest()?;
         let (next, aborted) = record.reservations.changed(self.initiator, change)?;
         if next == record.reservations {
             return Ok(());
         }
         record.reservations = next;
         let written = self.ledger.write(&lock, &record);
+        self.latest()?;
         drop((lock, changing));
+        if has_company(&self.image).unwrap_or(true) {
+            thread::sleep(witness::LEASE_AT_MOST);
+        }
 
         let mut fence = Fence::around(self, &aborted);
         while !fence.is_complete(self) {
@@ -185,6 +213,8 @@ impl Sharing {
             }
             thread::sleep(POLL_INTERVAL);
         }
+        // The fence has gone by the counts in the file.
+        self.latest()?;
         written.map_err(|error| self.refuse(error.into()))
     }
 
@@ -203,7 +233,7 @@ impl Sharing {
     }
 
     fn refuse(&self, error: SharingError) -> Refusal {
-        if self.log.allows() {
+        if !matches!(error, SharingError::Overwritten) && self.log.allows() {
             let path = self.image.path().display();
             tracing::warn!("cannot use the reservations file of {path}: {error}");
         }
@@ -211,6 +241,12 @@ impl Sharing {
             SharingError::Stuck => Refusal::Busy,
             _ => Sense::INTERNAL_FAILURE.into(),
         }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn with_lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
     }
 
     #[cfg(test)]
@@ -222,8 +258,17 @@ impl Sharing {
 
 impl Drop for Sharing {
     fn drop(&mut self) {
+        // Even a VM that was idle must not leave an older copy for the next start to trust.
+        if self.has_joined {
+            _ = self.latest();
+        }
         self.image.clear_marks();
     }
+}
+
+/// Whether another VM, still alive, has a seat.
+fn has_company(image: &Image) -> io::Result<bool> {
+    image.others_have_mark(0..SEATS as i64)
 }
 
 /// Every VM marks the image with a hash of its host and its ledger. Marking comes before looking,
@@ -234,7 +279,7 @@ fn agree_on_ledger(image: &Image, file: &File, boot: &str) -> Result<(), Sharing
     let mark = SEATS as i64 + i64::from(crc32fast::hash(name.as_bytes()));
     image.set_mark(mark)?;
     if image.others_have_mark(SEATS as i64..mark)?
-        || image.others_have_mark(mark + 1..Image::MARKS)?
+        || image.others_have_mark(mark + 1..LEDGER_MARKS_END)?
     {
         return Err(SharingError::SharedElsewhere);
     }

@@ -137,7 +137,8 @@ fn commands_make_no_system_call_and_a_killed_vm_holds_up_no_fence() {
     const IMAGE: &str = "STENT_TEST_SHARED_IMAGE";
     const IN_FLIGHT: &str = "a write is in flight";
     if let Some(image) = env::var_os(IMAGE) {
-        let victim = unit(try_join(image.as_ref(), LEDGER, sharer("first")).unwrap());
+        let (image, sharing) = try_join(image.as_ref(), LEDGER, sharer("first")).unwrap();
+        let victim = unit((image, sharing.with_lease(Duration::MAX)));
         let (mut input, mut output) = (io::stdin(), io::stdout());
         set_secure_computing_mode(SecureComputingMode::Strict).unwrap();
         assert!([READ, WRITE].iter().all(|cdb| run(&victim, cdb) == GOOD));
@@ -305,4 +306,116 @@ fn a_file_of_version_1_still_opens() {
         (run(&stranger, WRITE), run(&holder, WRITE)),
         (CONFLICT, GOOD)
     );
+}
+
+const FAILURE: Answer = Err(Refusal::Check(Sense::INTERNAL_FAILURE));
+
+/// A copy of the file from before the winner preempted a victim, which has been idle since.
+fn fenced(site: &Site) -> (Vec<u8>, Unit, Unit) {
+    let (victim, winner) = site.cluster(true);
+    assert_eq!(run(&victim, WRITE), GOOD);
+    let older = fs::read(site.ledger()).unwrap();
+    assert_eq!(out(&winner, PREEMPT_AND_ABORT, 2, 1, true), GOOD);
+    (older, victim, winner)
+}
+
+fn assert_cannot_join(site: &Site, words: &str) {
+    let error = site.join(sharer("third")).unwrap_err();
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+#[test]
+fn a_truncated_file_kills_no_vm_and_lets_none_write() {
+    for length in [0, 100, 5000, 9000, 50_000] {
+        let site = Site::new();
+        let (_, victim, winner) = fenced(&site);
+        let in_flight = begin_write(&winner);
+        let file = File::options().write(true).open(site.ledger()).unwrap();
+        file.set_len(length).unwrap();
+        assert_cannot_join(&site, "stop ");
+        drop(in_flight);
+        for unit in [&victim, &winner] {
+            assert_eq!((run(unit, WRITE), run(unit, READ)), (FAILURE, FAILURE));
+            assert_eq!(out(unit, REGISTER, 0, 9, false), FAILURE);
+        }
+        assert_eq!(file.metadata().unwrap().len(), length);
+        drop((victim, winner));
+        fs::remove_file(site.ledger()).unwrap();
+        assert_eq!(run(&site.vm("first"), WRITE), GOOD);
+    }
+}
+
+#[test]
+fn an_older_copy_that_is_put_back_gives_a_preempted_vm_nothing() {
+    // As `cp` does it, with the winner gone, and as `dd conv=notrunc` does.
+    for truncates in [true, false] {
+        let site = Site::new();
+        let (older, victim, winner) = fenced(&site);
+        let winner = (!truncates).then_some(winner);
+        let file = File::options()
+            .write(true)
+            .truncate(truncates)
+            .open(site.ledger());
+        file.unwrap().write_all(&older).unwrap();
+        assert_eq!(run(&victim, WRITE), FAILURE);
+        assert_cannot_join(&site, "stop ");
+        drop((victim, winner));
+        assert_cannot_join(&site, "damaged");
+    }
+}
+
+#[test]
+fn an_older_copy_is_refused_to_a_preempted_vm_that_starts_again() {
+    let site = Site::new();
+    let (older, victim, idle_winner) = fenced(&site);
+    drop(victim);
+    fs::write(site.ledger(), older).unwrap();
+    assert_cannot_join(&site, "overwritten");
+    drop(idle_winner);
+    assert_cannot_join(&site, "damaged");
+}
+
+#[test]
+fn a_file_that_is_removed_or_replaced_goes_on_for_its_vms_and_admits_no_other() {
+    for is_replaced in [false, true] {
+        let site = Site::new();
+        let (older, victim, winner) = fenced(&site);
+        fs::remove_file(site.ledger()).unwrap();
+        if is_replaced {
+            fs::write(site.ledger(), older).unwrap();
+        }
+        assert_eq!(
+            run(&victim, WRITE),
+            Err(Sense::REGISTRATIONS_PREEMPTED.into())
+        );
+        assert_eq!((run(&victim, WRITE), run(&winner, WRITE)), (CONFLICT, GOOD));
+        assert_cannot_join(&site, "removed or replaced");
+    }
+}
+
+/// The test runs again, in a process that touches a truncated file of its own.
+#[test]
+fn any_other_bus_error_still_ends_the_process() {
+    use std::os::unix::process::ExitStatusExt;
+    use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
+
+    const INSIDE: &str = "STENT_TEST_BUS_ERROR";
+    if let Some(image) = env::var_os(INSIDE) {
+        let _vm = try_join(image.as_ref(), LEDGER, sharer("first")).unwrap();
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(4096).unwrap();
+        let mapped = FileOffset::new(file.try_clone().unwrap(), 0);
+        let mapping = MmapRegion::<()>::from_file(mapped, 4096).unwrap();
+        file.set_len(0).unwrap();
+        _ = mapping.as_volatile_slice().write_obj(1u8, 0);
+        return;
+    }
+    let site = Site::new();
+    let mut child = Command::new("sh");
+    child
+        .args(["-c", "ulimit -c 0; exec \"$@\"", "sh"])
+        .arg(env::current_exe().unwrap());
+    child.args(["--exact", thread::current().name().unwrap()]);
+    let status = child.env(INSIDE, site.path()).output().unwrap().status;
+    assert_eq!(status.signal(), Some(libc::SIGBUS));
 }
