@@ -122,7 +122,7 @@ struct Devices {
     /// Add a SCSI adapter that a vhost-user backend serves. Keys: queues, queue-size
     #[arg(long, value_name = "SOCKET[,KEY=VALUE]...")]
     vhost_user_scsi: Vec<VhostUserScsi>,
-    /// Add a network card: user[,forward=13389:3389]..., tap=NAME or bridge=NAME. Keys: mac, queues
+    /// Add a network card: user[,forward=13389:3389]..., tap=NAME or bridge=NAME. Keys: mac, vlan, queues
     #[arg(long, value_name = "BACKEND[,KEY=VALUE]...")]
     net: Vec<Net>,
     /// Add a TPM 2.0, on swtpm

@@ -39,8 +39,12 @@ impl Site {
 
     /// Runs stent with arguments that have no spaces.
     pub fn spawn(&self, arguments: &str) -> Process {
+        self.spawn_as(Command::new(STENT), arguments)
+    }
+
+    /// `command` ends by becoming stent.
+    pub fn spawn_as(&self, mut command: Command, arguments: &str) -> Process {
         let log = NamedTempFile::new_in(self.0.path()).unwrap();
-        let mut command = Command::new(STENT);
         command.args(arguments.split_whitespace());
         command.current_dir(self.0.path());
         let (child, console) = Console::spawn(command.stderr(log.reopen().unwrap())).unwrap();
@@ -66,7 +70,11 @@ impl Site {
     }
 
     pub fn start(&self, workload: &str) -> Process {
-        let mut vm = self.spawn("run a");
+        self.start_with("", workload)
+    }
+
+    pub fn start_with(&self, flags: &str, workload: &str) -> Process {
+        let mut vm = self.spawn(&format!("run a {flags}"));
         vm.console.until("ready");
         vm.console.send(workload);
         vm.console.until("working");
@@ -161,6 +169,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.log.path()).unwrap()
     }
@@ -173,6 +185,10 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         self.child.signal(signal);
+    }
+
+    pub fn wait_to_end(&mut self) -> Option<i32> {
+        self.child.wait()
     }
 
     pub fn kill(&mut self) {

@@ -1,5 +1,6 @@
 //! Live migration, on the real binary and a guest that checks its own memory and its disk.
 
+mod carry;
 mod fencing;
 mod handover;
 mod harness;
@@ -9,4 +10,6 @@ mod moves;
 mod pacemaker;
 mod proxy;
 mod refusals;
+mod reservations;
 mod servers;
+mod vlans;

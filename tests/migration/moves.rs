@@ -51,7 +51,7 @@ fn a_guest_moves_within_its_directory_then_to_a_copy_and_back() {
     std::fs::write(site.path("b/tpm/mark"), "").unwrap();
     std::fs::rename(site.path("b/tpm"), site.path("b/tpm.replaced")).unwrap();
     site.expect("stop a --force", 0, &[]);
-    site.spawn("run b").console.until("ready");
+    site.spawn("run b --take-over").console.until("ready");
     assert!(site.path("b/tpm/mark").exists());
 }
 

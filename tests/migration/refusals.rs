@@ -37,9 +37,23 @@ fn a_machine_that_differs_is_refused_before_any_memory_moves() {
         assert_eq!(names_in(&site.path("b")), ["vm.toml"]);
         site.check(&mut source);
     };
-    refuses("--memory 128M", |_| {}, "of memory");
-    refuses("--cpus 2", |_| {}, "can't go on here");
-    refuses("--display 640x480", |_| {}, "which this VM has");
+    refuses(
+        "--uuid 12345678-9abc-def0-1234-56789abcdef0",
+        |_| {},
+        "it had the UUID",
+    );
+    // A released source tells no settings.
+    refuses("--memory 128M", |body| hide_the_settings(body), "of memory");
+    refuses(
+        "--cpus 2",
+        |body| hide_the_settings(body),
+        "can't go on here",
+    );
+    refuses(
+        "--display 640x480",
+        |body| hide_the_settings(body),
+        "which this VM has",
+    );
     refuses("", |body| rename_the_vendor(body), "the same kind");
     refuses("", |body| set_tsc_khz(body, 1), "TSC");
     refuses("", |body| body.truncate(100), "unreadable");
@@ -54,6 +68,12 @@ fn a_machine_that_differs_is_refused_before_any_memory_moves() {
         2,
         &["not the disk that the guest uses"],
     );
+}
+
+/// Renames their field, which is then as unknown as it is to a released destination.
+pub fn hide_the_settings(blueprint: &mut [u8]) {
+    let at = blueprint.windows(7).position(|it| it == b"carried");
+    blueprint[at.unwrap()] = b'm';
 }
 
 /// The last letters of AMD's and Intel's names, as CPUID gives them.

@@ -147,7 +147,8 @@ fn disk(plan: &Plan) -> String {
 fn card(card: &Card) -> String {
     let mut table = String::from("[[net]]\n");
     for (key, value) in &card.options {
-        table += &format!("{key} = {}\n", quote(value));
+        let id = value.parse().ok().filter(|_| key == "vlan");
+        table += &format!("{key} = {}\n", id.map_or(quote(value), Value::Integer));
     }
     if card.uses_tap() {
         return table;

@@ -69,7 +69,7 @@ impl Vm {
     /// Like [`Vm::start`], for a guest that has run elsewhere.
     pub(crate) fn arrive(mut config: Config, arrival: Arrival) -> Result<Self, Error> {
         crate::backup::check_first_start(&mut config.0, &mut |_| ControlFlow::Continue(()))?;
-        Self::launch(config, Some(arrival))
+        Self::launch(arrival.blueprint.shape(config)?, Some(arrival))
     }
 
     fn launch(config: Config, arrival: Option<Arrival>) -> Result<Self, Error> {

@@ -167,13 +167,22 @@ fn a_vm_with_other_settings() {
             "had `nothing` for its target 1",
         ),
     ];
+    // As the first release wrote it, without the settings.
+    let bytes = replace(
+        &fs::read(home.path("snapshot")).unwrap(),
+        0,
+        &[("carried", "married")],
+    );
+    fs::write(home.path("bare"), bytes).unwrap();
+    let bare = Snapshot::open(home.path("bare")).unwrap();
     for (config, words) in others {
-        assert_refused(&home, words, || restore(config, &snapshot));
+        assert_refused(&home, words, || restore(config, &bare));
     }
+    assert_refused(&home, "it had the UUID", || {
+        restore(with().uuid(7), &snapshot)
+    });
     if stent_testkit::require_program("swtpm", "swtpm").is_some() {
-        assert_refused(&home, "it had no TPM", || {
-            restore(with().tpm(true), &snapshot)
-        });
+        assert_refused(&home, "it had no TPM", || restore(with().tpm(true), &bare));
     }
     let error = Vm::restore(with().build(), &snapshot, |_| ControlFlow::Break(()));
     assert_eq!(error.unwrap_err().kind(), ErrorKind::Cancelled);

@@ -76,7 +76,8 @@ pub(super) fn at_line(path: &Path, line: usize, complaint: impl Display) -> Erro
     Error::config(format_args!("{}, line {line}: {complaint}", path.display()))
 }
 
-fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
+/// The settings with their paths as they are written.
+pub(crate) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
     if let Some(offset) = nesting::excess(text) {
         let limit = nesting::LIMIT;
         let complaint = format!("it nests more than {limit} deep; check its brackets and quotes");

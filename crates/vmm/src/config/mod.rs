@@ -16,6 +16,7 @@ mod sandbox;
 mod serial;
 mod service;
 mod settings;
+mod shape;
 mod size;
 mod table;
 #[cfg(test)]
@@ -36,7 +37,7 @@ pub(crate) use disk_text::path_value;
 pub use display::{Display, Vnc};
 pub(crate) use file::FILE_NAME;
 pub use file::shareable_settings;
-pub(crate) use file::{read_settings, settings_from};
+pub(crate) use file::{parse, read_settings, settings_from};
 pub use net::Net;
 pub(crate) use net::NetSettings;
 pub use pmu_events::PmuEvents;

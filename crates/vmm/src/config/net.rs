@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 use stent_devices::virtio::net::MacAddress;
-use stent_host::Forward;
+use stent_host::{Conflict, Forward, Port, VLAN_IDS};
 
 use super::handed::Handed;
 use super::options;
@@ -15,7 +15,7 @@ use crate::Error;
 /// A virtio network card. It parses from what `--net` takes:
 ///
 /// - `user[,forward=13389:3389]...` needs no privileges, and goes through passt.
-/// - `tap=NAME`, `bridge=NAME` or both, with `queues=N` if wanted, uses a tap.
+/// - `tap=NAME`, `bridge=NAME` or both, with `vlan=ID` and `queues=N` if wanted, uses a tap.
 ///
 /// Either takes `mac=ADDRESS`.
 #[derive(Clone, Debug)]
@@ -29,6 +29,8 @@ pub(crate) struct NetSettings {
     #[serde(deserialize_with = "some_parsed")]
     pub bridge: Option<String>,
     #[serde(deserialize_with = "some_parsed")]
+    pub vlan: Option<Vlan>,
+    #[serde(deserialize_with = "some_parsed")]
     pub mac: Option<MacAddress>,
     #[serde(deserialize_with = "some_parsed")]
     pub queues: Option<u16>,
@@ -36,11 +38,43 @@ pub(crate) struct NetSettings {
     pub forward: Vec<Forward>,
     #[serde(skip)]
     pub open_tap: Handed<Vec<OwnedFd>>,
+    /// The bridge's port that a guest which arrives has left.
+    #[serde(skip)]
+    pub earlier_port: Option<Port>,
+    #[serde(skip)]
+    pub conflict: Conflict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Vlan(pub u16);
+
+impl FromStr for Vlan {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let id = text.trim().parse().ok().filter(|id| VLAN_IDS.contains(id));
+        id.map(Self).ok_or_else(|| {
+            Error::config(format_args!(
+                "`{text}` is not a VLAN; give one number from {} to {}",
+                VLAN_IDS.start(),
+                VLAN_IDS.end()
+            ))
+        })
+    }
 }
 
 impl NetSettings {
     pub fn uses_tap(&self) -> bool {
         self.tap.is_some() || self.bridge.is_some() || self.open_tap.was_given()
+    }
+
+    pub fn check_vlan(&self) -> Result<(), Error> {
+        match self.vlan.is_some() && !self.uses_tap() {
+            true => Err(Error::config(
+                "`vlan` needs a bridge; add `bridge`, or remove it",
+            )),
+            false => Ok(()),
+        }
     }
 }
 
@@ -53,7 +87,7 @@ impl FromStr for Net {
         if is_user || first.contains('=') {
             let settings: NetSettings = options::from_list(if is_user { rest } else { text })?;
             if settings.uses_tap() != is_user {
-                return Ok(Self(settings));
+                return settings.check_vlan().map(|()| Self(settings));
             }
         }
         Err(Error::config(

@@ -42,7 +42,7 @@ pub(crate) struct Settings {
     #[serde(deserialize_with = "parsed")]
     pub cpus: Topology,
     #[serde(deserialize_with = "some_parsed")]
-    pub(super) memory: Option<Size>,
+    pub memory: Option<Size>,
     #[serde(deserialize_with = "parsed")]
     pub(super) cpu: Cpu,
     #[serde(deserialize_with = "parsed")]

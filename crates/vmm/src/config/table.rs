@@ -191,14 +191,18 @@ fn net(net: &NetSettings) -> Table {
     let NetSettings {
         tap,
         bridge,
+        vlan,
         mac,
         queues,
         forward,
         open_tap: _,
+        earlier_port: _,
+        conflict: _,
     } = net;
     table([
         ("tap", text(tap)),
         ("bridge", text(bridge)),
+        ("vlan", number(&vlan.map(|vlan| vlan.0))),
         ("mac", text(mac)),
         ("queues", number(queues)),
         ("forward", list(forward.iter().map(ToString::to_string))),
@@ -280,7 +284,7 @@ system-serial = "007"
 disk = [{ path = "a.img", bus = "scsi", target = 7, serial = "01", format = "qcow2", backing = true, iops = 5, bandwidth = "1M", on-error = "pause", sector-size = "4Kn", discard-granularity = "1M" }, { path = "/dev/b", readonly = true, direct = true, shared = true, reservations = "b.keys" }]
 cdrom = [{}, { path = "a.iso", bus = "scsi", target = 9, serial = "CD" }]
 vhost-user-scsi = [{ path = "spdk.sock", queues = 2, queue-size = 64 }]
-net = [{ forward = ["22", "[::1]:5353:53/udp"] }, { tap = "t", bridge = "b", mac = "52:00:00:00:00:01", queues = 2 }]
+net = [{ forward = ["22", "[::1]:5353:53/udp"] }, { tap = "t", bridge = "b", vlan = 120, mac = "52:00:00:00:00:01", queues = 2 }]
 tpm = true
 agent = true
 rtc = "local"

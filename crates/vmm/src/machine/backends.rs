@@ -1,6 +1,7 @@
 //! What stands behind the network cards and the TPM on the host: taps, passt and swtpm.
 
 mod handover;
+mod socket;
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -9,10 +10,13 @@ use std::{fs, io};
 
 use stent_devices::tpm;
 use stent_devices::virtio::net::{self, Net};
-use stent_host::{Companion, PasstError, Swtpm, SwtpmError, Tap, TapError, TapQueues, start_passt};
+use stent_host::{
+    Companion, PasstError, PortWish, Swtpm, SwtpmError, Tap, TapError, TapQueues, start_passt,
+};
 use tempfile::TempDir;
 
 pub(crate) use handover::Holdings;
+pub(super) use socket::Attachment;
 
 use super::slot;
 use crate::config::{NetSettings, Settings};
@@ -25,8 +29,7 @@ const DEFAULT_PAIRS_LIMIT: u32 = 8;
 #[derive(Default)]
 pub(super) struct Backends {
     /// One for each network card.
-    sockets: Vec<handover::Socket>,
-    taps: Vec<Tap>,
+    sockets: Vec<socket::Socket>,
     passts: Vec<Companion>,
     swtpm: Option<Swtpm>,
     tpm_parent: Option<PathBuf>,
@@ -60,45 +63,16 @@ impl Backends {
         cards.collect()
     }
 
-    pub fn macs(&self) -> impl Iterator<Item = net::MacAddress> {
-        self.sockets.iter().map(|socket| socket.mac)
-    }
-
-    fn backend(&mut self, settings: &Settings, index: usize) -> Result<net::Backend, Error> {
-        let net = &settings.nets[index];
+    fn backend(
+        &mut self,
+        net: &NetSettings,
+        vcpus: u32,
+    ) -> Result<(net::Backend, Option<Tap>), Error> {
+        net.check_vlan()?;
         match net.uses_tap() {
-            true => self.tap(net, settings.cpus.vcpus()),
-            false => self.passt(net),
+            true => tap(net, vcpus).map(|(backend, tap)| (backend, Some(tap))),
+            false => self.passt(net).map(|backend| (backend, None)),
         }
-    }
-
-    fn tap(&mut self, net: &NetSettings, vcpus: u32) -> Result<net::Backend, Error> {
-        if !net.forward.is_empty() {
-            return Err(Error::config(
-                "`forward` works only without a tap or a bridge; remove it, and connect to the \
-                 guest's own address",
-            ));
-        }
-        let default = TapQueues::UpTo(vcpus.min(DEFAULT_PAIRS_LIMIT) as u16);
-        let queues = net.queues.map_or(default, TapQueues::Exactly);
-        let opened = match net.open_tap.take()? {
-            Some(queues) => Tap::adopt(&queues).map(|tap| (tap, queues)),
-            None => Tap::open(net.tap.as_deref(), net.bridge.as_deref(), queues),
-        };
-        let (tap, queues) = opened.map_err(|error| {
-            let kind = match error {
-                TapError::Busy(_) => ErrorKind::Busy,
-                TapError::Driver(_)
-                | TapError::DriverDenied
-                | TapError::Kernel { .. }
-                | TapError::OpenVswitch { .. } => ErrorKind::Host,
-                _ => ErrorKind::Config,
-            };
-            Error::new(kind, error)
-        })?;
-        let mtu = tap.mtu();
-        self.taps.push(tap);
-        Ok(net::Backend::Tap { queues, mtu })
     }
 
     fn passt(&mut self, net: &NetSettings) -> Result<net::Backend, Error> {
@@ -159,13 +133,59 @@ impl Backends {
     }
 
     pub fn end_runs_a_program(&self) -> bool {
-        self.taps.iter().any(Tap::leaves_by_program)
+        self.sockets
+            .iter()
+            .flat_map(|it| &it.tap)
+            .any(Tap::leaves_by_program)
     }
 
     /// The guest is about to run, so a new TPM's state and a new variable store must last.
     pub fn keep_state(&mut self) {
         (self.new_tpm_state.0, self.new_store.0) = (None, None);
     }
+}
+
+fn tap(net: &NetSettings, vcpus: u32) -> Result<(net::Backend, Tap), Error> {
+    if !net.forward.is_empty() {
+        return Err(Error::config(
+            "`forward` works only without a tap or a bridge; remove it, and connect to the \
+             guest's own address",
+        ));
+    }
+    let default = TapQueues::UpTo(vcpus.min(DEFAULT_PAIRS_LIMIT) as u16);
+    let queues = net.queues.map_or(default, TapQueues::Exactly);
+    let opened = match net.open_tap.take()? {
+        Some(queues) => Tap::adopt(&queues).map(|tap| (tap, queues)),
+        None => Tap::open_with(
+            net.tap.as_deref(),
+            net.bridge.as_deref(),
+            queues,
+            &wish(net),
+        ),
+    };
+    let (tap, queues) = opened.map_err(explain)?;
+    let mtu = tap.mtu();
+    Ok((net::Backend::Tap { queues, mtu }, tap))
+}
+
+fn wish(net: &NetSettings) -> PortWish {
+    PortWish {
+        vlan: net.vlan.map(|vlan| vlan.0),
+        earlier: net.earlier_port.clone().unwrap_or_default(),
+        conflict: net.conflict,
+    }
+}
+
+fn explain(error: TapError) -> Error {
+    let kind = match error {
+        TapError::Busy(_) => ErrorKind::Busy,
+        TapError::Driver(_)
+        | TapError::DriverDenied
+        | TapError::Kernel { .. }
+        | TapError::OpenVswitch { .. } => ErrorKind::Host,
+        _ => ErrorKind::Config,
+    };
+    Error::new(kind, error)
 }
 
 fn is_missing(path: &Path) -> bool {

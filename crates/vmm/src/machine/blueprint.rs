@@ -12,6 +12,7 @@ use uuid::Uuid;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::Machine;
+use super::carry::Carried;
 use crate::{Error, ErrorKind, Size};
 
 /// Snapshots hold it, so a new field needs a default.
@@ -28,6 +29,9 @@ pub(crate) struct Blueprint {
     pub uuid: [u8; 16],
     /// The new machine takes this one.
     pub generation_id: [u8; 16],
+    /// What [`Blueprint::shape`] goes by.
+    #[serde(default)]
+    pub carried: Option<Carried>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,12 +80,19 @@ impl Blueprint {
         })
     }
 
+    pub(super) fn check_uuid(&self, here: [u8; 16]) -> Result<(), Error> {
+        let [was, is] = [self.uuid, here].map(Uuid::from_bytes);
+        match was == is {
+            true => Ok(()),
+            false => Err(unfit(format_args!(
+                "it had the UUID {was}, and this VM has {is}; name the guest's own VM, or set \
+                 `uuid` as it was"
+            ))),
+        }
+    }
+
     /// The first thing that this guest has and the machine `here` has not, or the reverse.
     fn difference(&self, here: &Self) -> Option<String> {
-        if self.uuid != here.uuid {
-            let [was, is] = [self, here].map(|it| Uuid::from_bytes(it.uuid));
-            return Some(format!("it had the UUID {was}, and this VM has {is}"));
-        }
         if self.memory_bytes != here.memory_bytes {
             let [was, is] = [self, here].map(|it| Size::from_bytes(it.memory_bytes));
             return Some(format!("it had {was} of memory, and this VM has {is}"));
@@ -126,8 +137,15 @@ fn device_difference(was: &Outline, is: &Outline) -> Option<String> {
 }
 
 impl Machine {
-    /// It holds for as long as no drive comes, goes or grows.
+    /// It holds for as long as no drive comes, goes or grows, and no tap changes its VLANs.
     pub fn blueprint(&self) -> Blueprint {
+        Blueprint {
+            carried: self.carried(),
+            ..self.hardware()
+        }
+    }
+
+    fn hardware(&self) -> Blueprint {
         let outline = |region: Region| RegionOutline {
             name: region.name,
             bytes: region.memory.size() as u64,
@@ -141,6 +159,7 @@ impl Machine {
             devices: self.devices.saved().map(|(outline, _)| outline).collect(),
             uuid: self.description.identity.uuid,
             generation_id: self.description.generation_id.unwrap_or_default(),
+            carried: None,
         }
     }
 
@@ -164,7 +183,8 @@ impl Machine {
 
     /// Readies a new machine for [`Machine::apply`], if it is like the `blueprint`.
     pub(super) fn expect(&mut self, blueprint: &Blueprint) -> Result<(), Error> {
-        if let Some(difference) = blueprint.difference(&self.blueprint()) {
+        blueprint.check_uuid(self.description.identity.uuid)?;
+        if let Some(difference) = blueprint.difference(&self.hardware()) {
             let remedy = "give the VM the settings and the drives that it had";
             return Err(unfit(format_args!("{difference}; {remedy}")));
         }

@@ -5,6 +5,7 @@ mod backends;
 mod blueprint;
 mod boot;
 mod capture;
+mod carry;
 mod confinement;
 mod custody;
 mod desktop;

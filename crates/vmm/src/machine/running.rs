@@ -14,9 +14,7 @@ impl Machine {
 
     pub(super) fn running(&self) -> Settings {
         let mut settings = self.storage.running();
-        for (net, mac) in settings.nets.iter_mut().zip(self.backends.macs()) {
-            net.mac = Some(mac);
-        }
+        self.backends.spell_out(&mut settings.nets);
         settings
     }
 }

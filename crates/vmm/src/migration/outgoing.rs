@@ -40,6 +40,9 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         (images.into_iter()).try_for_each(|it| it.renew_reservation().map_err(Explain::explain))?;
         let mut link = dial(migration, watch)?;
         watch.update(|progress| progress.step = "checking the destination");
+        if let Some(record) = vm.ask(|machine| Ok(machine.record()))? {
+            record.write();
+        }
         let terms = propose(&mut link, &offer, &blueprint, timeout)?;
         let mut sender = vm.ask(|machine| Sender::new(machine))?;
         let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);

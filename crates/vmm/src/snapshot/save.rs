@@ -108,6 +108,9 @@ impl Job {
 
     /// For the next start.
     fn leave_note(&self, machine: &Machine, snapshot: &Snapshot) -> Result<(), Error> {
+        if let Some(record) = machine.record() {
+            record.write();
+        }
         let Some(directory) = machine
             .directory()
             .filter(|_| self.after == AfterSave::Stop)

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use stent_devices::Device;
-use stent_devices::virtio::net::{Jack, MacAddress, Net};
-use stent_host::MAX_TAP_QUEUES;
+use stent_devices::virtio::net::{Jack, Net};
+use stent_host::{Conflict, MAX_TAP_QUEUES, Tap};
 
-use super::{Backends, is_missing};
-use crate::config::Settings;
+use super::socket::Socket;
+use super::{Backends, explain, is_missing, wish};
+use crate::config::{NetSettings, Settings};
 use crate::directory::sync_directory_of;
 use crate::machine::{Machine, identity};
 use crate::{Error, ErrorKind};
@@ -35,13 +36,9 @@ struct HeldTap {
     name: String,
     queues: u16,
     mtu: u16,
-}
-
-pub(super) struct Socket {
-    pub jack: Jack,
-    pub mac: MacAddress,
-    pub is_plugged: bool,
-    pub ports: Vec<u16>,
+    /// As [`Tap::is_lasting`] has it, if the source has told.
+    #[serde(default)]
+    is_lasting: Option<bool>,
 }
 
 fn this_network() -> Option<String> {
@@ -52,42 +49,87 @@ fn this_network() -> Option<String> {
 
 impl Machine {
     pub fn holdings(&self) -> Holdings {
-        let Backends { taps, sockets, .. } = &self.backends;
-        let held = taps.iter().map(|tap| HeldTap {
+        let sockets = &self.backends.sockets;
+        let held = sockets.iter().flat_map(|it| &it.tap).map(|tap| HeldTap {
             name: tap.name().into(),
             queues: tap.queues(),
             mtu: tap.mtu(),
+            is_lasting: Some(tap.is_lasting()),
         });
         Holdings {
             network: this_network(),
             taps: held.collect(),
-            ports: sockets.iter().flat_map(|it| it.ports.clone()).collect(),
+            ports: sockets.iter().flat_map(|it| ports(&it.net)).collect(),
+        }
+    }
+}
+
+fn ports(net: &NetSettings) -> impl Iterator<Item = u16> {
+    net.forward.iter().map(|forward| forward.host.port())
+}
+
+impl Holdings {
+    /// The source's tap for a card that names none.
+    fn numbered_tap(&self, nets: &[NetSettings], index: usize) -> Option<&HeldTap> {
+        let is_numbered = |net: &&NetSettings| net.tap.is_none() && net.bridge.is_some();
+        let is_named = |tap: &&HeldTap| nets.iter().any(|net| net.tap.as_ref() == Some(&tap.name));
+        let earlier = nets[..index].iter().filter(is_numbered).count();
+        let mut taps = self.taps.iter().filter(|tap| !is_named(tap));
+        taps.nth(earlier).filter(|_| is_numbered(&&nets[index]))
+    }
+}
+
+impl HeldTap {
+    /// On one host the kernel tells what the source has left out.
+    fn complete(&self, net: &mut NetSettings) {
+        let Ok(Some((bridge, port))) = Tap::port_of(&self.name) else {
+            return;
+        };
+        let is_same_tap = net.tap.as_ref() == Some(&self.name);
+        if net.earlier_port.is_none() && net.vlan.is_none() {
+            (net.earlier_port, net.conflict) = (Some(port), Conflict::Refuse);
+        }
+        // Whoever put the tap on its bridge is not there to do so again.
+        if is_same_tap && net.bridge.is_none() && self.is_lasting != Some(true) {
+            net.bridge = Some(bridge).filter(|name| Tap::has_bridge(name));
         }
     }
 }
 
 impl Backends {
     pub(super) fn card(&mut self, settings: &Settings, index: usize) -> Result<Net, Error> {
-        let (net, mac) = (&settings.nets[index], identity::mac(settings, index));
-        let ports: Vec<_> = net.forward.iter().map(|it| it.host.port()).collect();
+        let (mut net, mac) = (settings.nets[index].clone(), identity::mac(settings, index));
+        net.mac = Some(mac);
         let neighbour = (settings.predecessor.as_ref())
             .filter(|it| it.network.is_some() && it.network == this_network());
-        let held = neighbour.and_then(|holdings| {
-            let mut taps = holdings.taps.iter();
-            match taps.find(|tap| Some(&tap.name) == net.tap.as_ref()) {
-                Some(tap) => Some(Some((tap.queues.clamp(1, MAX_TAP_QUEUES), tap.mtu))),
-                None => (ports.iter().any(|it| holdings.ports.contains(it))).then_some(None),
-            }
-        });
-        let card = match held {
-            Some(tap) => Net::unplugged(mac, tap).map_err(Error::host("make a network card"))?,
-            None => Net::new(mac, self.backend(settings, index)?),
+        let mut taps = neighbour.iter().flat_map(|holdings| &holdings.taps);
+        let held = taps.find(|tap| Some(&tap.name) == net.tap.as_ref());
+        if let Some(tap) = held.or_else(|| neighbour?.numbered_tap(&settings.nets, index)) {
+            tap.complete(&mut net);
+        }
+        if let Some(tap) = held {
+            let is_lasting = tap.is_lasting.unwrap_or(true);
+            let checked =
+                Tap::check_later(&tap.name, net.bridge.as_deref(), is_lasting, &wish(&net));
+            checked.map_err(explain)?;
+        }
+        let has_ports =
+            neighbour.is_some_and(|it| ports(&net).any(|port| it.ports.contains(&port)));
+        let is_plugged = held.is_none() && !has_ports;
+        let (card, tap) = if is_plugged {
+            let (backend, tap) = self.backend(&net, settings.cpus.vcpus())?;
+            (Net::new(mac, backend), tap)
+        } else {
+            let tap = held.map(|tap| (tap.queues.clamp(1, MAX_TAP_QUEUES), tap.mtu));
+            let card = Net::unplugged(mac, tap).map_err(Error::host("make a network card"))?;
+            net.queues = tap.map(|(queues, _)| queues);
+            (card, None)
         };
         self.sockets.push(Socket {
             jack: card.jack(),
-            mac,
-            is_plugged: held.is_none(),
-            ports,
+            net,
+            tap,
+            is_plugged,
         });
         Ok(card)
     }
@@ -101,24 +143,23 @@ impl Backends {
         is_running: bool,
     ) -> Result<&Jack, Error> {
         if !self.sockets[index].is_plugged {
-            let backend = self.backend(settings, index)?;
+            let net = self.sockets[index].net.clone();
+            let (backend, tap) = self.backend(&net, settings.cpus.vcpus())?;
+            let socket = &mut self.sockets[index];
             card.quiesce();
-            let plugged = self.sockets[index].jack.plug(backend);
+            let plugged = socket.jack.plug(backend);
             if is_running {
                 card.resume();
             }
-            if let Err(error) = plugged {
-                self.taps.pop();
-                return Err(Error::host("connect a network card")(error));
-            }
-            self.sockets[index].is_plugged = true;
+            plugged.map_err(Error::host("connect a network card"))?;
+            (socket.tap, socket.is_plugged) = (tap, true);
         }
         Ok(&self.sockets[index].jack)
     }
 
     /// Before the taps close, or this would undo what their next owner does.
     pub fn leave_bridges(&mut self) {
-        self.taps.clear();
+        self.sockets.iter_mut().for_each(|socket| socket.tap = None);
     }
 
     /// Where swtpm is to keep its state, in `parent`.

@@ -1,0 +1,168 @@
+//! `running.toml`, in which a VM whose guest is leaving or being saved tells the next VM in its
+//! directory which files, taps and bridges that guest has.
+//!
+//! It is trusted as `vm.toml` is, and only for the one blueprint whose token it has. So an old record
+//! is harmless, and need never be removed.
+
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use uuid::Uuid;
+
+use crate::config::{self, Settings};
+use crate::directory::sync_directory_of;
+use crate::machine::Machine;
+
+const NAME: &str = "running.toml";
+const VERSION: u32 = 1;
+const HEADING: &str =
+    "# What the guest ran with when it last moved or was saved. Edit vm.toml, not this.\n";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Record {
+    version: u32,
+    token: String,
+    /// Where it was written.
+    directory: PathBuf,
+    /// What came as descriptors. Their names lead to no file or tap.
+    handed: Vec<PathBuf>,
+    /// Without the kernel's command line, which may hold secrets. Paths within the directory are
+    /// relative to it.
+    settings: toml::Table,
+}
+
+pub(super) struct Trust {
+    /// The directory has been neither copied nor moved.
+    pub is_at_home: bool,
+    handed: Vec<PathBuf>,
+}
+
+impl Trust {
+    pub fn covers(&self, name: &Path) -> bool {
+        !self.handed.iter().any(|handed| handed == name)
+    }
+}
+
+impl Machine {
+    /// What vouches for the machine's [`blueprint`](Self::blueprint), if it has a directory.
+    pub fn record(&self) -> Option<Record> {
+        let mut settings = self.running();
+        let token = super::token(&settings.to_table().ok()?.to_string());
+        let directory = settings.directory.clone()?;
+        settings.cmdline = None;
+        let attachments = self.backends.attachments();
+        for (net, attachment) in settings.nets.iter_mut().zip(attachments) {
+            let joined = attachment
+                .filter(|it| !it.is_lasting)
+                .and_then(|it| it.bridge);
+            net.bridge = net.bridge.take().or(joined);
+        }
+        let handed = handed(&settings);
+        settings.map_paths(|_, path| match path.strip_prefix(&directory) {
+            // The dot keeps a name such as `none` from being taken for a word.
+            Ok(inside) if !handed.contains(&path) => Path::new(".").join(inside),
+            _ => path,
+        });
+        Some(Record {
+            version: VERSION,
+            token: Uuid::from_bytes(token).to_string(),
+            settings: settings.to_table().ok()?,
+            // It may have been renamed.
+            directory: self.directory()?.path().canonicalize().ok()?,
+            handed,
+        })
+    }
+}
+
+fn handed(settings: &Settings) -> Vec<PathBuf> {
+    let boot = [
+        (&settings.kernel_file, settings.kernel.clone()),
+        (&settings.initrd_file, settings.initrd.clone()),
+    ];
+    let disks = settings
+        .disks
+        .iter()
+        .map(|it| (&it.file, Some(it.path.clone())));
+    let cdroms = settings.cdroms.iter().map(|it| (&it.file, it.path.clone()));
+    let files = boot.into_iter().chain(disks).chain(cdroms);
+    let files = files.filter_map(|(file, name)| name.filter(|_| file.was_given()));
+    let taps = settings.nets.iter().filter(|net| net.open_tap.was_given());
+    files
+        .chain(taps.filter_map(|net| Some(net.tap.as_ref()?.into())))
+        .collect()
+}
+
+impl Record {
+    /// A failure costs only what the record is for, so it is logged.
+    pub fn write(self) {
+        let path = self.directory.join(NAME);
+        let write = || {
+            let text = toml::to_string(&self).map_err(io::Error::other)?;
+            let mut file = NamedTempFile::new_in(&self.directory)?;
+            file.write_all([HEADING, &text].concat().as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+            sync_directory_of(&path)
+        };
+        if let Err(error) = write() {
+            tracing::warn!(
+                "the guest can go on only where the settings name all its drives and networks, as \
+                 {} can't be written: {}",
+                path.display(),
+                error.kind()
+            );
+        }
+    }
+}
+
+/// The settings in the directory of the VM with `own`, if they were recorded with this token.
+pub(super) fn read(own: &Settings, token: [u8; 16]) -> Option<(Settings, Trust)> {
+    let directory = own.directory.as_ref()?;
+    let path = directory.join(NAME);
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|file| file.uid());
+    // Others may be able to add a file to the directory, and not to change `vm.toml`.
+    let trusted = [
+        Some(0),
+        Some(rustix::process::geteuid().as_raw()),
+        own.source.as_deref().and_then(owner),
+    ];
+    owner(&path).filter(|&owner| trusted.contains(&Some(owner)))?;
+    let record: Record = toml::from_str(&config::read_text("record", &path).ok()?).ok()?;
+    if record.version != VERSION || record.token.parse() != Ok(Uuid::from_bytes(token)) {
+        return None;
+    }
+    let mut settings: Settings = record.settings.try_into().ok()?;
+    settings.map_paths(|_, path| directory.join(path).components().collect());
+    let real = |path: &Path| path.canonicalize().ok();
+    let trust = Trust {
+        is_at_home: real(&record.directory) == real(directory),
+        handed: record.handed,
+    };
+    Some((settings, trust))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::Config;
+
+    #[test]
+    fn a_record_of_version_1_vouches_for_its_own_token_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name| directory.path().join(name);
+        fs::write(path("vm.toml"), "").unwrap();
+        fs::write(path(NAME), include_str!("running-v1.toml")).unwrap();
+        let own = Config::load(directory.path()).unwrap().0;
+        assert!(read(&own, [2; 16]).is_none());
+        let (settings, trust) = read(&own, [1; 16]).unwrap();
+        assert_eq!(settings.disks[0].path, path("system.qcow2"));
+        assert_eq!(settings.nets[0].bridge.as_deref(), Some("br0"));
+        assert!(trust.covers(&path("system.qcow2")) && !trust.covers("/handed.raw".as_ref()));
+        assert!(!trust.is_at_home);
+    }
+}
