@@ -56,6 +56,9 @@ const PACKAGES: &[&str] = &[
     "xorriso",
 ];
 
+/// In the names of the tests that need bridges which filter VLANs.
+const VLAN_TESTS: &str = "linux_bridge_";
+
 type Step = (&'static str, fn() -> Result<()>);
 
 /// These need no download.
@@ -77,9 +80,10 @@ const SHORT_LABS: &[Step] = &[
     ("migration", || {
         let in_the_lab = storage_lab::FILTER;
         cargo(&format!(
-            "test --workspace --test=migration -- --ignored --skip={in_the_lab}"
+            "test --workspace --test=migration -- --ignored --skip={in_the_lab} --skip={VLAN_TESTS}"
         ))
     }),
+    ("VLANs", vlans),
     ("checkpatch", || Kernel::stock()?.checkpatch()),
     ("boot options", boot_options),
     ("demo", demo::boot),
@@ -180,6 +184,18 @@ fn on_a_full_kvm() -> Result<()> {
     transcript::run(
         command
             .args(["-c".into(), script, plans, vmm])
+            .stdin(Stdio::null()),
+    )
+}
+
+/// The lab's kernel filters VLANs, which this machine's may not.
+fn vlans() -> Result<()> {
+    let programs = TestPrograms::build(&["--test=network".into(), "--test=migration".into()])?;
+    let script = format!(r#""$0" --ignored {VLAN_TESTS} && "$1" --ignored {VLAN_TESTS}"#);
+    transcript::run(
+        Command::new(workspace::xtask()?)
+            .args(["lab", "amd", "--", "sh", "-c", &script])
+            .args([programs.path("network")?, programs.path("migration")?])
             .stdin(Stdio::null()),
     )
 }
