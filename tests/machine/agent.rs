@@ -9,18 +9,18 @@ use stent_guests::Console;
 use crate::harness::{Guest, scenario};
 
 #[track_caller]
-fn order(console: &mut Console, line: &str) -> String {
+pub fn order(console: &mut Console, line: &str) -> String {
     console.send(line);
     console.until("done").concat()
 }
 
-fn answer(console: &mut Console, result: Value) {
+pub fn answer(console: &mut Console, result: Value) {
     order(console, &format!("write {}", json!({ "return": result })));
 }
 
 /// Answers the sync that opens each exchange, and reads the command after it.
 #[track_caller]
-fn expect(console: &mut Console, command: &str) {
+pub fn expect(console: &mut Console, command: &str) {
     let read =
         |console: &mut Console| -> Value { serde_json::from_str(&order(console, "read")).unwrap() };
     let sync = read(console);

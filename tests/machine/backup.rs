@@ -2,10 +2,17 @@
 
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
+use std::process::Command;
 
-use stent::{Consistency, ErrorKind, Freeze};
+use serde_json::json;
+use stent::{Backup, Config, Consistency, ErrorKind, Freeze, Serial, Vm};
+use stent_guests::Console;
+use stent_testkit::acpica::{Acpica, integers};
+use stent_testkit::{Volume, in_private_network, output};
 use tempfile::TempDir;
 
+use crate::agent::{answer, expect, order};
+use crate::compare::from_hex;
 use crate::harness::{MIB, assert_same_bytes, noise, scenario};
 
 #[test]
@@ -69,4 +76,65 @@ fn one_that_is_refused_called_off_or_cut_short_leaves_nothing() {
     });
     assert_eq!(cut_short.unwrap_err().kind(), ErrorKind::Ended);
     assert_eq!(fs::read_dir(&place).unwrap().count(), 0);
+}
+
+#[test]
+fn the_guest_of_each_restore_sees_its_own_generation_id_at_every_start() {
+    let mut guest = scenario!("windows-generation-id").start();
+    let ssdt = from_hex(&guest.console.until("ADDR?").concat());
+    let Some(acpica) = Acpica::new([("SSDT", &*ssdt)]) else {
+        return;
+    };
+    let address = integers(&acpica.run(&["evaluate \\_SB.VGEN.ADDR"])[0])[0];
+    let place = TempDir::new().unwrap();
+    let [one, other] = ["one", "other"].map(|name| place.path().join(name));
+    (guest.vm.backup(&one, Freeze::Off, |_| Continue(()))).unwrap();
+    output(Command::new("cp").arg("-a").args([&one, &other]));
+    assert!(
+        Backup::verify(&other, |_| Continue(()))
+            .unwrap()
+            .is_intact()
+    );
+
+    let seen = |config: &Config| {
+        let (mut console, serial) = Console::pair();
+        let config = config.clone().into_builder().serial(Serial::stream(serial));
+        let _vm = Vm::start(config.build()).unwrap();
+        console.until("ADDR?");
+        console.send(&address.to_string());
+        console.until("PASS").concat()
+    };
+    let loaded = Config::load(&one).unwrap();
+    let called_off = Vm::start_with_progress(loaded.clone(), |_| Break(()));
+    assert_eq!(called_off.unwrap_err().kind(), ErrorKind::Cancelled);
+    let first = seen(&loaded);
+    assert_eq!(seen(&loaded), first);
+    assert_eq!(seen(&Config::load(&one).unwrap()), first);
+    assert_ne!(seen(&Config::load(&other).unwrap()), first);
+}
+
+#[test]
+fn a_frozen_guest_is_thawed_although_the_destination_hangs() {
+    in_private_network(|| {
+        let agent = scenario!("agent").configure(|it| it.agent(true));
+        let (Some(volume), mut guest) = (Volume::new(16 << 20), agent.blank_disk().start()) else {
+            return;
+        };
+        let (vm, console, path) = (&guest.vm, &mut guest.console, volume.path().join("b"));
+        console.until("ready");
+        order(console, "open");
+        std::thread::scope(|scope| {
+            let backup = scope.spawn(|| vm.backup(path, Freeze::Required, |_| Continue(())));
+            expect(console, "guest-fsfreeze-status");
+            answer(console, json!("thawed"));
+            expect(console, "guest-fsfreeze-freeze");
+            let frozen = volume.freeze();
+            answer(console, json!(1));
+            expect(console, "guest-fsfreeze-thaw");
+            answer(console, json!(1));
+            drop(frozen);
+            let backup = backup.join().unwrap().unwrap();
+            assert_eq!(backup.consistency, Consistency::Frozen);
+        });
+    });
 }

@@ -20,10 +20,13 @@ pub struct Frozen(Child);
 
 impl Volume {
     pub fn new(bytes: u64) -> Option<Self> {
-        let (mkfs, place) = (
-            require_program("mkfs.ext4", "e2fsprogs")?,
-            TempDir::new().unwrap(),
-        );
+        Self::within(&std::env::temp_dir(), bytes)
+    }
+
+    /// Its image is a sparse file in `directory`, so that it is a thin volume.
+    pub fn within(directory: &Path, bytes: u64) -> Option<Self> {
+        let mkfs = require_program("mkfs.ext4", "e2fsprogs")?;
+        let place = TempDir::new_in(directory).unwrap();
         let (image, path) = (place.path().join("image"), place.path().join("volume"));
         File::create(&image).unwrap().set_len(bytes).unwrap();
         fs::create_dir(&path).unwrap();

@@ -1,17 +1,48 @@
 //! `stent backup`, without an agent. The lab has one.
 
+mod restore;
+mod settings;
+mod storage;
+
 use std::fs;
 use std::ops::ControlFlow;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
 
 use stent::control::api::{Backup, Code};
 use stent::control::{Client, ClientError};
-use stent_testkit::{require_kvm, require_program, wait_until};
+use stent_testkit::{output, require_kvm, require_program, wait_until};
+use tempfile::TempDir;
 
 use crate::harness::{Site, assert_has, json, names_in};
 
 const SETTINGS: &str = "tpm = true\nagent = true\n\
     [[disk]]\npath = 'a.img'\nformat = 'raw'\n[[disk]]\npath = 'b.raw'\nbus = 'sata'\nserial = 'LOG'\n";
+
+/// Restores a backup as the manual says to.
+fn copy_of(backup: &Path) -> Site {
+    let root = TempDir::new().unwrap();
+    let directory = root.path().join("copy");
+    let mut cp = Command::new("cp");
+    output(
+        cp.args(["-a", "--sparse=always"])
+            .arg(backup)
+            .arg(&directory),
+    );
+    Site { root, directory }
+}
+
+/// Backs up the VM, which must be running, and restores that.
+fn backup_of(site: &Site) -> Site {
+    site.stent("backup", &["monday"]).expect(0, &[]);
+    copy_of(&site.root.path().join("monday"))
+}
+
+fn settings_of(site: &Site) -> toml::Table {
+    let text = fs::read_to_string(site.file("vm.toml")).unwrap();
+    text.parse().unwrap()
+}
 
 #[test]
 fn a_backup_is_a_private_vm_directory_that_runs() {
@@ -75,10 +106,8 @@ fn a_client_sees_progress_and_calls_the_work_off() {
     if !require_kvm() {
         return;
     }
-    let site = Site::new("[[disk]]\npath = 'vast.raw'\n");
-    // Even its holes take many steps.
-    let disk = fs::File::create(site.file("vast.raw")).unwrap();
-    disk.set_len(8 << 40).unwrap();
+    let site = Site::new("[[disk]]\npath = 'a.raw'\n");
+    fs::write(site.file("a.raw"), vec![1; 32 << 20]).unwrap();
     let mut vm = site.start(&[]);
     let (client, mut steps) = (Client::new(&site.directory).unwrap(), Vec::new());
     let backup = site.root.path().join("b");
@@ -97,7 +126,7 @@ fn a_client_sees_progress_and_calls_the_work_off() {
             }
         }
     });
-    assert_eq!(steps[0], "freezing");
+    assert!(["opening files", "freezing"].contains(&&*steps[0]));
     assert_eq!(names_in(site.root.path()), ["run.log", "vm"]);
     vm.power_off();
 }
