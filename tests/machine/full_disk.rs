@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use stent::{Disk, Event, EventStream, Exit, Pause};
-use stent_testkit::{in_private_network, output};
+use stent_testkit::{LoopDevice, in_private_network, output};
 use tempfile::TempDir;
 
 use crate::harness::{Guest, MIB, PATIENCE, Scenario, assert_same_bytes, noise};
@@ -97,6 +97,50 @@ fn a_full_disk_pauses_the_vm_and_no_write_is_lost() {
         assert_eq!((stats.writes.bytes, stats.flushes.count), (MIB as u64, 1));
         let counted = stats.writes.histogram.iter().map(|&(_, count)| count);
         assert_eq!(counted.sum::<u64>(), 16 + stats.writes.failures);
+    });
+}
+
+/// The host's cache would take the writes, and drop them when the volume refused them.
+#[test]
+fn a_thin_volume_that_fills_pauses_the_vm_and_no_write_is_lost() {
+    in_private_network(|| {
+        for (has_file_system, keys) in [(false, ""), (false, ",direct=false"), (true, "")] {
+            let (pool, mounted) = (Host(TempDir::new().unwrap()), TempDir::new().unwrap());
+            let shell = |script: &str| {
+                output((Command::new("sh").args(["-ec", script])).current_dir(&pool.0));
+            };
+            shell("mount -t tmpfs -o size=16M tmpfs .");
+            shell("truncate -s 64M disk.raw");
+            let Some(volume) = LoopDevice::attach(&pool.disk(), &[]) else {
+                return;
+            };
+            let (mut disk, mounted) = (volume.path.clone(), has_file_system.then(|| Host(mounted)));
+            if let Some(host) = &mounted {
+                let (device, place) = (disk.display(), host.0.path().display());
+                shell(&format!(
+                    "mkfs.ext4 -q -b 4096 {device}; fallocate -l 12M disk.raw
+                     mount -o noinit_itable {device} {place}; fallocate -l 20M {place}/spacer
+                     truncate -s 1M {place}/disk.raw; sync -f {place}"
+                ));
+                disk = host.disk();
+            }
+            shell("! cat /dev/zero >clutter");
+            let text = format!("{},serial=records{keys}", disk.display());
+            let mut guest = crate::harness::scenario!("full-disk bus=scsi")
+                .initrd(&noise(1, MIB))
+                .configure(|config| config.disk(text.parse().unwrap()))
+                .start();
+            let event = guest.vm.events().next_timeout(PATIENCE).unwrap().event;
+            assert!(
+                matches!(event, Event::Paused(Pause::Disk { .. })),
+                "{event:?}"
+            );
+            pool.make_room();
+            guest.vm.resume().unwrap();
+            assert_eq!(guest.pass(), [""; 0]);
+            let stored = fs::read(mounted.as_ref().unwrap_or(&pool).disk()).unwrap();
+            assert_same_bytes(&stored[..MIB], &noise(1, MIB));
+        }
     });
 }
 

@@ -3,6 +3,7 @@
 #![expect(unsafe_code, reason = "submitting memory to an engine is unsafe")]
 
 mod devices;
+mod direct;
 mod discs;
 mod engine;
 mod formats;

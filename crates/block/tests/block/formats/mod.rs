@@ -4,6 +4,7 @@ mod damage;
 mod field;
 mod handover;
 mod hyperv;
+mod stamps;
 mod twin;
 mod vast;
 
