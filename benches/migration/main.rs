@@ -6,6 +6,8 @@
 
 mod ours;
 mod qemu;
+#[path = "../support/qmp.rs"]
+mod qmp;
 
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};

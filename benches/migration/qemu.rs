@@ -1,14 +1,14 @@
 //! The guest under QEMU, with no cap on bandwidth and no throttling.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use serde_json::{Value, json};
+use serde_json::json;
 use stent_guests::{Console, Qemu};
 
+use crate::qmp::Monitor;
 use crate::{Contestant, MEMORY, Process, wait_for};
 
 const UNLIMITED: u64 = 1 << 40;
@@ -22,7 +22,7 @@ pub struct Peer {
 
 struct Instance {
     process: Process,
-    monitor: BufReader<UnixStream>,
+    monitor: Monitor,
 }
 
 impl Instance {
@@ -36,27 +36,8 @@ impl Instance {
         _ = fs::remove_file(&socket);
         let process = Process::spawn(&mut command, Stdio::inherit());
         let monitor = wait_for("QEMU's monitor", || UnixStream::connect(&socket).ok());
-        let monitor = BufReader::new(monitor);
-        let mut this = Self { process, monitor };
-        this.execute("qmp_capabilities", json!({}));
-        this
-    }
-
-    fn execute(&mut self, command: &str, arguments: Value) -> Value {
-        let request = json!({ "execute": command, "arguments": arguments }).to_string();
-        self.monitor
-            .get_ref()
-            .write_all(request.as_bytes())
-            .unwrap();
-        let answer = self.read_until(|it| it.get("return").or(it.get("error")).is_some());
-        assert!(answer.get("error").is_none(), "{answer}");
-        answer["return"].clone()
-    }
-
-    fn read_until(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
-        let lines = (&mut self.monitor).lines().map(Result::unwrap);
-        let mut messages = lines.map(|line| serde_json::from_str(&line).unwrap());
-        messages.find(is_wanted).expect("QEMU answers")
+        let monitor = Monitor::new(monitor);
+        Self { process, monitor }
     }
 }
 
@@ -78,7 +59,7 @@ impl Contestant for Peer {
 
     fn set_paused(&mut self, paused: bool) {
         let command = if paused { "stop" } else { "cont" };
-        self.current.execute(command, json!({}));
+        self.current.monitor.execute(command, json!({}));
     }
 
     fn prepare(&mut self) {
@@ -87,7 +68,7 @@ impl Contestant for Peer {
     }
 
     fn migrate(&mut self) -> f64 {
-        let source = &mut self.current;
+        let source = &mut self.current.monitor;
         let limits = json!({ "downtime-limit": self.limit_ms, "max-bandwidth": UNLIMITED });
         source.execute("migrate-set-parameters", limits);
         source.execute("migrate", json!({ "uri": "unix:qemu.sock" }));
@@ -97,7 +78,8 @@ impl Contestant for Peer {
             assert_ne!(now["status"], "failed", "{now}");
             (now["status"] == "completed").then_some(now)
         });
-        next.read_until(|message| message["event"] == "RESUME");
+        next.monitor
+            .read_until(|message| message["event"] == "RESUME");
         self.current = next;
         outcome["downtime"].as_f64().unwrap()
     }
