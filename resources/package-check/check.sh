@@ -123,6 +123,13 @@ expect ehr1 stent top --once --interval 0.1
 expect '^stent_vms 1' curl --silent --show-error --noproxy '*' http://127.0.0.1:9785/metrics
 expect . stent backup /var/lib/stent/ehr1 /run/backups/ehr1/monday --freeze off
 
+step 'after a save, the unit resumes the guest'
+expect saved stent save /var/lib/stent/ehr1 /run/backups/ehr1/snapshot
+while systemctl is-active --quiet stent@ehr1; do sleep 0.1; done
+systemctl start stent@ehr1
+pid=$(systemctl show --property=MainPID --value stent@ehr1)
+expect '^1$' grep -c '^ready' /var/lib/stent/ehr1/serial.log
+
 step 'an upgrade leaves the VM running'
 install_package
 expect "^$pid\$" systemctl show --property=MainPID --value stent@ehr1

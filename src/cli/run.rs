@@ -1,17 +1,20 @@
 //! `stent run`.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use stent::{Exit, Vm};
+use stent::{Exit, Progress, Vm};
 
 use crate::control;
 use crate::failure::{Failure, Status};
 use crate::log;
 use crate::migrate::incoming;
+use crate::progress::Bar;
 use crate::sandbox;
 use crate::save;
 use crate::settings::Settings;
@@ -19,6 +22,9 @@ use crate::systemd;
 use crate::terminal::{self, Keyboard};
 
 const LAST_USUAL_DESCRIPTOR: i32 = 1023;
+/// How often systemd hears that a long start goes on, and how long that then has.
+const EXTENSION_INTERVAL: Duration = Duration::from_secs(10);
+const EXTENSION: Duration = Duration::from_secs(600);
 
 /// Run a VM until its guest powers off
 ///
@@ -51,10 +57,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         .trust_disks(arguments.trust_disks)
         .take_over(arguments.take_over);
     let (mut config, policy) = sandbox::choose(config.build())?;
-    let snapshot = match arguments.arrival.incoming {
-        Some(_) => None,
-        None => arguments.restore.open(&config)?,
-    };
+    let snapshot = arguments.restore.open()?;
     let mut keyboard = None;
     if config.wants_stdio() {
         let serial;
@@ -68,9 +71,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let mut signals = Signals::new(wanted).map_err(set_up_failure)?;
 
     let vm = Arc::new(match (snapshot, &arguments.arrival.incoming) {
-        (Some(snapshot), _) => save::restore(config, snapshot, &mut signals)?,
+        (Some(snapshot), _) => Vm::restore(config, &snapshot, follow_start(&mut signals))?,
         (_, Some(address)) => arguments.arrival.receive(address, config, &mut signals)?,
-        _ => crate::verify::start(config, &mut signals)?,
+        _ => Vm::start_with_progress(config, follow_start(&mut signals))?,
     });
     sandbox::enter(policy)?;
     let _control = control::serve(&vm)?;
@@ -113,6 +116,22 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             Ok(())
         }
         _ => Ok(()),
+    }
+}
+
+/// Shows a long start, which any of the `signals` calls off. Other starts make no bar.
+fn follow_start(signals: &mut Signals) -> impl FnMut(Progress) -> ControlFlow<()> {
+    let (mut bar, mut extended) = (None, Instant::now());
+    move |now| {
+        (bar.get_or_insert_with(Bar::of_bytes)).show(now.step, now.done, now.total);
+        if extended.elapsed() >= EXTENSION_INTERVAL {
+            systemd::still_starting(EXTENSION);
+            extended = Instant::now();
+        }
+        match signals.pending().next() {
+            Some(_) => ControlFlow::Break(()),
+            None => ControlFlow::Continue(()),
+        }
     }
 }
 

@@ -5,9 +5,8 @@ use std::path::{self, PathBuf};
 
 use indicatif::HumanBytes;
 use serde_json::json;
-use signal_hook::iterator::Signals;
+use stent::Snapshot;
 use stent::control::api::Save;
-use stent::{Config, Snapshot, Vm};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -67,23 +66,7 @@ pub struct Restore {
 }
 
 impl Restore {
-    /// The snapshot that the flag names, or else the one with which the VM last ended.
-    pub fn open(&self, config: &Config) -> Result<Option<Snapshot>, Failure> {
-        Ok(match &self.restore {
-            Some(path) => Some(Snapshot::open(path)?),
-            None => Snapshot::awaited_by(config)?,
-        })
+    pub fn open(&self) -> Result<Option<Snapshot>, Failure> {
+        Ok(self.restore.as_ref().map(Snapshot::open).transpose()?)
     }
-}
-
-/// Any of the `signals` calls it off.
-pub fn restore(config: Config, snapshot: Snapshot, signals: &mut Signals) -> Result<Vm, Failure> {
-    let mut bar = Bar::of_bytes();
-    Ok(Vm::restore(config, &snapshot, |now| {
-        bar.show(now.step, now.done, now.total);
-        match signals.pending().next() {
-            Some(_) => ControlFlow::Break(()),
-            None => ControlFlow::Continue(()),
-        }
-    })?)
 }

@@ -1,24 +1,17 @@
-//! `stent verify`, and the same check at a backup's first start.
+//! `stent verify`.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
-use signal_hook::iterator::Signals;
-use stent::{Backup, Config, Verification, Vm};
+use stent::{Backup, Verification};
 use stent_text::printable;
 
 use crate::failure::{Failure, Status};
 use crate::output;
 use crate::progress::Bar;
 use crate::status::row;
-use crate::systemd;
-
-/// How often systemd hears that the check goes on, and how long the start then has.
-const EXTENSION_INTERVAL: Duration = Duration::from_secs(10);
-const EXTENSION: Duration = Duration::from_secs(600);
 
 /// Check that a backup is as it was made
 ///
@@ -54,22 +47,6 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let backup = arguments.backup.display();
     let message = format!("{backup} is not as it was made; copy it again, or make a new backup");
     Err(Failure::new(Status::Usage, message))
-}
-
-/// Any of the `signals` calls the check off. Other starts make no bar.
-pub fn start(config: Config, signals: &mut Signals) -> Result<Vm, Failure> {
-    let (mut bar, mut extended) = (None, Instant::now());
-    Ok(Vm::start_with_progress(config, |now| {
-        (bar.get_or_insert_with(Bar::of_bytes)).show(now.step, now.done, now.total);
-        if extended.elapsed() >= EXTENSION_INTERVAL {
-            systemd::still_starting(EXTENSION);
-            extended = Instant::now();
-        }
-        match signals.pending().next() {
-            Some(_) => ControlFlow::Break(()),
-            None => ControlFlow::Continue(()),
-        }
-    })?)
 }
 
 fn to_json(found: &Verification) -> Value {

@@ -44,15 +44,15 @@ fn it_has_the_clues_and_no_secrets_while_the_vm_runs_and_after() {
     for name in ["password", "autounattend.xml", "serial.log"] {
         fs::write(site.file(name), "hunter2").unwrap();
     }
-    let never_ran = report(&site, &[]);
+    let never_ran = report(&site, &["--screenshots"]);
     assert_has(&never_ran["contents.txt"], &["no record of a run"]);
 
     let mut vm = site.start(&["--cmdline", "desktop key=hunter2", "--compat"]);
     vm.tell(&format!("draw {BLUE:x}"));
     vm.tell("probe");
-    let live = report(&site, &[]);
+    let live = report(&site, &["--screenshots"]);
     site.stent("stop", &["--force"]).expect(0, &[]);
-    let ended = report(&site, &[]);
+    let ended = report(&site, &["--screenshots"]);
     let kernel = rustix::system::uname();
     for (members, screen, state) in [
         (&live, "screen.png", "running"),
@@ -73,7 +73,9 @@ fn it_has_the_clues_and_no_secrets_while_the_vm_runs_and_after() {
             assert!(!text.contains("hunter2"), "{name}");
         }
     }
-    assert_eq!(report(&site, &["--no-screenshots"]).len(), 7);
+    for flags in [&[][..], &["--no-screenshots"]] {
+        assert_eq!(report(&site, flags).len(), 7);
+    }
 
     // The next run's report must not show this one's screen.
     let _vm = site.start(&[]);
@@ -93,7 +95,7 @@ fn it_has_the_stop_code_and_the_blue_screen_after_a_reboot() {
     vm.reboot();
     vm.tell("draw 00ff00");
     let crash = json!({"code": "0x7b", "parameters": ["0x1", "0x2", "0x3", "0xffffffffffffffff"]});
-    let members = report(&site, &[]);
+    let members = report(&site, &["--screenshots"]);
     assert_eq!(json(&members["status.json"])["last_crash"], crash);
     assert_eq!(drawn_colour(&members["crash-screen.png"]), Some(BLUE));
     assert_eq!(drawn_colour(&members["screen.png"]), Some(0x00ff00));

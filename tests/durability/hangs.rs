@@ -96,7 +96,7 @@ fn a_save_that_hangs_can_be_cancelled_and_its_vm_stopped() {
         wait_until(|| threads() == 2);
         site.expect("stop a --force", 0, &["the power was cut"]);
         save.expect(6, &[]);
-        site.boot("a");
+        let _next = site.boot("a");
         drop(frozen);
         vm.expect(1, &[]);
     });

@@ -48,8 +48,9 @@ impl Hosts {
     /// Writes a directory's settings. `keys` are the disk's other lines.
     pub fn give(&self, host: &str, disk: impl AsRef<Path>, keys: &str) {
         let (kernel, disk) = (self.path("guest.elf"), disk.as_ref());
-        let settings =
-            format!("kernel = {kernel:?}\nmemory = \"16M\"\n[[disk]]\npath = {disk:?}\nserial = \"ledger\"\n{keys}");
+        let settings = format!(
+            "kernel = {kernel:?}\nmemory = \"16M\"\n[[disk]]\npath = {disk:?}\nserial = \"ledger\"\n{keys}"
+        );
         fs::create_dir_all(self.path(host)).unwrap();
         fs::write(self.path(host).join("vm.toml"), settings).unwrap();
     }

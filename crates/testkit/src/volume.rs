@@ -1,6 +1,7 @@
 //! A file system of a test's own, which it can freeze. Making one takes root.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -51,7 +52,8 @@ impl Volume {
         let mut thaw = Command::new("sh");
         thaw.args(["-c", r#"read -r _; exec "$0" --unfreeze "$1""#]);
         let thaw = thaw.arg(&fsfreeze).arg(&self.path).stdin(Stdio::piped());
-        let frozen = Frozen(thaw.spawn().unwrap());
+        // So that it outlives a Ctrl-C.
+        let frozen = Frozen(thaw.process_group(0).spawn().unwrap());
         output(Command::new(fsfreeze).arg("--freeze").arg(&self.path));
         frozen
     }

@@ -55,10 +55,9 @@ fn remove(note: PathBuf) {
     };
     match fs::read_link(&note).ok().filter(is_partial) {
         Some(partial) => {
-            if fs::remove_file(&partial)
-                .or_else(|_| fs::remove_dir_all(&partial))
-                .is_ok()
-            {
+            let remove = || fs::remove_file(&partial).or_else(|_| fs::remove_dir_all(&partial));
+            // Looking doesn't wait for a frozen file system.
+            if partial.symlink_metadata().is_ok() && remove().is_ok() {
                 let partial = partial.display();
                 tracing::info!("removed {partial}, which an earlier run left unfinished");
             }

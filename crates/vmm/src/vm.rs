@@ -60,6 +60,10 @@ impl Vm {
         mut progress: impl FnMut(crate::Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
         if let Some(snapshot) = Snapshot::awaited_by(&config)? {
+            tracing::info!(
+                "the VM was saved, so it resumes from {}",
+                snapshot.path().display()
+            );
             return Self::restore(config, &snapshot, progress);
         }
         crate::backup::check_first_start(&mut config.0, &mut progress)?;

@@ -29,8 +29,11 @@ pub struct Arguments {
     /// The archive, or - for standard output [default: NAME-report-TIME.tar.gz]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Leave out the pictures of the screen, which may show patient data
+    /// Add pictures of the screen, which may show patient data
     #[arg(long)]
+    screenshots: bool,
+    /// Leave them out, as is the default
+    #[arg(long, overrides_with = "screenshots")]
     no_screenshots: bool,
 }
 
@@ -38,7 +41,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = arguments.target.client()?;
     let output = Output::choose(&output::REPORT, arguments.output, &client)?;
     let mut report = Report::default();
-    let status = report.add_run(&client, !arguments.no_screenshots)?;
+    let status = report.add_run(&client, arguments.screenshots)?;
     if let Some(settings) = report.or_note(stent_vmm::shareable_settings(client.settings())) {
         let about = "the settings, without comments or the kernel's command line";
         report.add("vm.toml", about, settings);
@@ -59,10 +62,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     output.write(&archive)?;
     contents.lines().for_each(|line| tracing::info!("{line}"));
     if has_pictures {
-        tracing::warn!(
-            "a screenshot may show patient data; look before you share this, or use \
-             `--no-screenshots`"
-        );
+        tracing::warn!("a screenshot may show patient data; look before you share this");
     }
     Ok(())
 }

@@ -154,16 +154,17 @@ impl Vm {
     pub fn migrate(
         &self,
         migration: Migration,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Migrated, Error> {
         let watch = Arc::new(Watch::new("connecting"));
         self.refuse_vhost_user("migrated")?;
-        let _turn = self.long_work.begin("a migration")?;
+        let turn = self.long_work.begin("a migration")?;
+        let mut progress = turn.watch(progress);
         *self.departure.0.lock() = Arc::downgrade(&watch);
         let moved = watch.over(
             || outgoing::send(self, migration, &watch),
             |now| {
-                if self.halter.reason().is_some_and(|halt| !halt.is_reboot()) {
+                if self.is_ending() {
                     watch.abandon(Error::ended());
                 }
                 progress(now)

@@ -127,6 +127,11 @@ impl Snapshot {
         })
     }
 
+    /// The file, as it was named.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// When the guest was paused, by the clock of the host that saved it.
     pub fn time(&self) -> SystemTime {
         let time = SystemTime::UNIX_EPOCH.checked_add(self.manifest.since_1970);

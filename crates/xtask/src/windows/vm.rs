@@ -130,7 +130,7 @@ impl<'a> Vm<'a> {
             let reports = workspace::target()?.join("windows");
             fs::create_dir_all(&reports)?;
             let archive = reports.join(format!("report-{}.tar.gz", seconds_now()?));
-            let mut command = self.command(&["report", "--output"]);
+            let mut command = self.command(&["report", "--screenshots", "--output"]);
             process::output(command.arg(&archive).arg(self.directory))?;
             Ok(archive)
         };
