@@ -128,7 +128,7 @@ expect saved stent save /var/lib/stent/ehr1 /run/backups/ehr1/snapshot
 while systemctl is-active --quiet stent@ehr1; do sleep 0.1; done
 systemctl start stent@ehr1
 pid=$(systemctl show --property=MainPID --value stent@ehr1)
-expect '^1$' grep -c '^ready' /var/lib/stent/ehr1/serial.log
+expect 'resumes from /run/backups' cat /run/services.log
 
 step 'an upgrade leaves the VM running'
 install_package
