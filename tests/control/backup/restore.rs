@@ -241,3 +241,27 @@ fn a_description_that_is_newer_or_names_other_files_is_refused() {
         copy.stent("verify", &[]).refused(2, &[words]);
     }
 }
+
+#[test]
+fn a_version_1_backup_without_the_state_of_its_tpm_is_not_intact() {
+    let (copy, _) = fixture("backup-v1");
+    edit(&copy, |text| text.replace("memory", "tpm = true\nmemory"));
+    let found = copy.stent("verify", &[]).expect(2, &[]);
+    assert_has(found.output, &["permall is missing"]);
+}
+
+#[test]
+fn another_file_of_that_name_does_not_make_a_vm_a_backup() {
+    if !require_kvm() {
+        return;
+    }
+    let site = Site::new("");
+    let mut vm = site.start(&[]);
+    let report = site.stent("backup", &["monday", "--json"]).expect(0, &[]);
+    vm.power_off();
+    for contents in [&report.output[..], b""] {
+        fs::write(site.file("backup.json"), contents).unwrap();
+        site.start(&[]).power_off();
+        assert_eq!(fs::read(site.file("backup.json")).unwrap(), contents);
+    }
+}

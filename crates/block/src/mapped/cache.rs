@@ -154,5 +154,9 @@ mod tests {
             cache.insert(cluster, Box::default(), Stay::Long);
             assert!((0..3).filter(|&it| cache.contains(it)).eq(known));
         }
+        // A search through the whole disk neither stays nor displaces anything.
+        (3..1000).for_each(|cluster| cache.insert(cluster, Box::default(), Stay::Short));
+        assert!(cache.contains(1) && cache.contains(2) && cache.contains(999));
+        assert_eq!(cache.slices.len(), 2 + PASSING_SLICES);
     }
 }

@@ -18,7 +18,7 @@ use crate::{Error, Pause};
 
 /// The guest stands still while its TPM's state is read.
 const TPM_PATIENCE: Duration = Duration::from_secs(5);
-pub(super) const TPM_DIRECTORY: &str = "tpm";
+const TPM_DIRECTORY: &str = "tpm";
 
 /// What a machine keeps for its backups. Dropping it lets go of the disks that one is copying.
 pub(crate) struct Sources {
@@ -91,8 +91,7 @@ impl Capture {
         let variables = machine.uefi_variables();
         (this.state_files).extend(variables.map(|bytes| (STORE_NAME.into(), bytes)));
         if let Some(bytes) = read_tpm(machine)? {
-            let name = format!("{TPM_DIRECTORY}/{}", Swtpm::STATE_FILE);
-            this.state_files.push((name, bytes));
+            this.state_files.push((tpm_file(), bytes));
         }
         if let Some(Pause::Disk { serial, cause }) = machine.paused() {
             this.notes.push(format!(
@@ -123,6 +122,11 @@ impl Capture {
     pub fn bytes(&self) -> u64 {
         self.disks.iter().map(|disk| disk.size).sum()
     }
+}
+
+/// Its name in a backup.
+pub(super) fn tpm_file() -> String {
+    format!("{TPM_DIRECTORY}/{}", Swtpm::STATE_FILE)
 }
 
 /// swtpm writes through, and is idle.

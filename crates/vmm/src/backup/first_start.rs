@@ -12,7 +12,7 @@ use toml_edit::DocumentMut;
 use uuid::Uuid;
 
 use super::PATIENCE;
-use super::capture::TPM_DIRECTORY;
+use super::capture::tpm_file;
 use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
 use super::settings::HEADING;
 use super::verify::{self, Fault};
@@ -91,7 +91,7 @@ fn check_later_start(settings: &mut Settings, directory: &Path) -> Result<(), Er
 fn is_needed(listed: &Listed, settings: &Settings, directory: &Path) -> bool {
     let path = directory.join(&listed.file);
     let store = firmware::store_path(settings).filter(|_| settings.kernel.is_none());
-    settings.tpm && Path::new(&listed.file).starts_with(TPM_DIRECTORY)
+    settings.tpm && listed.file == tpm_file()
         || store.as_ref() == Some(&path)
         || settings.disks.iter().any(|disk| disk.path == path)
 }

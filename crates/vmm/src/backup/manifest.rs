@@ -1,5 +1,6 @@
 //! What a backup says of itself, to its caller and in `backup.json`.
 
+use std::fs::File;
 use std::path::{Component, Path};
 use std::time::{Duration, SystemTime};
 
@@ -16,6 +17,9 @@ pub(super) const FILE_NAME: &str = "backup.json";
 /// What its first start renames that to.
 pub(super) const STARTED_NAME: &str = "restored.json";
 const VERSION: u64 = 2;
+const ROLE: &str = "backup's description";
+/// How the `vm.toml` of a backup of any version begins.
+const ANY_HEADING: &str = "# A backup";
 /// A stent that makes version 1 leaves no other sign that it has run a backup.
 const RECORD_OF_A_RUN: &str = "last-run.json";
 
@@ -132,7 +136,7 @@ impl Manifest {
 
     /// Nothing, if there is no such file, or it is another program's.
     pub fn read(path: &Path) -> Result<Option<Self>, Error> {
-        if !path.exists() {
+        if !path.is_file() {
             return Ok(None);
         }
         let damaged = |why: &dyn std::fmt::Display| {
@@ -143,11 +147,20 @@ impl Manifest {
                 stent_text::shorten(&why.to_string(), 200)
             ))
         };
-        let text = config::read_text("backup's description", path).map_err(|it| damaged(&it))?;
-        let json: Value = serde_json::from_str(&text).map_err(|it| damaged(&it))?;
-        if json.get("stent_version").is_none() && json.get("taken_at").is_none() {
+        let text = config::read_text(ROLE, path);
+        let json = (text.map_err(|it| it.to_string()))
+            .and_then(|text| serde_json::from_str::<Value>(&text).map_err(|it| it.to_string()));
+        let is_ours = json
+            .as_ref()
+            .is_ok_and(|it| it.get("stent_version").is_some());
+        let settings = || config::read_settings(&path.with_file_name(config::FILE_NAME));
+        if !is_ours && !settings().is_ok_and(|text| text.starts_with(ANY_HEADING)) {
             return Ok(None);
         }
+        let json = json.map_err(|why| match File::open(path) {
+            Err(error) => Error::unreadable(ROLE, path, &error),
+            Ok(_) => damaged(&why),
+        })?;
         if let Some(version) = json["version"].as_u64().filter(|&it| it > VERSION) {
             return Err(Error::config(format_args!(
                 "{} has version {version}, and this stent knows only {VERSION}; upgrade stent",

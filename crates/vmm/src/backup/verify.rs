@@ -9,11 +9,13 @@ use std::path::Path;
 use rustix::fs::{Advice, SeekFrom};
 use rustix::io::Errno;
 
+use super::capture::tpm_file;
 use super::checksum::{BLOCK, Checksum};
 use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
 use super::{Backup, PATIENCE};
+use crate::firmware::STORE_NAME;
 use crate::progress::{Relay, detached};
-use crate::{Error, Progress};
+use crate::{Config, Error, Progress, config};
 
 const STEP: &str = "checking the backup";
 const STRIDE: u64 = 1 << 20;
@@ -24,7 +26,8 @@ const STRIDE: u64 = 1 << 20;
 pub struct Verification {
     /// The instant that the backup shows, in RFC 3339 and UTC.
     pub taken_at: String,
-    /// A backup of version 1 has none, so only its disks' sizes were checked.
+    /// A backup of version 1 has none, so only its disks' sizes were checked, and that no file is
+    /// missing.
     pub has_checksums: bool,
     /// Each file that the backup lists.
     pub files: Vec<VerifiedFile>,
@@ -36,7 +39,7 @@ pub struct Verification {
 pub struct VerifiedFile {
     /// Its path within the backup.
     pub name: String,
-    /// Its size when the backup was made.
+    /// Its size when the backup was made, or 0 if that is not known.
     pub bytes: u64,
     /// What is wrong with it, in words that follow its name.
     pub fault: Option<String>,
@@ -91,13 +94,34 @@ impl Backup {
                 bytes: listed.bytes,
                 fault: fault.map(|it| it.to_string()),
             });
+            let unlisted = (!manifest.has_checksums()).then(|| missing_unlisted(&directory));
             Ok(Verification {
                 taken_at: manifest.taken_at.clone(),
                 has_checksums: manifest.has_checksums(),
-                files: files.collect(),
+                files: files.chain(unlisted.into_iter().flatten()).collect(),
             })
         })
     }
+}
+
+/// Version 1 lists only its disks, but its settings tell what else it must have.
+fn missing_unlisted(directory: &Path) -> Vec<VerifiedFile> {
+    let settings = Config::load(directory).map(|it| it.0).unwrap_or_default();
+    let is_uefi =
+        settings.kernel.is_none() && (settings.firmware.is_some() || settings.secure_boot);
+    let needed = [
+        Some(config::FILE_NAME.into()),
+        is_uefi.then(|| STORE_NAME.into()),
+        settings.tpm.then(tpm_file),
+    ];
+    let is_missing =
+        |name: &String| !(directory.join(name).metadata()).is_ok_and(|it| it.len() > 0);
+    let missing = needed.into_iter().flatten().filter(is_missing);
+    Vec::from_iter(missing.map(|name| VerifiedFile {
+        name,
+        bytes: 0,
+        fault: Some(Fault::Missing.to_string()),
+    }))
 }
 
 fn no_backup(directory: &Path) -> Error {
@@ -123,12 +147,18 @@ pub(super) fn check(
     let total = (files.iter()).fold(0, |sum: u64, it| sum.saturating_add(it.bytes));
     let (mut before, mut faults) = (0u64, Vec::new());
     for listed in files {
-        let mut told = Ok(());
-        let checked = check_file(&directory.join(&listed.file), listed, &mut |done| {
+        let (path, mut told) = (directory.join(&listed.file), Ok(()));
+        let checked = check_file(&path, listed, &mut |done| {
             told = relay.tell(STEP, before.saturating_add(done), total);
             told.is_ok()
         });
-        faults.push(told.map(|()| checked.err())?);
+        match told.map(|()| checked.err())? {
+            // That is no damage.
+            Some(Fault::Unreadable(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                return Err(Error::unreadable("backup's file", &path, &error));
+            }
+            fault => faults.push(fault),
+        }
         before = before.saturating_add(listed.bytes);
     }
     relay.tell(STEP, total, total).map(|()| faults)

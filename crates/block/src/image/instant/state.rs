@@ -143,7 +143,8 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    /// Closing an image that has been unplugged is no work for a request, so [`Self::fail`] doesn't.
+    /// Like [`Self::fail`], and lets go of the images. That may close one, which is no work for a
+    /// request.
     pub fn abandon(&self) {
         self.fail(CALLED_OFF);
         let mut state = self.state.lock();
