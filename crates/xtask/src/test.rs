@@ -20,6 +20,7 @@ const PACKAGES: &[&str] = &[
     "corosync",
     "curl",
     "dmidecode",
+    "e2fsprogs",
     "edid-decode",
     "gcc",
     "genisoimage",
