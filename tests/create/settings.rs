@@ -125,7 +125,7 @@ fn flags_reach_the_settings() {
     let scene = scene!();
     scene.create(&format!(
         "vm --os windows --cpus sockets=2,cores=3 --memory 1.5GiB --disk-size 40gb \
-         --net bridge=br0,queues=4,mac=52-54-00-AB-CD-0F --net user \
+         --net bridge=br0,vlan=120,queues=4,mac=52-54-00-AB-CD-0F --net user \
          --uefi-vars-template {ENROLLED}"
     ));
     let settings = scene.settings("vm");
@@ -139,6 +139,7 @@ fn flags_reach_the_settings() {
         settings["net"][0]["mac"].as_str(),
         Some("52-54-00-AB-CD-0F")
     );
+    assert_eq!(settings["net"][0]["vlan"].as_integer(), Some(120));
     assert!(settings["net"][1]["mac"].is_str());
     let template = settings["uefi-vars-template"].as_str().unwrap();
     assert!(template.ends_with("/OVMF_VARS_4M.ms.fd"));

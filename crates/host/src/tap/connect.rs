@@ -79,6 +79,11 @@ fn found_on(tap: &Link, wish: &PortWish) -> Result<Option<(Bridge, Port)>, TapEr
             tap: tap.name.clone(),
             port: needed.to_string(),
         }),
+        Some((_, port)) if port == Port::hidden() && wish.vlan.is_some() => Err(TapError::MayNotChange {
+            tap: tap.name.clone(),
+            port: needed.to_string(),
+            remedy: "let it use Open vSwitch's database, or set the port's `tag` yourself and remove `vlan`".into(),
+        }),
         found => Ok(found),
     }
 }
