@@ -9,6 +9,7 @@ use std::ops::ControlFlow;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 use std::{fs, thread};
 
 use stent::{AfterSave, Exit, Freeze, Migration, VhostUserScsi};
@@ -302,6 +303,37 @@ fn a_backend_that_hangs_holds_up_no_start_pause_or_stop_for_long() {
         let backend = Backend::start(PLAIN);
         backend.shared.frozen.store(true, SeqCst);
         expect_refusal(&backend.socket, "", "has not answered for 8 s; check");
+    });
+}
+
+#[test]
+fn a_reset_under_a_hung_backend_ends_the_vm_unless_it_has_gone() {
+    let reset = |wakes: bool| {
+        let backend = Backend::start(LIKE_SPDK);
+        let mut guest = scenario!(&backend.socket, "vhost-obey").start();
+        guest.console.until("ready");
+        submit(&mut guest);
+        guest.console.until("ready");
+        backend.shared.frozen.store(true, SeqCst);
+        submit(&mut guest);
+        guest.vm.pause().unwrap();
+        guest.vm.resume().unwrap();
+        if wakes {
+            backend.shared.frozen.store(false, SeqCst);
+            guest.console.until("ready");
+            guest.vm.reset().unwrap();
+            guest.console.until("ready");
+        } else {
+            let ended = guest
+                .vm
+                .reset()
+                .and_then(|()| guest.vm.wait_timeout(Duration::from_secs(60)));
+            assert!(ended.unwrap_err().to_string().contains("kill the backend"));
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| reset(true));
+        reset(false);
     });
 }
 

@@ -17,6 +17,7 @@ use super::devices::Devices;
 use super::slot;
 use crate::config::{Settings, VhostUserSettings};
 use crate::supervisor::Inbox;
+use crate::vcpu::Halt;
 use crate::{Error, ErrorKind, Vm};
 
 /// The most that every backend takes.
@@ -136,6 +137,19 @@ fn adapter(
              to at most {offered}, or remove it"
         )));
     }
+    let peril = Error::new(
+        ErrorKind::Host,
+        format_args!(
+            "the guest has reset its adapter while the vhost-user backend at {name} hangs with its \
+             requests, which could then corrupt its memory or its disks; kill the backend, and start \
+             both again"
+        ),
+    );
+    let supervisor = inbox.clone();
+    let end = move || {
+        let failure = Halt::Failure(peril.clone());
+        supervisor.post(move |machine| machine.halter().halt(failure));
+    };
     let settings = vhost_user::Settings {
         index,
         backend_name: name,
@@ -146,7 +160,7 @@ fn adapter(
         let path = path.clone();
         inbox.post(move |_| answer(connect(&path)));
     });
-    Ok(Controller::new(settings, backend, dialer))
+    Ok(Controller::new(settings, backend, dialer).on_unsafe_reset(end))
 }
 
 /// Fails at once if the backend's backlog is full.

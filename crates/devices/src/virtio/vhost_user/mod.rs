@@ -71,6 +71,7 @@ pub struct Controller {
     /// Until the thread takes them.
     connection: Option<(Backend, Dialer)>,
     history: Arc<Mutex<History>>,
+    on_unsafe_reset: Option<Box<dyn Fn() + Send>>,
 }
 
 impl Controller {
@@ -80,7 +81,15 @@ impl Controller {
             features: backend.features(),
             connection: Some((backend, dialer)),
             history: Arc::default(),
+            on_unsafe_reset: None,
         }
+    }
+
+    /// Has `alarm` called if the guest takes its buffers back from a backend that has hung with them.
+    #[must_use]
+    pub fn on_unsafe_reset(mut self, alarm: impl Fn() + Send + 'static) -> Self {
+        self.on_unsafe_reset = Some(Box::new(alarm));
+        self
     }
 
     fn queue_count(&self) -> u16 {
@@ -139,6 +148,13 @@ impl VirtioDevice for Controller {
     }
 
     fn reset(&mut self) {
-        *self.history.lock() = History::default();
+        let history = std::mem::take(&mut *self.history.lock());
+        if let Some(alarm) = self
+            .on_unsafe_reset
+            .as_ref()
+            .filter(|_| history.has_a_hung_backend())
+        {
+            alarm();
+        }
     }
 }

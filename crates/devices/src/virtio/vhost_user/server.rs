@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -9,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use stent_sandbox::Role;
 
-use super::backend::{InflightLog, Loan};
+use super::backend::{BackendError, InflightLog, Loan};
 use super::eventfd::Shared;
 use super::link::Link;
 use super::ring::Ring;
@@ -26,6 +27,26 @@ pub(super) struct History {
     log: Option<InflightLog>,
     /// Each ring's used index when it was lent, unless it was taken back in good order.
     lent_at: BTreeMap<u16, u16>,
+    /// The socket of a backend that fell silent while it had the rings.
+    hung: Option<OwnedFd>,
+}
+
+impl History {
+    /// Whether a backend may yet wake, and carry out the requests that it took.
+    pub fn has_a_hung_backend(&self) -> bool {
+        self.hung.as_ref().is_some_and(|socket| {
+            // A hang-up is reported unasked.
+            let mut watched = [PollFd::new(socket, PollFlags::empty())];
+            retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))) != Ok(1)
+        })
+    }
+
+    fn lose(&mut self, link: &mut Link, error: BackendError) {
+        if let (BackendError::Silent, Some(backend)) = (&error, link.backend()) {
+            self.hung = backend.as_fd().try_clone_to_owned().ok();
+        }
+        link.lose(error);
+    }
 }
 
 pub(super) struct Server {
@@ -86,7 +107,7 @@ impl Server {
             calls: &self.calls,
         };
         if let Err(error) = backend.lend(&loan, &mut history.log, awaited) {
-            self.link.lose(error);
+            history.lose(&mut self.link, error);
             return Ok(false);
         }
         self.link.confirm();
@@ -99,7 +120,7 @@ impl Server {
 
     fn take_back(&mut self, rings: &[Ring<'_>]) {
         match self.link.backend().map(|backend| backend.take_back(rings)) {
-            Some(Err(error)) => self.link.lose(error),
+            Some(Err(error)) => self.history.lock().lose(&mut self.link, error),
             _ => self.history.lock().lent_at.clear(),
         }
     }
