@@ -303,9 +303,14 @@ fn a_guest_moves_between_two_nfs_clients_and_has_one_writer() {
     hosts.give("c", path("b", "nfs/vm/disk.img"), "");
     hosts.expect("run c", 5, &["open for writing in another VM"]);
     hosts.give("c", path("b", "nolock/vm/disk.img"), "");
-    hosts.expect("run c", 2, &["local_lock=all", UNFENCED]);
+    hosts.expect("run c", 2, &["nfs with `nolock`", UNFENCED]);
 
     hosts.stop("b", hosts.migrate(on_a, "a", "b"));
+    for (directory, host) in [("c", "a"), ("d", "b")] {
+        let disk = path(host, "nolock/vm/disk.img");
+        hosts.give(directory, disk, "fencing = \"external\"");
+    }
+    hosts.stop("d", hosts.migrate(hosts.boot("c"), "c", "d"));
     let mut on_a = hosts.boot("a");
 
     // The server gives a silent client's locks to another, once its lease has run out.

@@ -20,14 +20,15 @@ tool() {
 
 prepare() {
     modules=$tools/usr/lib/modules/$(uname -r)
-    mkdir -p $top/a $top/b /run/lvm /run/lock/lvm "$modules" "$tools/var/lib/nfs" /etc/target/pr
+    mkdir -p $top/a $top/b /run/lvm /run/lock/lvm "$modules" "$tools/var/lib/nfs" /var/target/pr
     mount --bind "$STENT_KERNEL_MODULES" "$modules"
+    mount --make-rshared /proc
     mount --make-rshared /run
     for directory in dev proc run sys; do
         mkdir -p "$tools/$directory"
         mount --rbind /$directory "$tools/$directory"
     done
-    echo root:x:0:0::/:/bin/sh >"$tools/etc/passwd"
+    printf '%s:x:%s:0::/:/bin/sh\n' root 0 _rpc 100 >"$tools/etc/passwd"
 }
 
 iscsi() {
@@ -36,34 +37,38 @@ iscsi() {
     mount -t configfs configfs /sys/kernel/config
     name=iqn.2026-01.test.stent
     core=/sys/kernel/config/target/core/fileio_0
-    group=/sys/kernel/config/target/iscsi/$name:array/tpgt_1
-    # open-iscsi makes one session to a portal, whatever the initiator's name.
-    for portal in 1 2 3 4; do
-        mkdir -p $group/np/127.0.0.$portal:3260
-    done
+    target=/sys/kernel/config/target/iscsi/$name:array
     number=0
     for lun in $luns; do
         truncate -s 64M "$top/$lun.img"
-        mkdir -p "$core/$lun" $group/lun/lun_$number
+        mkdir -p "$core/$lun"
         echo "fd_dev_name=$top/$lun.img,fd_dev_size=$((64 << 20))" >"$core/$lun/control"
         echo "5e1f$number" >"$core/$lun/wwn/vpd_unit_serial"
         echo 1 >"$core/$lun/enable"
-        ln -s "$core/$lun" $group/lun/lun_$number/store
-        for host in a b; do
-            mkdir -p $group/acls/$name:$host/lun_$number
-            ln -s $group/lun/lun_$number $group/acls/$name:$host/lun_$number/lun
+        # LIO tells a host's paths apart only by their portal groups.
+        for group in $target/tpgt_1 $target/tpgt_2; do
+            mkdir -p "$group/lun/lun_$number" "$group/acls/$name:a/lun_$number" "$group/acls/$name:b/lun_$number"
+            ln -s "$core/$lun" "$group/lun/lun_$number/store"
+            for host in a b; do
+                ln -s "$group/lun/lun_$number" "$group/acls/$name:$host/lun_$number/lun"
+            done
         done
         number=$((number + 1))
     done
-    echo 0 >$group/attrib/authentication
-    echo 1 >$group/enable
+    for path in 1 2; do
+        group=$target/tpgt_$path
+        # open-iscsi makes one session to a portal, whatever the initiator's name.
+        mkdir $group/np/127.0.0.$path:3260 $group/np/127.0.0.$((path + 2)):3260
+        echo 0 >$group/attrib/authentication
+        echo 1 >$group/enable
+    done
 
     session=0
     for host in a b; do
         for path in 1 2; do
             session=$((session + 1))
             # A busy lab must not pass for a dead target.
-            tool iscsistart -i $name:$host -t $name:array -g 1 -a 127.0.0.$session \
+            tool iscsistart -i $name:$host -t $name:array -g $path -a 127.0.0.$session \
                 -P 'node.conn[0].timeo.noop_out_interval=0' -P 'node.conn[0].timeo.noop_out_timeout=0'
             number=0
             for lun in $luns; do
@@ -85,14 +90,15 @@ nfs() {
     mount -t tmpfs export $top/export
     mount -t nfsd nfsd /proc/fs/nfsd
     touch "$tools/var/lib/nfs/etab"
-    mkdir -p /var/lib/nfs/v4recovery
+    mkdir -p /var/lib/nfs/v4recovery /run/rpcbind
+    tool rpcbind </dev/null >/dev/null 2>&1
     tool exportfs -i -o rw,fsid=0,no_root_squash,no_subtree_check "192.0.2.0/24:$top/export"
-    tool rpc.mountd --no-nfs-version 3 </dev/null >/dev/null 2>&1
+    tool rpc.mountd </dev/null >/dev/null 2>&1
     echo 10 >/proc/fs/nfsd/nfsv4leasetime
     echo 10 >/proc/fs/nfsd/nfsv4gracetime
-    echo -3 >/proc/fs/nfsd/versions
     echo tcp 2049 >/proc/fs/nfsd/portlist
     echo 4 >/proc/fs/nfsd/threads
+    echo Y >/proc/fs/lockd/nlm_end_grace
     echo Y >/proc/fs/nfsd/v4_end_grace
 
     subnet=0
@@ -105,12 +111,11 @@ nfs() {
         ip -n $host address add $client/30 dev to-server
         ip -n $host link set to-server up
         # The server knows a client by its host's name.
-        for mount in nfs:local_lock=none nolock:local_lock=all; do
-            mkdir "$top/$host/${mount%:*}"
-            nsenter --net=/run/netns/$host unshare --uts sh -c "hostname $host && mount -i -t nfs4 \
-                -o vers=4.2,addr=$server,clientaddr=$client,nosharecache,${mount#*:} \
-                $server:/ $top/$host/${mount%:*}"
-        done
+        mkdir $top/$host/nfs $top/$host/nolock
+        common=addr=$server,nosharecache
+        nsenter --net=/run/netns/$host unshare --uts sh -ec "hostname $host
+            mount -i -t nfs4 -o vers=4.2,clientaddr=$client,$common $server:/ $top/$host/nfs
+            mount -i -t nfs -o vers=3,tcp,port=2049,nolock,$common $server:$top/export $top/$host/nolock"
         subnet=$((subnet + 4))
     done
 }

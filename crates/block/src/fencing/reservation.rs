@@ -192,9 +192,13 @@ impl Reservation {
 
     /// Fails if this host has been preempted, even if the LUN has been released since.
     pub fn check(&self, lun: &impl Target) -> Result<(), FencingError> {
-        match !self.is_held || self.reserve(lun, self.key)? {
-            true => Ok(()),
-            false => Err(FencingError::Fenced),
+        let (old, new) = (self.key, self.key);
+        // LIO fails a stranger's `Reserve` on a free LUN, where SPC has a conflict.
+        let is_stranger = || matches!(lun.send(Register { old, new }), Ok(false));
+        match self.is_held.then(|| self.reserve(lun, self.key)) {
+            None | Some(Ok(true)) => Ok(()),
+            Some(Err(error)) if !is_stranger() => Err(error),
+            Some(_) => Err(FencingError::Fenced),
         }
     }
 

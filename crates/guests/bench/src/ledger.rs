@@ -2,16 +2,18 @@
 
 use core::time::Duration;
 
+use runtime::apic::{self, Trigger};
 use runtime::io::{read, write};
 use runtime::memory::{Buffer, PAGE};
+use runtime::pit::{self, Mode};
 use runtime::virtio::Descriptor;
 use runtime::virtio::scsi::{BLOCK, Controller, Options, Request};
-use runtime::{apic, console, interrupts, println};
+use runtime::{acpi, console, interrupts, println};
 
 use crate::Words;
 
 const PAGES: u64 = 32;
-const TICK: Duration = Duration::from_millis(5);
+const TICK: Duration = Duration::from_millis(20);
 const TICK_VECTOR: u8 = 0x60;
 
 /// Checks the ring, prints its latest number and `working`, and adds to it. Each line of input has
@@ -19,6 +21,8 @@ const TICK_VECTOR: u8 = 0x60;
 pub fn serve(_: &mut Words) {
     let mut controller = Controller::start(Options::default());
     controller.ready(0);
+    pit::start(0, Mode::Periodic, TICK);
+    apic::route(acpi::gsi(pit::IRQ), TICK_VECTOR, Trigger::Edge);
     let [page, ring] = [PAGE, PAGES * PAGE].map(|size| Buffer::allocate(size as u32));
     let [writing, flushing, reading] = [
         Request::write(0, 0, &[page]),
@@ -72,7 +76,6 @@ fn run(controller: &mut Controller, (table, request): &(Descriptor, Request)) {
 }
 
 fn nap() {
-    apic::start_timer(Some(TICK_VECTOR), TICK);
     interrupts::wait();
     apic::end_of_interrupt();
 }
