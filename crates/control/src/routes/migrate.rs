@@ -63,8 +63,7 @@ pub struct Migrated {
 pub struct Settle {
     /// Where the guest is.
     guest: Whereabouts,
-    /// With `here`: you have made sure that the destination has ended, and that it never ran the
-    /// guest. It is needed where the disks can't show that.
+    /// With `here`: you have made sure that the destination has ended, and never ran the guest.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     destination_ended: bool,
 }
