@@ -122,10 +122,13 @@ fn flags_and_temporary_drives_travel_in_a_shared_directory_and_are_asked_for_in_
     for name in ["flag.img", "plugged.img", "gone.img"] {
         fs::write(site.path(name), vec![0; 1 << 20]).unwrap();
     }
-    let flags =
-        "--cpus 2 --tpm --cmdline password=hunter2 --disk gone.img,serial=GONE --disk flag.img";
+    let flags = "--cpus 2 --tpm --cmdline password=hunter2 --disk gone.img,serial=GONE --disk flag.img --cdrom none,serial=CD";
     let mut vm = site.start_with(flags, WORKLOAD);
     site.expect("disk add a plugged.img --temporary", 0, &[]);
+    let mut disc = vec![0; 1 << 20];
+    disc[0x8000..][..6].copy_from_slice(b"\x01CD001");
+    fs::write(site.path("disc.iso"), disc).unwrap();
+    site.expect("disk insert a disc.iso --temporary", 0, &[]);
     site.expect("disk remove a GONE --temporary", 0, &[]);
     let running = hardware(&site, &vm, "a");
     vm = migrate(&site, &mut vm, "a", "a");
@@ -144,7 +147,12 @@ fn flags_and_temporary_drives_travel_in_a_shared_directory_and_are_asked_for_in_
         &["plugged.img", "add `--disk PATH`"],
     );
     destination.expect(2, &["never ran here"]);
-    vm = migrate(&site, &mut vm, "a", "b --disk plugged.img --disk flag.img");
+    vm = migrate(
+        &site,
+        &mut vm,
+        "a",
+        "b --cdrom disc.iso --disk plugged.img --disk flag.img",
+    );
     assert_eq!(hardware(&site, &vm, "b"), running);
 }
 

@@ -102,8 +102,8 @@ impl Bridge {
             .change(now)
             .map_err(|(wanted, has)| TapError::OtherVlans {
                 tap: tap.into(),
-                wanted: wanted.to_string(),
-                has: has.to_string(),
+                wanted,
+                has,
             })?;
         let is_linux = self.linux_index.is_some();
         // No one has chosen a VLAN, and this bridge's way to say so is another.

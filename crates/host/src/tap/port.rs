@@ -119,8 +119,9 @@ impl PortWish {
         self.vlan.is_none() && self.earlier == Port::default()
     }
 
-    /// What must change of the port `now`, or of a new one. An error has the VLANs in its way.
-    pub(super) fn change(&self, now: Option<&Port>) -> Result<Port, (Vlans, Vlans)> {
+    /// What must change of the port `now`, or of a new one. An error describes the VLANs that
+    /// are wanted, and those in their way.
+    pub(super) fn change(&self, now: Option<&Port>) -> Result<Port, (String, String)> {
         let has = now.and_then(|port| port.vlans.as_ref());
         let vlans = match (&self.earlier.vlans, self.vlan) {
             // Whoever has made the port has also chosen its VLANs.
@@ -133,7 +134,9 @@ impl PortWish {
         };
         let vlans = match (vlans, has.filter(|has| !has.is_default()), self.conflict) {
             (Some(_), Some(_), Conflict::Keep) => None,
-            (Some(wanted), Some(has), Conflict::Refuse) => return Err((wanted, has.clone())),
+            (Some(wanted), Some(has), Conflict::Refuse) => {
+                return Err((wanted.to_string(), has.to_string()));
+            }
             (vlans, ..) => vlans,
         };
         let lacks = |flag: &&String| !now.is_some_and(|port| port.flags.contains(*flag));
