@@ -26,8 +26,10 @@ fn edit_everything(site: &Site, directory: &str) {
 fn hardware(site: &Site, vm: &Process, directory: &str) -> Vec<Value> {
     let status = site.status_of(vm, directory);
     let drives = site.json(&format!("disk list {directory}"));
-    let drives = drives["drives"].as_array().unwrap().iter();
-    let drives = drives.map(|drive| {
+    let mut drives = drives["drives"].as_array().unwrap().clone();
+    // A disk that was added is listed after the CDs only where that happened.
+    drives.sort_by_key(|drive| drive["cdrom"].as_bool());
+    let drives = drives.iter().map(|drive| {
         let mut drive = drive.clone();
         let path = drive["path"]
             .as_str()
