@@ -199,11 +199,11 @@ fn two_vms_know_a_shared_disk_by_one_serial() {
     }
     let uuid = |last| format!("uuid = '00000000-0000-4000-8000-00000000000{last}'\n");
     let [first, second, twin] = [1, 2, 1].map(|last| site(&uuid(last), &["a.raw"]));
-    let _vms = [&first, &second, &twin].map(|site| site.start(&[]));
+    let _vms = [&first, &second].map(|site| site.start(&[]));
     let add = format!("add . {},shared", first.file("a.raw").display());
     disk(&first, &add).expect(0, &[]);
     disk(&second, &add).expect(0, &[]);
-    disk(&twin, &add).refused(5, &["a `uuid` of its own"]);
+    twin.stent("run", &[]).refused(5, &["a `uuid` of its own"]);
     assert_eq!(places(&first), places(&second));
     assert!(first.file("a.raw.reservations").exists());
 }

@@ -38,7 +38,7 @@ fn it_follows_a_vm_from_before_its_start_to_after_its_end() {
     assert_eq!(outcome.messages, "");
     assert_has(outcome.output, &["not running", "the guest powered off"]);
     let names = names_in(&site.directory);
-    assert_eq!(names, ["guest.elf", "last-run.json", "vm.toml"]);
+    assert_eq!(names, [".lock", "guest.elf", "last-run.json", "vm.toml"]);
 }
 
 #[test]

@@ -85,6 +85,7 @@ fn an_overlay_is_refused_once_its_golden_image_has_changed() {
             2,
             &["disk.img has changed", "cp -p", "--trust-disks"],
         );
+        site.expect("disk convert top.qcow2 flat.raw --backing", 2, &CHANGED);
         site.shell("cp -p golden disk.img");
         site.cut_power("a", site.boot("a"));
     }

@@ -28,15 +28,17 @@ fn expect_stuck(site: &Site, vm: &mut Process, words: &str) {
     let message = || site.json("status a")["stuck"][0]["message"].to_string();
     wait_until(|| message().contains(words));
     vm.wait_to_say("has not moved for");
+    assert!(metric(site, "stent_vm_stuck_seconds") >= 10.0);
+}
+
+fn metric(site: &Site, name: &str) -> f64 {
     let metrics = site.shell(&format!("{} metrics", crate::harness::STENT));
     let id = site.path("a").canonicalize().unwrap();
     let mut samples = metrics
         .lines()
         .filter(|it| it.contains(id.to_str().unwrap()));
-    let sample = samples
-        .find(|it| it.starts_with("stent_vm_stuck_seconds"))
-        .unwrap();
-    assert!(sample.rsplit(' ').next().unwrap().parse::<f64>().unwrap() >= 10.0);
+    let sample = samples.find(|it| it.starts_with(name)).unwrap();
+    sample.rsplit(' ').next().unwrap().parse().unwrap()
 }
 
 #[test]
@@ -133,7 +135,7 @@ fn what_a_killed_save_has_left_is_cleared_at_the_next_start() {
         let mut vm = site.start(WORKLOAD);
         // The save then waits for the guest's write, with its file open.
         let frozen = volume.freeze();
-        wait_until(|| site.json("status a")["stuck"][0].is_object());
+        wait_until(|| (0..3).all(|_| metric(site, "stent_disk_requests_in_flight") == 1.0));
         let _save = site.spawn("save a snapshot");
         let has_partial = || {
             names_in(&site.path("."))

@@ -104,7 +104,9 @@ fn a_full_disk_pauses_the_vm_and_no_write_is_lost() {
 #[test]
 fn a_thin_volume_that_fills_pauses_the_vm_and_no_write_is_lost() {
     in_private_network(|| {
-        for (has_file_system, keys) in [(false, ""), (false, ",direct=false"), (true, "")] {
+        // A device's cache doesn't pass on why a write failed.
+        let cached = ",direct=false,on-error=pause";
+        for (has_file_system, keys) in [(false, ""), (false, cached), (true, "")] {
             let (pool, mounted) = (Host(TempDir::new().unwrap()), TempDir::new().unwrap());
             let shell = |script: &str| {
                 output((Command::new("sh").args(["-ec", script])).current_dir(&pool.0));

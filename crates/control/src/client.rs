@@ -140,7 +140,7 @@ impl Client {
         let timed = Timed::new(self.send(route, body)?, work.saturating_add(PATIENCE));
         match self.receive(timed) {
             Err(ClientError::Refused(it))
-                if it.error == Code::NotRunning && self.is_in_use()? =>
+                if it.error == Code::NotRunning && self.stays_in_use()? =>
             {
                 Err(self.succeeded())
             }
@@ -150,7 +150,7 @@ impl Client {
 
     /// For an answer from a VM that has ended, when another has its directory already.
     pub(crate) fn succeeded(&self) -> ClientError {
-        let message = "another process has just taken the VM over; try again";
+        let message = "the VM is changing hands, or is slow to end; try again";
         Code::Busy.because(message).into()
     }
 
@@ -183,15 +183,22 @@ impl Client {
 
     /// Tells a VM that died while it answered from one that only failed to.
     pub(crate) fn lost(&self, error: io::Error) -> ClientError {
-        let start = Instant::now();
-        loop {
-            match self.is_in_use() {
-                Ok(true) if start.elapsed() > SETTLING => return self.explain(error),
-                Ok(true) => thread::sleep(POLL),
-                Ok(false) => return ClientError::NotRunning(self.directory.clone()),
-                Err(error) => return error,
-            }
+        match self.stays_in_use() {
+            Ok(true) => self.explain(error),
+            Ok(false) => ClientError::NotRunning(self.directory.clone()),
+            Err(error) => error,
         }
+    }
+
+    fn stays_in_use(&self) -> Result<bool, ClientError> {
+        let start = Instant::now();
+        while self.is_in_use()? {
+            if start.elapsed() > SETTLING {
+                return Ok(true);
+            }
+            thread::sleep(POLL);
+        }
+        Ok(false)
     }
 
     fn connect(&self) -> Result<UnixStream, ClientError> {

@@ -23,6 +23,7 @@ impl Leftover {
     /// `partial` is absolute, and has `.partial` in its name. A VM without a directory, or with one
     /// that it can't write, notes nothing.
     pub fn record(directory: Option<&Path>, partial: &Path) -> Self {
+        let directory = directory.filter(|_| partial.parent().is_some_and(Path::is_dir));
         let note = directory.map(|it| it.join(format!("{PREFIX}{}", Uuid::new_v4().simple())));
         let write = |note: &PathBuf| symlink(partial, note).and_then(|()| sync_directory_of(note));
         Self(note.filter(|note| write(note).is_ok()))
@@ -31,7 +32,14 @@ impl Leftover {
 
 impl Drop for Leftover {
     fn drop(&mut self) {
-        if let Some(note) = self.0.as_ref().filter(|note| !note.exists()) {
+        // Without its directory, the file's storage may only be unmounted.
+        let is_gone =
+            |partial: PathBuf| !partial.exists() && partial.parent().is_some_and(Path::exists);
+        if let Some(note) = self
+            .0
+            .as_ref()
+            .filter(|it| fs::read_link(it).is_ok_and(is_gone))
+        {
             _ = fs::remove_file(note);
         }
     }

@@ -97,6 +97,7 @@ pub fn create(arguments: Create) -> Result<(), Failure> {
 
 pub fn convert(arguments: Convert) -> Result<(), Failure> {
     let source = Image::open_source(&arguments.source, arguments.from, arguments.backing)
+        .and_then(|image| image.check_backing().map(|()| image))
         .map_err(|error| cannot_open(error, "--from"))?;
     let (new, size) = (arguments.target.new_image(None), source.size());
     let mut bar = Bar::of_bytes();

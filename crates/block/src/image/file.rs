@@ -2,13 +2,14 @@
 
 use std::fs::{self, File, FileType};
 use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::OFlags;
 
 use crate::raw::{self, RawFile};
-use crate::{OpenErrorKind, OpenOptions, lock};
+use crate::{Direct, OpenErrorKind, OpenOptions, lock};
 
 /// Opens `path` and, unless it is to be dormant, locks it.
 pub(crate) fn open(path: &Path, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {
@@ -26,7 +27,17 @@ pub(crate) fn adopt(file: File, options: &OpenOptions) -> Result<RawFile, OpenEr
         let denied = io::ErrorKind::PermissionDenied.into();
         return Err(explain_open(denied, mode == OFlags::WRONLY));
     }
-    claim(prepare(file, is_device, options)?, is_device, options)
+    if options.direct != Direct::Auto || options.read_only || is_device {
+        return claim(prepare(file, is_device, options)?, is_device, options);
+    }
+    // The caller's duplicates would turn direct too, and refuse its unaligned reads.
+    let again = format!("/proc/self/fd/{}", file.as_raw_fd());
+    if let Ok(own) = open_file(again.as_ref(), is_device, options) {
+        return claim(own, is_device, options);
+    }
+    let mut raw = claim(prepare(file, is_device, options)?, is_device, options)?;
+    raw.use_cache()?;
+    Ok(raw)
 }
 
 fn claim(mut file: File, is_device: bool, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {

@@ -2,15 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::process;
+use std::process::{self, Command};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use stent_block::{Image, Operation};
-use stent_testkit::LoopDevice;
+use stent_testkit::{LoopDevice, Volume, in_private_network};
 
 use crate::model::{DISK_SIZE, exercise};
 use crate::{DIRECT, READ_ONLY, Scratch, WRITABLE};
-use crate::{assert_refused, drain, engines, pattern, run, write};
+use crate::{assert_refused, drain, engines, pattern, run, succeed, write};
 
 #[test]
 fn devices_of_both_sector_sizes_match_a_model() {
@@ -66,7 +66,7 @@ fn a_busy_or_read_only_device_is_refused() {
 }
 
 #[test]
-fn after_a_lost_write_no_flush_succeeds() {
+fn a_cached_device_fails_the_write_itself() {
     for mut engine in engines() {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let backing = File::from(memfd_create("backing", flags).unwrap());
@@ -78,15 +78,33 @@ fn after_a_lost_write_no_flush_succeeds() {
         let image = Image::open(&device.path, &WRITABLE).unwrap();
         run(&mut engine, &image, Operation::Flush, []).unwrap();
 
-        // The page cache still takes the write, but can't pass it on.
         fcntl_add_seals(&backing, SealFlags::WRITE).unwrap();
-        run(&mut engine, &image, write(0), [&mut [1; 4096][..]]).unwrap();
-        let first = run(&mut engine, &image, Operation::Flush, []).unwrap_err();
-        assert!(first.to_string().contains("check the host's"), "{first}");
-        let again = run(&mut engine, &image, Operation::Flush, []).unwrap_err();
+        let failure = run(&mut engine, &image, write(0), [&mut [1; 4096][..]]).unwrap_err();
         assert!(
-            again.to_string().contains("earlier flush failed"),
-            "{again}"
+            failure.to_string().contains("check the host's"),
+            "{failure}"
         );
+        run(&mut engine, &image, Operation::Flush, []).unwrap();
     }
+}
+
+#[test]
+fn after_a_lost_write_no_flush_succeeds() {
+    in_private_network(|| {
+        for mut engine in engines() {
+            let scratch = Scratch::new();
+            let (pool, mount) = (scratch.path("."), ["-t", "tmpfs", "-o", "size=8M", "tmpfs"]);
+            succeed(Command::new("mount").args(mount).arg(&pool));
+            if let Some(thin) = Volume::within(&pool, 32 << 20) {
+                let path = thin.path().join("a.raw");
+                File::create(&path).unwrap().set_len(12 << 20).unwrap();
+                let image = Image::open(&path, &WRITABLE).unwrap();
+                // The page cache takes the write, but can't pass it on.
+                run(&mut engine, &image, write(0), [&mut vec![1; 12 << 20][..]]).unwrap();
+                run(&mut engine, &image, Operation::Flush, []).unwrap_err();
+                run(&mut engine, &image, Operation::Flush, []).unwrap_err();
+            }
+            succeed(Command::new("umount").arg("--lazy").arg(&pool));
+        }
+    });
 }

@@ -136,7 +136,7 @@ pub struct End {
     /// Unknown if the process was killed.
     pub at: Option<String>,
     /// It ended while a migration's outcome was unknown, so the guest may be running elsewhere.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unsettled: bool,
 }
 

@@ -51,7 +51,8 @@ impl Disk {
     /// of backing files.
     ///
     /// The first start takes the file, even if it fails. Don't give a duplicate to another VM, as
-    /// their locks would be one. Open a block device with `O_EXCL`.
+    /// their locks would be one. Open a block device with `O_EXCL`. A file that this process could
+    /// not open for itself bypasses the host's cache only with [`Disk::direct`].
     ///
     /// ```no_run
     /// let file = std::fs::File::options().read(true).write(true).open("/dev/vg0/ehr1")?;

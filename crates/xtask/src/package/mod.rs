@@ -22,6 +22,7 @@ const TOOLS: &[&str] = &["binutils", "dpkg-dev", "git"];
 /// Where each file or directory of the checkout goes.
 const COPIES: &[(&str, &str)] = &[
     ("README.md", "usr/share/doc/stent/README.md"),
+    ("CHANGELOG.md", "usr/share/doc/stent/CHANGELOG.md"),
     ("docs", "usr/share/doc/stent/docs"),
     ("examples", "usr/share/doc/stent/examples"),
     (
