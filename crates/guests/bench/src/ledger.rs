@@ -8,17 +8,20 @@ use runtime::memory::{Buffer, PAGE};
 use runtime::pit::{self, Mode};
 use runtime::virtio::Descriptor;
 use runtime::virtio::scsi::{BLOCK, Controller, Options, Request};
-use runtime::{acpi, console, interrupts, println};
+use runtime::{acpi, console, interrupts, println, ring0};
 
 use crate::Words;
 
 const PAGES: u64 = 32;
-const TICK: Duration = Duration::from_millis(20);
+const TICK: Duration = Duration::from_millis(50);
+/// Between two writes, so that an emulated host has time for other work.
+const IDLE_TICKS: u32 = 10;
 const TICK_VECTOR: u8 = 0x60;
 
 /// Checks the ring, prints its latest number and `working`, and adds to it. Each line of input has
 /// it check again, and print the latest number that it has flushed.
 pub fn serve(_: &mut Words) {
+    ring0::raise_io_privilege();
     let mut controller = Controller::start(Options::default());
     controller.ready(0);
     pit::start(0, Mode::Periodic, TICK);
@@ -47,7 +50,9 @@ pub fn serve(_: &mut Words) {
             assert_eq!(check(ring), latest, "another guest has written");
             println!("{latest}");
         }
-        nap();
+        (0..IDLE_TICKS)
+            .take_while(|_| !console::has_input())
+            .for_each(|_| nap());
     }
 }
 
