@@ -47,6 +47,24 @@ fn it_shows_the_instant_although_the_guest_overwrites_it_all_meanwhile() {
 }
 
 #[test]
+fn one_whose_files_are_removed_meanwhile_fails() {
+    let guest = scenario!("spin").disk(&noise(1, MIB)).start();
+    for removal in ["rm -rf .b.partial-*", "rm -f .b.partial-*/disk0.raw"] {
+        let place = TempDir::new().unwrap();
+        let backup = guest.vm.backup(place.path().join("b"), Freeze::Off, |now| {
+            if now.done > 0 {
+                output(Command::new("sh").args(["-c", removal]).current_dir(&place));
+            }
+            Continue(())
+        });
+        assert!(
+            backup.is_err() && !place.path().join("b").exists(),
+            "{removal}"
+        );
+    }
+}
+
+#[test]
 fn one_that_is_refused_called_off_or_cut_short_leaves_nothing() {
     let spinner = scenario!("spin").configure(|config| config.agent(true));
     let (guest, place) = (

@@ -4,7 +4,7 @@
 //! what is still noted.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::thread;
 
@@ -24,7 +24,14 @@ impl Leftover {
     /// that it can't write, notes nothing.
     pub fn record(directory: Option<&Path>, partial: &Path) -> Self {
         let directory = directory.filter(|_| partial.parent().is_some_and(Path::is_dir));
-        let note = directory.map(|it| it.join(format!("{PREFIX}{}", Uuid::new_v4().simple())));
+        let name = |directory| {
+            Some(format!(
+                "{}{}",
+                own_prefix(directory)?,
+                Uuid::new_v4().simple()
+            ))
+        };
+        let note = directory.and_then(|it| Some(it.join(name(it)?)));
         let write = |note: &PathBuf| symlink(partial, note).and_then(|()| sync_directory_of(note));
         Self(note.filter(|note| write(note).is_ok()))
     }
@@ -45,10 +52,18 @@ impl Drop for Leftover {
     }
 }
 
+/// A copy of the directory has the original's notes, whose files may still be in use.
+fn own_prefix(directory: &Path) -> Option<String> {
+    Some(format!("{PREFIX}{}-", fs::metadata(directory).ok()?.ino()))
+}
+
 /// The caller holds the directory's lock. The files' storage may hang, so it doesn't wait for that.
 pub(crate) fn clear(directory: &Path) {
+    let Some(prefix) = own_prefix(directory) else {
+        return;
+    };
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let notes = entries.filter(|it| it.file_name().to_string_lossy().starts_with(PREFIX));
+    let notes = entries.filter(|it| it.file_name().to_string_lossy().starts_with(&prefix));
     let notes = Vec::from_iter(notes.map(|it| it.path()));
     if !notes.is_empty() {
         let thread = thread::Builder::new().name("file-work".into());
@@ -72,5 +87,32 @@ fn remove(note: PathBuf) {
             drop(Leftover(Some(note)));
         }
         None => _ = fs::remove_file(note),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use stent_testkit::{names_in, output, wait_until};
+
+    use super::*;
+
+    #[test]
+    fn only_the_directory_that_noted_a_file_removes_it() {
+        let root = tempfile::tempdir().unwrap();
+        let [original, copy, live, dead] =
+            ["vm", "copy", "live.partial", "dead.partial"].map(|it| root.path().join(it));
+        let leave = |directory, partial| {
+            std::mem::forget(Leftover::record(Some(directory), partial));
+            fs::write(partial, "secrets").unwrap();
+        };
+        fs::create_dir(&original).unwrap();
+        leave(&original, &live);
+        output(Command::new("cp").arg("-a").args([&original, &copy]));
+        leave(&copy, &dead);
+        clear(&copy);
+        wait_until(|| names_in(&copy).len() == 1);
+        assert_eq!(names_in(root.path()), ["copy", "live.partial", "vm"]);
     }
 }

@@ -16,6 +16,7 @@ use crate::{
 /// The Debian packages that the checks need on this machine. A test's `require_program` goes here.
 const PACKAGES: &[&str] = &[
     "acpica-tools",
+    "btrfs-progs",
     "busybox-static",
     "corosync",
     "curl",

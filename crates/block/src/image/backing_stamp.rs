@@ -24,8 +24,8 @@ const VERSION: u32 = 1;
 #[repr(C)]
 pub struct BackingStamp {
     version: U32,
-    /// As the images spell them.
-    names: U32,
+    /// Of the first, as the overlay spells it.
+    name: U32,
     /// Sizes, a file's time in seconds, and a device's sample.
     contents: U32,
     /// The fractions of those times, or 0 if none has any.
@@ -62,11 +62,10 @@ impl Image {
         let mut stamp = BackingStamp::new_zeroed();
         stamp.version = VERSION.into();
         let add = |sum: &mut U32, bytes: &[u8]| sum.set(crc32c_append(sum.get(), bytes));
-        let mut above = self;
+        if let Some(named) = self.layout().and_then(|it| it.backing.as_ref()) {
+            add(&mut stamp.name, named.name.as_os_str().as_bytes());
+        }
         for image in self.layers_below() {
-            if let Some(named) = above.layout().and_then(|it| it.backing.as_ref()) {
-                add(&mut stamp.names, named.name.as_os_str().as_bytes());
-            }
             add(&mut stamp.contents, &image.size().to_be_bytes());
             let file = image
                 .metadata()
@@ -78,7 +77,6 @@ impl Image {
             if file.is_file() && file.mtime_nsec() != 0 {
                 add(&mut stamp.fractions, &file.mtime_nsec().to_be_bytes());
             }
-            above = image;
         }
         Ok(self.backing().map(|_| stamp))
     }
@@ -106,7 +104,7 @@ impl Image {
         };
         let recorded = qcow2::stamp::read(self.host())?.map(BackingStamp::from_bytes);
         match recorded.filter(|it| it.version == VERSION) {
-            Some(then) if then.names == now.names => Ok(!now.is_unchanged_since(&then)),
+            Some(then) if then.name == now.name => Ok(!now.is_unchanged_since(&then)),
             // Someone has rebased it, and so vouches for the new chain.
             Some(_) => Ok(false),
             None => Ok(self.was_undercut()? || backing.has_stale_backing()?),

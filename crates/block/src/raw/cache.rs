@@ -4,8 +4,9 @@
 //! multipathd does. Clean ones would hide another host's writes, and dirty ones would undo them.
 
 use std::fmt;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 
 use rustix::fs::{Advice, AtFlags, FsWord, OFlags, StatxFlags};
@@ -17,13 +18,15 @@ use crate::{OpenErrorKind, SECTOR_SIZE};
 /// From `linux/magic.h`.
 const NFS: FsWord = 0x6969;
 const TMPFS: FsWord = 0x0102_1994;
+const BTRFS: FsWord = 0x9123_683e;
+const ZFS: FsWord = 0x2fc1_2fc1;
 /// ext4, XFS, Btrfs, F2FS, ZFS, overlayfs and tmpfs, which only one host can have mounted.
 const LOCAL_FILE_SYSTEMS: [FsWord; 7] = [
     0xef53,
     0x5846_5342,
-    0x9123_683e,
+    BTRFS,
     0xf2f5_2010,
-    0x2fc1_2fc1,
+    ZFS,
     0x794c_7630,
     TMPFS,
 ];
@@ -81,7 +84,7 @@ impl RawFile {
     pub fn bypass_cache(&mut self, direct: Direct, read_only: bool) -> Result<(), OpenErrorKind> {
         let is_wanted = match direct {
             // Readers gain from sharing one cache.
-            Direct::Auto => !read_only && self.has_a_cache_to_bypass()?,
+            Direct::Auto => !read_only && self.can_bypass_cache()?,
             Direct::On => true,
             Direct::Off => false,
         };
@@ -89,7 +92,10 @@ impl RawFile {
             return Ok(());
         }
         match rustix::fs::fcntl_setfl(&self.file, OFlags::DIRECT) {
-            Ok(()) => self.direct = Some(self.direct_alignment()?),
+            Ok(()) => {
+                self.direct = Some(self.direct_alignment()?);
+                self.copies_writes = !read_only && self.needs_stable_pages()?;
+            }
             Err(Errno::INVAL) if direct == Direct::Auto => {}
             Err(Errno::INVAL) => return Err(OpenErrorKind::NoDirectIo),
             Err(error) => return Err(io::Error::from(error).into()),
@@ -99,7 +105,7 @@ impl RawFile {
 
     /// Undoes [`Self::bypass_cache`].
     pub fn use_cache(&mut self) -> io::Result<()> {
-        self.direct = None;
+        (self.direct, self.copies_writes) = (None, false);
         Ok(rustix::fs::fcntl_setfl(&self.file, OFlags::empty())?)
     }
 
@@ -125,15 +131,38 @@ impl RawFile {
         self.is_device && !self.is_direct()
     }
 
+    /// Whether the storage reads a page more than once as it writes it, for a checksum, a digest or a
+    /// mirror. A guest may change the page in between.
+    fn needs_stable_pages(&self) -> io::Result<bool> {
+        let metadata = self.file.metadata()?;
+        let number = if self.is_device {
+            metadata.rdev()
+        } else {
+            metadata.dev()
+        };
+        let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
+        let read = |queue| {
+            fs::read(format!(
+                "/sys/dev/block/{major}:{minor}/{queue}/stable_writes"
+            ))
+        };
+        // A partition has its disk's queue.
+        let says_so = read("queue")
+            .or_else(|_| read("../queue"))
+            .is_ok_and(|it| it == b"1\n");
+        Ok(says_so || matches!(self.file_system()?, Some(BTRFS | ZFS)))
+    }
+
     fn file_system(&self) -> io::Result<Option<FsWord>> {
         let file_system = rustix::fs::fstatfs(&self.file)?.f_type;
         Ok((!self.is_device).then_some(file_system))
     }
 
-    fn has_a_cache_to_bypass(&self) -> io::Result<bool> {
+    fn can_bypass_cache(&self) -> io::Result<bool> {
         // Some file systems take the flag, and say here that they will ignore it.
         let is_ignored = self.stated_alignment().is_some_and(|it| it.block == 0);
-        Ok(!is_ignored && self.file_system()? != Some(TMPFS))
+        // Guests change pages while they are being written, which spoils those two's checksums.
+        Ok(!is_ignored && !matches!(self.file_system()?, Some(TMPFS | BTRFS | ZFS)))
     }
 
     /// Linux 6.1 and later say, for most file systems.

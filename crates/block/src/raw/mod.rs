@@ -45,6 +45,8 @@ pub(crate) struct RawFile {
     /// By other hosts.
     is_reachable: bool,
     direct: Option<Alignment>,
+    /// Direct writes go through a buffer of ours, which stays the same until they are done.
+    copies_writes: bool,
     /// Held exclusively to rewrite part of a host block, and shared by every other change, which
     /// the rewrite would otherwise undo. Only needed where host blocks are larger than sectors.
     rewrite: RwLock<()>,
@@ -70,6 +72,7 @@ impl RawFile {
             length: length.into(),
             is_device,
             direct,
+            copies_writes: false,
             rewrite: RwLock::new(()),
             durability: Durability::default(),
             recent_writes: recent::RecentWrites::new(is_device),
@@ -115,7 +118,8 @@ impl RawFile {
     /// Whether one `pwritev2` can do all of this write.
     pub fn is_one_write(&self, offset: u64, segments: &[Segment], fua: bool) -> bool {
         // A durable write through the page cache can take an error that is another's to report.
-        (self.is_direct() || !fua && !self.writes_through()) && self.is_one_read(offset, segments)
+        let is_plain = self.is_direct() || !fua && !self.writes_through();
+        is_plain && !self.copies_writes && self.is_one_read(offset, segments)
     }
 
     fn is_aligned(&self, offset: u64, segments: &[Segment]) -> bool {
@@ -219,7 +223,7 @@ impl RawFile {
         let _exclusive = (!whole_blocks).then(|| self.rewrite.write());
         // SAFETY: the caller's promise.
         unsafe {
-            if self.is_aligned(offset, segments) {
+            if self.is_aligned(offset, segments) && !self.copies_writes {
                 self.write_aligned(offset, segments)
             } else {
                 self.write_bounced(offset, segments)

@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use stent_block::{Direct, Image, OpenOptions};
+use stent_block::{Direct, Image, OpenOptions, Segment};
 use stent_testkit::{LoopDevice, in_private_network, require_program};
 
-use crate::{Scratch, WRITABLE, succeed};
+use crate::{DIRECT, Scratch, WRITABLE, engines, succeed, write};
 
 const AUTO: OpenOptions = OpenOptions {
     direct: Direct::Auto,
@@ -79,6 +79,50 @@ fn no_image_is_refused_for_it_and_each_keeps_its_size_and_its_data() {
             );
         }
         shell("umount large ram");
+    });
+}
+
+/// With its checksums, Btrfs would refuse to read a block that had changed while it was written.
+#[test]
+fn btrfs_keeps_its_cache_and_with_direct_io_survives_a_page_that_changes_under_a_write() {
+    in_private_network(|| {
+        let scratch = Scratch::new();
+        let volume = scratch.file("volume", &[]);
+        fs::File::create(&volume)
+            .unwrap()
+            .set_len(256 << 20)
+            .unwrap();
+        let device = LoopDevice::attach(&volume, &[]);
+        let Some((device, mkfs)) = device.zip(require_program("mkfs.btrfs", "btrfs-progs")) else {
+            return;
+        };
+        let (place, path) = (scratch.path("btrfs"), scratch.path("btrfs/a.raw"));
+        fs::create_dir(&place).unwrap();
+        succeed(Command::new(mkfs).args(["-q", "-K"]).arg(&device.path));
+        succeed(Command::new("mount").arg(&device.path).arg(&place));
+        fs::write(&path, vec![0; 1 << 20]).unwrap();
+        assert!(!Image::open(&path, &AUTO).unwrap().is_direct());
+
+        let (image, mut engine) = (Image::open(&path, &DIRECT).unwrap(), engines().remove(0));
+        let mut buffer = vec![0u8; 2 << 20];
+        let start = buffer.as_ptr().align_offset(4096);
+        let pages = Segment::from(&mut buffer[start..][..1 << 20]);
+        for round in 0..20 {
+            // SAFETY: the buffer outlives the request, and is only used through its address.
+            unsafe { engine.submit(&image, write(0), [pages], round) };
+            while engine.in_flight() > 0 {
+                // SAFETY: the same.
+                unsafe {
+                    pages
+                        .address
+                        .write_volatile(pages.address.read_volatile().wrapping_add(1))
+                };
+                engine.turn(false, &mut Vec::new()).unwrap();
+            }
+            image.read_at(0, &mut [0; 4096]).unwrap();
+        }
+        drop(image);
+        succeed(Command::new("umount").arg(&place));
     });
 }
 

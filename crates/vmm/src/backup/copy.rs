@@ -60,6 +60,13 @@ impl Job {
             draft.write(name, bytes)?;
             files.push(Listed::new(name, bytes.len() as u64, Checksum::of(bytes)));
         }
+        // A job that tidies the destination may have removed a file while it was being written.
+        for Listed { file, .. } in &files {
+            let found = draft.path().join(file).metadata();
+            found.map_err(|_| {
+                source_failed(format_args!("something removed its {file} meanwhile"))
+            })?;
+        }
         let manifest = Manifest::text(&backup, &capture, generation_id, files);
         draft.write(FILE_NAME, manifest.as_bytes())?;
         let (_, total) = copy.progress();

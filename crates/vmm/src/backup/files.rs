@@ -63,10 +63,10 @@ impl Draft {
         let path = self.path().join(name);
         let parent = path.parent().unwrap_or(self.path());
         let write = || {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(parent)?;
+            // Never the draft itself: if something has removed that, the disks have gone with it.
+            if parent != self.path() && !parent.is_dir() {
+                DirBuilder::new().mode(0o700).create(parent)?;
+            }
             let mut file = create_private(&path)?;
             file.write_all(contents)?;
             file.sync_all()?;

@@ -208,7 +208,7 @@ impl Settings {
         if matches!(copy.serial, SerialSetting::Streams(_)) {
             copy.serial = SerialSetting::Stdio;
         }
-        (copy.predecessor, copy.take_over) = (None, false);
+        (copy.predecessor, copy.take_over, copy.trust_disks) = (None, false, false);
         copy.map_paths(|_, path| path::absolute(&path).unwrap_or(path));
         copy
     }

@@ -44,6 +44,21 @@ fn qemu_takes_a_stamped_overlay_and_keeps_the_stamp() {
     }
 }
 
+#[test]
+fn a_golden_image_that_is_replaced_by_one_with_another_chain_is_refused() {
+    let layer = "qemu-img create -q -f qcow2 -F qcow2 -b";
+    let scratch =
+        scratch!("qemu-img create -q -f qcow2 golden.qcow2 4M; {layer} golden.qcow2 top.qcow2");
+    scratch
+        .open("top.qcow2", &TRUSTING)
+        .record_backing()
+        .unwrap();
+    scratch.shell(&format!(
+        "mv golden.qcow2 old.qcow2; {layer} old.qcow2 golden.qcow2"
+    ));
+    assert!(is_refused(&scratch));
+}
+
 /// The checksums were worked out apart from stent's code.
 #[test]
 fn version_1_of_the_stamp_never_changes() {

@@ -81,6 +81,7 @@ fn served_as(recorded: &DiskSettings, own: &DiskSettings) -> DiskSettings {
         path: own.path.clone(),
         file: own.file.clone(),
         direct: own.direct,
+        fencing: own.fencing,
         iops: own.iops,
         bandwidth: own.bandwidth,
         on_error: own.on_error.filter(|_| !recorded.shared),
