@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
-use stent_testkit::{assert_has, ip, output, skip, wait_until};
+use stent_testkit::{assert_has, output, skip, wait_until};
 
 use crate::harness::Process;
 use crate::hosts::Hosts;
@@ -314,14 +314,14 @@ fn a_guest_moves_between_two_nfs_clients_and_has_one_writer() {
     let mut on_a = hosts.boot("a");
 
     // The server gives a silent client's locks to another, once its lease has run out.
-    ip("link set to-a down");
+    tool("link a down");
     let is_free = || {
         thread::sleep(Duration::from_millis(500));
         stent_block::Image::open(path("b", "nfs/vm/disk.img"), &Default::default()).is_ok()
     };
     wait_until(is_free);
     let mut on_b = hosts.boot("b");
-    ip("link set to-a up");
+    tool("link a up");
     on_a.expect(5, &FENCED);
     hosts.audit(&mut on_b);
 }

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Starts an iSCSI target or an NFS server in the lab, and connects the hosts `a` and `b` to it. They
-# last as long as the lab. Any other first word is a program of the tools' tree, which it runs.
+# last as long as the lab. `link HOST down` cuts an NFS client off, in its own namespace. Any other
+# first word is a program of the tools' tree, which it runs.
 #
 #   /run/storage/LUN.img          what the target keeps a LUN in
 #   /run/storage/HOST/LUN, LUN-2  a host's two paths to it
@@ -122,5 +123,6 @@ nfs() {
 
 case $1 in
     prepare | iscsi | nfs) "$1" ;;
+    link) ip -n "$2" link set to-server "$3" ;;
     *) exec chroot "$tools" "$@" ;;
 esac

@@ -138,7 +138,7 @@ fn call<const N: usize>(file: &File, number: u8, words: [u64; N]) -> Result<bool
     for _ in 0..ATTEMPTS {
         if status & 0xff == CHECK_CONDITION {
             // SAFETY: the kernel only reads as many bytes as the request's number says.
-            status = unsafe { libc::ioctl(file.as_raw_fd(), request as _, words.as_ptr()) };
+            status = unsafe { libc::ioctl(file.as_raw_fd(), request.into(), words.as_ptr()) };
         }
     }
     match status {
