@@ -9,6 +9,7 @@ use crate::program::Argument::{Below, Has, Is, IsNull};
 /// From `linux/io_uring.h`.
 const IORING_REGISTER_ENABLE_RINGS: u32 = 12;
 const IORING_REGISTER_IOWQ_AFF: u32 = 17;
+const PR_GET_AUXV: u32 = u32::from_be_bytes(*b"AUXV");
 const ARCH_REQ_XCOMP_GUEST_PERM: u32 = 0x1025;
 /// Advice from here on poisons memory, or guards a new thread's stack.
 const MADV_HWPOISON: u32 = 100;
@@ -102,6 +103,8 @@ fn live(list: &mut AllowList) {
     list.allow_requests(SYS_rt_sigaction, 0, &[SIGSEGV, SIGBUS, SIGABRT].map(number));
     // Only on a connected socket. A signal's handler may do it on any thread.
     list.allow_if(SYS_sendto, &[IsNull(4)]);
+    // rustix looks up the page size and the vDSO when it first needs them.
+    list.allow_if(SYS_prctl, &[Is(0, PR_GET_AUXV)]);
     // A debug build checks each descriptor that it closes.
     list.allow_if(SYS_fcntl, &[Is(1, number(F_GETFD))]);
 }
