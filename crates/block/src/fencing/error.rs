@@ -60,6 +60,11 @@ pub enum FencingError {
          it with `multipathd del path {0}`"
     )]
     FailedPath(String),
+    #[error(
+        "its reservation could not be made on every path, and so has lapsed; see that no other host \
+         starts the VM, and mend the path or remove it with `multipathd del path`"
+    )]
+    Lapsed(#[source] Box<Self>),
 }
 
 impl FencingError {

@@ -54,6 +54,8 @@ pub(super) struct Reservation {
     key: u64,
     kind: Kind,
     is_held: bool,
+    /// A renewal has failed, and dm-multipath then unregisters every path.
+    has_lapsed: bool,
     pub ticket: Option<Ticket>,
 }
 
@@ -67,6 +69,7 @@ impl Reservation {
             key,
             kind,
             is_held: false,
+            has_lapsed: false,
             ticket: None,
         }
     }
@@ -191,7 +194,11 @@ impl Reservation {
     }
 
     /// Fails if this host has been preempted, even if the LUN has been released since.
-    pub fn check(&self, lun: &impl Target) -> Result<(), FencingError> {
+    /// One that has lapsed is made again.
+    pub fn check(&mut self, lun: &impl Target) -> Result<(), FencingError> {
+        if self.has_lapsed {
+            self.renew(lun)?;
+        }
         let (old, new) = (self.key, self.key);
         // LIO fails a stranger's `Reserve` on a free LUN, where SPC has a conflict.
         let is_stranger = || matches!(lun.send(Register { old, new }), Ok(false));
@@ -206,8 +213,11 @@ impl Reservation {
     pub fn renew(&mut self, lun: &impl Target) -> Result<(), FencingError> {
         if self.is_held && self.kind == Kind::Registrants {
             let key = self.key;
-            lun.send(Reregister { key })?;
-            if !self.reserve(lun, key)? {
+            let renewed = lun
+                .send(Reregister { key })
+                .and_then(|_| self.reserve(lun, key));
+            self.has_lapsed = renewed.is_err();
+            if !renewed.map_err(|cause| FencingError::Lapsed(cause.into()))? {
                 _ = lun.send(Register { old: key, new: 0 });
                 return Err(FencingError::Fenced);
             }

@@ -155,13 +155,29 @@ impl Machine {
         }
     }
 
-    /// Ends a machine that has been fenced, and gives whether it did. A guest that is not running
-    /// meets no error, and the host that took its disks may since have released them.
-    pub fn end_if_fenced(&self) -> bool {
-        let mut failures = self
-            .written_images()
-            .filter_map(|it| it.check_reservation().err());
-        failures.any(|error| self.end_for(&error))
+    /// Whether the guest may run. A machine that has been fenced ends, and one whose reservation has
+    /// lapsed pauses. A guest that is not running meets no error that would tell of either.
+    pub fn keep_to_reservations(&mut self) -> bool {
+        let failures = self.drives().iter().filter_map(|drive| {
+            let error = drive.unit.image()?.check_reservation().err()?;
+            Some((drive.unit.serial().to_owned(), error))
+        });
+        for (serial, error) in Vec::from_iter(failures) {
+            if self.end_for(&error) {
+                return false;
+            }
+            if let OpenErrorKind::Fencing(lapse @ FencingError::Lapsed(_)) = error.kind {
+                let cause = format!("{}: {lapse}", error.path.display());
+                let pause = Pause::Disk { serial, cause };
+                tracing::warn!("the VM is paused, as {pause}");
+                match self.paused() {
+                    Some(_) => self.change_pause(pause),
+                    None => _ = self.pause(pause),
+                }
+                return false;
+            }
+        }
+        true
     }
 
     /// For a machine that a disk's failure has just paused. If a reservation was the cause, either

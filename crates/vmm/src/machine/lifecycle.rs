@@ -83,7 +83,7 @@ impl Machine {
     }
 
     pub fn resume(&mut self) {
-        if self.paused().is_some() && !self.end_if_fenced() {
+        if self.paused().is_some() && self.keep_to_reservations() {
             // First, as a request that is tried again may pause the machine again.
             self.lifecycle.events.post(Event::Resumed);
             self.move_again();

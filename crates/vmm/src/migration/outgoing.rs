@@ -1,6 +1,8 @@
 //! The source's side, up to the pause.
 
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::address::Place;
@@ -10,11 +12,12 @@ use super::pace::Pace;
 use super::pages::Sender;
 use super::throttle::Throttle;
 use super::watch::Watch;
-use super::wire::{Kind, Offer};
+use super::wire::{KEEP_ALIVE, Kind, Offer};
 use super::{Migrated, Migration, Route, handover, socket, tls};
 use crate::error::Explain;
 use crate::machine::Blueprint;
-use crate::{Error, Vm};
+use crate::supervisor::panicked;
+use crate::{Error, ErrorKind, Vm};
 
 /// Huge pages for a large guest take long to clear.
 const BUILD_PATIENCE: Duration = Duration::from_secs(600);
@@ -35,9 +38,7 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         disks: Some(disks.clone()),
     };
     let copy = || {
-        // Not in the pause, and not on the supervisor, as the storage may be slow to answer.
-        let images = vm.ask(|machine| Ok(Vec::from_iter(machine.written_images())))?;
-        (images.into_iter()).try_for_each(|it| it.renew_reservation().map_err(Explain::explain))?;
+        renew_reservations(vm, watch)?;
         let mut link = dial(migration, watch)?;
         watch.update(|progress| progress.step = "checking the destination");
         if let Some(record) = vm.ask(|machine| Ok(machine.record()))? {
@@ -47,6 +48,11 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         let mut sender = vm.ask(|machine| Sender::new(machine))?;
         let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);
         let (rounds, throttle) = copied.map_err(|error| link.refusal_or(error))?;
+        // The pause would wait for it, with the guest stopped and too late for a cancel.
+        if let Some(stuck) = vm.stuck().into_iter().find(|it| it.disk.is_some()) {
+            let message = format_args!("{stuck}; mend its storage, and migrate again");
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
         Ok((link, sender, terms, rounds, throttle))
     };
     let (mut link, mut sender, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
@@ -64,6 +70,40 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         rounds: rounds + 1,
         throttle_percent: 100 - pace.speed,
     })
+}
+
+/// Not in the pause, and not on the supervisor, as the storage may be slow to answer.
+fn renew_reservations(vm: &Vm, watch: &Watch) -> Result<(), Error> {
+    let images = vm.ask(|machine| Ok(Vec::from_iter(machine.written_images())))?;
+    let inbox = vm.halter.inbox.clone();
+    let renew = move || {
+        let renewed = images
+            .iter()
+            .try_for_each(|image| image.renew_reservation());
+        renewed.map_err(|error| {
+            inbox.post(|machine| _ = machine.keep_to_reservations());
+            error.explain()
+        })
+    };
+    wait_for_disks(renew, || watch.check())?
+}
+
+/// Disks may hang, so their `work` is left behind once `meanwhile` fails.
+fn wait_for_disks<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+    mut meanwhile: impl FnMut() -> Result<(), Error>,
+) -> Result<T, Error> {
+    let (finish, finished) = mpsc::channel();
+    let thread = thread::Builder::new().name("file-work".into());
+    let thread = thread.spawn(move || _ = finish.send(work()));
+    let thread = thread.map_err(Error::host("start a thread"))?;
+    loop {
+        match finished.recv_timeout(KEEP_ALIVE) {
+            Ok(outcome) => return thread.join().map(|()| outcome).map_err(|_| panicked()),
+            Err(RecvTimeoutError::Timeout) => meanwhile()?,
+            Err(RecvTimeoutError::Disconnected) => return Err(panicked()),
+        }
+    }
 }
 
 fn dial(migration: Migration, watch: &Arc<Watch>) -> Result<Link, Error> {
@@ -128,8 +168,7 @@ fn copy_rounds(
         let (start, sent_before) = (Instant::now(), sender.sent);
         sender.send(link, false)?;
         // So that the time is the link's and not its buffers', and the pause starts with them empty.
-        link.tell(Kind::Sync, &[])?;
-        link.expect(Kind::Synced)?;
+        link.synchronise()?;
         rounds = rounds.saturating_add(1);
         let took = start.elapsed();
         left = sender.collect()?;
@@ -156,6 +195,8 @@ fn flush_disks(vm: &Vm, link: &mut Link) -> Result<bool, Error> {
     link.watch()
         .update(|progress| progress.step = "writing out the disks");
     // A failure is the handover's to report.
-    link.keep_alive_during(|| images.iter().for_each(|image| _ = image.flush()))?;
-    Ok(!images.is_empty())
+    let has_disks = !images.is_empty();
+    let flush = move || images.iter().for_each(|image| _ = image.flush());
+    wait_for_disks(flush, || link.synchronise())?;
+    Ok(has_disks)
 }

@@ -17,7 +17,6 @@
 //! to know the list. `disks.rs` has what the two agree on.
 
 use std::ops::RangeInclusive;
-use std::sync::mpsc::{RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -27,7 +26,6 @@ use super::disks::{Departure, Disks};
 use super::link::Link;
 use super::watch::Watch;
 use crate::machine::Holdings;
-use crate::progress::beside;
 use crate::{Error, ErrorKind};
 
 const MAGIC: [u8; 8] = *b"stentmig";
@@ -35,7 +33,7 @@ const VERSIONS: RangeInclusive<u32> = 1..=1;
 /// A message is read in steps, so that its length alone allocates nothing.
 const STEP: usize = 1 << 20;
 const LONGEST_REASON: usize = 2000;
-const KEEP_ALIVE: Duration = Duration::from_millis(200);
+pub(super) const KEEP_ALIVE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -162,23 +160,10 @@ impl Link {
         }
     }
 
-    /// Keeps the destination waiting through `work`, however long that takes.
-    pub fn keep_alive_during(&mut self, work: impl FnOnce() + Send) -> Result<(), Error> {
-        let mut outcome = Ok(());
-        let work = |_working: Sender<()>| {
-            work();
-            Ok(())
-        };
-        beside("migration", work, |finished| {
-            while outcome.is_ok()
-                && finished.recv_timeout(KEEP_ALIVE) == Err(RecvTimeoutError::Timeout)
-            {
-                outcome = self
-                    .tell(Kind::Sync, &[])
-                    .and_then(|()| self.expect(Kind::Synced).map(drop));
-            }
-        })?;
-        outcome
+    /// Returns once the destination has taken all that was sent. It also keeps that waiting.
+    pub fn synchronise(&mut self) -> Result<(), Error> {
+        self.tell(Kind::Sync, &[])?;
+        self.expect(Kind::Synced).map(drop)
     }
 
     pub fn next(&mut self) -> Result<(Kind, Vec<u8>), Error> {

@@ -150,3 +150,39 @@ proptest! {
         }
     }
 }
+
+/// A multipath device with a path that fails every registration, which undoes the others'.
+struct BrokenPath<'a>(Nexus<'a>);
+
+impl Target for BrokenPath<'_> {
+    fn send(&self, command: Command) -> Result<bool, FencingError> {
+        if !matches!(command, Command::Reregister { .. }) {
+            return self.0.send(command);
+        }
+        self.0.send(Command::Reregister { key: 0 })?;
+        Err(FencingError::Failed("no such LUN on that port".into()))
+    }
+
+    fn holder(&self) -> Option<u64> {
+        None
+    }
+}
+
+#[test]
+fn a_reservation_that_a_renewal_has_lost_is_made_again_unless_another_host_has_it() {
+    for has_a_rival in [false, true] {
+        let lun = RefCell::new(Lun::default());
+        let mut vm = Reservation::with_key(7, Kind::Registrants);
+        let (mended, broken) = (nexus(&lun, 0), BrokenPath(nexus(&lun, 0)));
+        vm.take(&mended, false).unwrap();
+        assert!(matches!(vm.renew(&broken), Err(FencingError::Lapsed(_))));
+        assert!(matches!(vm.check(&broken), Err(FencingError::Lapsed(_))));
+        if has_a_rival {
+            process(1).take(&nexus(&lun, 1), false).unwrap();
+            assert!(matches!(vm.check(&mended), Err(FencingError::Fenced)));
+        } else {
+            vm.check(&mended).unwrap();
+        }
+        assert_eq!(lun.borrow().holder, Some(has_a_rival.into()));
+    }
+}
