@@ -103,5 +103,5 @@ fn it_has_the_stop_code_and_the_blue_screen_after_a_reboot() {
     vm.power_off();
     assert_eq!(site.status(6)["last_crash"], crash);
     let names = names_in(&site.directory);
-    assert_eq!(names, ["guest.elf", "last-run.json", "vm.toml"]);
+    assert_eq!(names, [".lock", "guest.elf", "last-run.json", "vm.toml"]);
 }

@@ -113,7 +113,6 @@ fn a_disk_that_hangs_is_named_and_a_pause_or_a_stop_says_that_it_waits() {
         let mut vm = site.start(WORKLOAD);
         let frozen = volume.freeze();
         wait_until(|| site.json("status a")["stuck"][0].is_object());
-        let _destination = site.await_guest("a --incoming in.sock");
         site.expect("migrate a in.sock", 5, &["has not moved", "stays here"]);
         site.expect(
             "pause a",

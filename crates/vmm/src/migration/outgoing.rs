@@ -38,6 +38,7 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         disks: Some(disks.clone()),
     };
     let copy = || {
+        check_disks_answer(vm)?;
         renew_reservations(vm, watch)?;
         let mut link = dial(migration, watch)?;
         watch.update(|progress| progress.step = "checking the destination");
@@ -48,11 +49,7 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         let mut sender = vm.ask(|machine| Sender::new(machine))?;
         let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);
         let (rounds, throttle) = copied.map_err(|error| link.refusal_or(error))?;
-        // The pause would wait for it, with the guest stopped and too late for a cancel.
-        if let Some(stuck) = vm.stuck().into_iter().find(|it| it.disk.is_some()) {
-            let message = format_args!("{stuck}; mend its storage, and migrate again");
-            return Err(Error::new(ErrorKind::Busy, message));
-        }
+        check_disks_answer(vm)?;
         Ok((link, sender, terms, rounds, throttle))
     };
     let (mut link, mut sender, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
@@ -70,6 +67,17 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         rounds: rounds + 1,
         throttle_percent: 100 - pace.speed,
     })
+}
+
+/// The pause would wait for one that doesn't, with the guest stopped and too late for a cancel.
+fn check_disks_answer(vm: &Vm) -> Result<(), Error> {
+    match vm.stuck().into_iter().find(|it| it.disk.is_some()) {
+        Some(stuck) => Err(Error::new(
+            ErrorKind::Busy,
+            format_args!("{stuck}; mend its storage, and migrate again"),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// Not in the pause, and not on the supervisor, as the storage may be slow to answer.
