@@ -16,6 +16,14 @@ fn with_volume(test: impl FnOnce(&Site, &Volume)) {
     });
 }
 
+/// Starts the guest with its disk on the volume.
+fn start_on(site: &Site, volume: &Volume) -> Process {
+    let disk = volume.path().join("disk.img");
+    std::fs::copy(site.path("disk.img"), &disk).unwrap();
+    site.use_disk("a", &disk, "");
+    site.start(WORKLOAD)
+}
+
 fn save_to(site: &Site, volume: &Volume) -> Process {
     site.spawn(&format!(
         "save a {}/snapshot --keep-running",
@@ -107,10 +115,7 @@ fn a_save_that_hangs_can_be_cancelled_and_its_vm_stopped() {
 #[test]
 fn a_disk_that_hangs_is_named_and_a_pause_or_a_stop_says_that_it_waits() {
     with_volume(|site, volume| {
-        let disk = volume.path().join("disk.img");
-        std::fs::copy(site.path("disk.img"), &disk).unwrap();
-        site.use_disk("a", &disk, "");
-        let mut vm = site.start(WORKLOAD);
+        let mut vm = start_on(site, volume);
         let frozen = volume.freeze();
         wait_until(|| site.json("status a")["stuck"][0].is_object());
         site.expect("migrate a in.sock", 5, &["has not moved", "stays here"]);
@@ -131,10 +136,7 @@ fn a_disk_that_hangs_is_named_and_a_pause_or_a_stop_says_that_it_waits() {
 #[test]
 fn what_a_killed_save_has_left_is_cleared_at_the_next_start() {
     with_volume(|site, volume| {
-        let disk = volume.path().join("disk.img");
-        std::fs::copy(site.path("disk.img"), &disk).unwrap();
-        site.use_disk("a", &disk, "");
-        let mut vm = site.start(WORKLOAD);
+        let mut vm = start_on(site, volume);
         // The save then waits for the guest's write, with its file open.
         let frozen = volume.freeze();
         wait_until(|| (0..3).all(|_| metric(site, "stent_disk_requests_in_flight") == 1.0));

@@ -226,7 +226,7 @@ impl Host {
     }
 }
 
-pub(crate) fn is_zero(bytes: &[u8]) -> bool {
+pub fn is_zero(bytes: &[u8]) -> bool {
     const ZEROS: &[u8] = &[0; 4096];
     (bytes.chunks(ZEROS.len())).all(|chunk| chunk == &ZEROS[..chunk.len()])
 }

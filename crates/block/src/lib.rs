@@ -29,6 +29,7 @@ pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
+pub use host::is_zero;
 pub use image::{
     BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, OpenOptions, Piece,
     WriteCount,

@@ -271,19 +271,21 @@ fn a_guest_reboots_with_and_without_its_backend() {
     assert_eq!(backend.shared.answers.lock().unwrap()[0], 8);
 }
 
+/// The guest has a request outstanding when `then` runs.
+fn with_a_frozen_backend(then: impl FnOnce(&Backend, &mut Guest)) {
+    let backend = Backend::start(LIKE_SPDK);
+    let mut guest = scenario!(&backend.socket, "vhost-obey").start();
+    guest.console.until("ready");
+    submit(&mut guest);
+    guest.console.until("ready");
+    backend.shared.frozen.store(true, SeqCst);
+    submit(&mut guest);
+    then(&backend, &mut guest);
+}
+
 /// Each part waits out stent's patience, so they run side by side.
 #[test]
 fn a_backend_that_hangs_holds_up_no_start_pause_or_stop_for_long() {
-    let with_a_frozen_backend = |then: fn(&Backend, &mut Guest)| {
-        let backend = Backend::start(LIKE_SPDK);
-        let mut guest = scenario!(&backend.socket, "vhost-obey").start();
-        guest.console.until("ready");
-        submit(&mut guest);
-        guest.console.until("ready");
-        backend.shared.frozen.store(true, SeqCst);
-        submit(&mut guest);
-        then(&backend, &mut guest);
-    };
     thread::scope(|scope| {
         scope.spawn(|| {
             with_a_frozen_backend(|backend, guest| {
@@ -309,27 +311,22 @@ fn a_backend_that_hangs_holds_up_no_start_pause_or_stop_for_long() {
 #[test]
 fn a_reset_under_a_hung_backend_ends_the_vm_unless_it_has_gone() {
     let reset = |wakes: bool| {
-        let backend = Backend::start(LIKE_SPDK);
-        let mut guest = scenario!(&backend.socket, "vhost-obey").start();
-        guest.console.until("ready");
-        submit(&mut guest);
-        guest.console.until("ready");
-        backend.shared.frozen.store(true, SeqCst);
-        submit(&mut guest);
-        guest.vm.pause().unwrap();
-        guest.vm.resume().unwrap();
-        if wakes {
-            backend.shared.frozen.store(false, SeqCst);
-            guest.console.until("ready");
-            guest.vm.reset().unwrap();
-            guest.console.until("ready");
-        } else {
-            let ended = guest
-                .vm
-                .reset()
-                .and_then(|()| guest.vm.wait_timeout(Duration::from_secs(60)));
-            assert!(ended.unwrap_err().to_string().contains("kill the backend"));
-        }
+        with_a_frozen_backend(|backend, guest| {
+            guest.vm.pause().unwrap();
+            guest.vm.resume().unwrap();
+            if wakes {
+                backend.shared.frozen.store(false, SeqCst);
+                guest.console.until("ready");
+                guest.vm.reset().unwrap();
+                guest.console.until("ready");
+            } else {
+                let ended = guest
+                    .vm
+                    .reset()
+                    .and_then(|()| guest.vm.wait_timeout(Duration::from_secs(60)));
+                assert!(ended.unwrap_err().to_string().contains("kill the backend"));
+            }
+        })
     };
     thread::scope(|scope| {
         scope.spawn(|| reset(true));

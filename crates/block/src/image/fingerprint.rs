@@ -2,8 +2,6 @@
 //! to read.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
 
 use super::Image;
 use crate::IoError;
@@ -58,17 +56,14 @@ impl Image {
     pub fn write_count(&self) -> Option<WriteCount> {
         const WRITTEN: usize = 6;
         const DISCARDED: usize = 13;
-        let metadata = self.raw().file().metadata().ok();
-        let number = metadata.filter(|_| self.raw().is_device())?.rdev();
-        let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
+        let raw = self.raw();
+        let number = raw.is_device().then(|| raw.device_number())??;
         let numbers = |name| {
-            let text = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/{name}")).ok()?;
+            let text = raw.device_attribute(name)?;
             let numbers = text.split_whitespace().map(|word| word.parse().ok());
             numbers.collect::<Option<Vec<u64>>>()
         };
-        // A partition has its disk's.
-        let medium = numbers("diskseq").or_else(|| numbers("../diskseq"))?;
-        let counts = numbers("stat")?;
+        let (medium, counts) = (numbers("diskseq")?, numbers("stat")?);
         Some(WriteCount {
             device: [number, *medium.first()?],
             sectors: counts.get(WRITTEN)?.wrapping_add(*counts.get(DISCARDED)?),

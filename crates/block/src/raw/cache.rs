@@ -4,9 +4,8 @@
 //! multipathd does. Clean ones would hide another host's writes, and dirty ones would undo them.
 
 use std::fmt;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 
 use rustix::fs::{Advice, AtFlags, FsWord, OFlags, StatxFlags};
@@ -134,22 +133,7 @@ impl RawFile {
     /// Whether the storage reads a page more than once as it writes it, for a checksum, a digest or a
     /// mirror. A guest may change the page in between.
     fn needs_stable_pages(&self) -> io::Result<bool> {
-        let metadata = self.file.metadata()?;
-        let number = if self.is_device {
-            metadata.rdev()
-        } else {
-            metadata.dev()
-        };
-        let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
-        let read = |queue| {
-            fs::read(format!(
-                "/sys/dev/block/{major}:{minor}/{queue}/stable_writes"
-            ))
-        };
-        // A partition has its disk's queue.
-        let says_so = read("queue")
-            .or_else(|_| read("../queue"))
-            .is_ok_and(|it| it == b"1\n");
+        let says_so = self.device_attribute("queue/stable_writes").as_deref() == Some("1\n");
         Ok(says_so || matches!(self.file_system()?, Some(BTRFS | ZFS)))
     }
 

@@ -10,6 +10,7 @@ mod cache;
 mod durability;
 pub(crate) mod recent;
 mod space;
+mod sysfs;
 
 use std::fs::File;
 use std::io;

@@ -6,6 +6,7 @@
 use std::fmt;
 
 use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
+use stent_block::is_zero;
 
 pub(super) const BLOCK: usize = 64 << 10;
 
@@ -37,10 +38,4 @@ impl fmt::Display for Checksum {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         (self.0.iter()).try_for_each(|byte| write!(formatter, "{byte:02x}"))
     }
-}
-
-/// Takes a block at most.
-pub(super) fn is_zero(bytes: &[u8]) -> bool {
-    static ZEROS: [u8; BLOCK] = [0; BLOCK];
-    *bytes == ZEROS[..bytes.len()]
 }

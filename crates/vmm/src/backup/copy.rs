@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender};
 
 use rustix::fs::Advice;
-use stent_block::{Backlog, CopyHandle, InstantCopy, Piece};
+use stent_block::{Backlog, CopyHandle, InstantCopy, Piece, is_zero};
 use uuid::Uuid;
 
 use super::capture::{Capture, Home};
-use super::checksum::{self, Checksum, is_zero};
+use super::checksum::{self, Checksum};
 use super::files::{Draft, create_private};
 use super::manifest::{FILE_NAME, Listed, Manifest};
 use super::{Backup, settings};

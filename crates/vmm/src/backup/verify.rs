@@ -234,7 +234,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         file.as_file().set_len(contents.len() as u64).unwrap();
         for (offset, page) in (0..).step_by(4096).zip(contents.chunks(4096)) {
-            if !is_sparse || !super::super::checksum::is_zero(page) {
+            if !is_sparse || !stent_block::is_zero(page) {
                 file.as_file().write_all_at(page, offset).unwrap();
             }
         }

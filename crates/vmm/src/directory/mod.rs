@@ -4,7 +4,7 @@ mod lock;
 mod whereabouts;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::{self, Path, PathBuf};
 
@@ -23,6 +23,18 @@ pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
     let mut directory = path::absolute(file)?;
     directory.pop();
     File::open(directory)?.sync_all()
+}
+
+/// Gives `directory` a private file that appears whole and durably, in place of any of that name.
+pub(crate) fn write_whole(directory: &Path, name: &str, text: &str) -> io::Result<()> {
+    let (path, mut draft) = (
+        directory.join(name),
+        tempfile::NamedTempFile::new_in(directory)?,
+    );
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    draft.persist(&path)?;
+    sync_directory_of(&path)
 }
 
 /// The directory of a machine, which keeps a second one from starting there.

@@ -2,14 +2,14 @@
 //! snapshot, or it has migrated. Booting it would spoil the first, and fork the second.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::sync_directory_of;
+use super::{sync_directory_of, write_whole};
 use crate::config::Settings;
 use crate::{Error, ErrorKind};
 
@@ -61,14 +61,10 @@ impl SavedGuest {
     }
 
     pub fn write(&self, directory: &Path) -> io::Result<()> {
-        let (path, mut draft) = (
-            directory.join(SAVED),
-            tempfile::NamedTempFile::new_in(directory)?,
-        );
-        writeln!(draft, "{}", serde_json::to_string_pretty(self)?)?;
-        draft.as_file().sync_all()?;
-        draft.persist(&path)?;
-        sync_directory_of(&path).inspect_err(|_| _ = fs::remove_file(&path))
+        let text = serde_json::to_string_pretty(self)? + "\n";
+        // After a failure the guest runs on, so no note may stay.
+        write_whole(directory, SAVED, &text)
+            .inspect_err(|_| _ = fs::remove_file(directory.join(SAVED)))
     }
 
     pub fn snapshot(&self, directory: &Path) -> PathBuf {

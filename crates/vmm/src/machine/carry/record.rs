@@ -4,16 +4,15 @@
 //! It is trusted as `vm.toml` is, and only for the one blueprint whose token it has. So an old record
 //! is harmless, and need never be removed.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 use uuid::Uuid;
 
 use crate::config::{self, Settings};
-use crate::directory::sync_directory_of;
+use crate::directory::write_whole;
 use crate::machine::Machine;
 
 const NAME: &str = "running.toml";
@@ -101,11 +100,7 @@ impl Record {
         let path = self.directory.join(NAME);
         let write = || {
             let text = toml::to_string(&self).map_err(io::Error::other)?;
-            let mut file = NamedTempFile::new_in(&self.directory)?;
-            file.write_all([HEADING, &text].concat().as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            sync_directory_of(&path)
+            write_whole(&self.directory, NAME, &[HEADING, &text].concat())
         };
         if let Err(error) = write() {
             tracing::warn!(
