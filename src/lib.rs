@@ -33,11 +33,12 @@ pub use stent_vmm::{
     Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Certificate, CertificateUpdate, Config,
     ConfigBuilder, Consistency, Cpu, CpuError, Crash, Credentials, Disk, DiskFormat, DiskStats,
     Display, DriveInfo, Dump, Error, ErrorKind, Event, EventStream, Exit, Fencing, Freeze,
-    HaltPoll, HugePages, Hyperv, HypervError, IdList, Incoming, Interface, IoPoll, IoThreads,
-    Locked, Migrated, Migration, MigrationAddress, Net, Notice, OnError, OnReboot, Pause,
-    Persistence, Pmu, PmuError, PmuEvents, Progress, RequestStats, Rtc, Sandbox, SectorSize,
-    Serial, Settlement, Size, Snapshot, Space, Stats, Stuck, Timeout, Topology, TopologyError,
-    Unclaimed, UnknownMsrs, Verification, VerifiedFile, VhostUserScsi, Vm, Vnc, Xsave, XsaveError,
+    HaltPoll, HugePages, Hyperv, HypervError, IdList, Incoming, Interface, IoPoll, IoThreads, Job,
+    JobKind, JobOutput, Locked, Migrated, Migration, MigrationAddress, Net, Notice, OnError,
+    OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress, RequestStats, Rtc, Sandbox,
+    Saved, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats, Stuck, Timeout, Topology,
+    TopologyError, Unclaimed, UnknownMsrs, Verification, VerifiedFile, VhostUserScsi, Vm, Vnc,
+    Xsave, XsaveError,
 };
 
 /// Both ends of a VM's control socket, with the `control` feature.

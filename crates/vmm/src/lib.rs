@@ -1,21 +1,23 @@
 //! From a configuration to a running VM. The `stent` crate re-exports what users may rely on.
 
 mod agent;
+mod background;
 mod backup;
 mod balloon;
 mod certificates;
 mod config;
 mod console;
+mod description;
 mod directory;
 mod disk_stats;
 mod dump;
 mod error;
 mod event;
 mod firmware;
+mod jobs;
 mod keyboard;
 mod kvm;
 mod leftovers;
-mod long_work;
 mod machine;
 mod memory_file;
 mod migration;
@@ -32,7 +34,7 @@ mod vm;
 #[doc(hidden)]
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
-pub use backup::{Backup, Consistency, Freeze, Verification, VerifiedFile};
+pub use backup::{Freeze, Verification, VerifiedFile};
 pub use balloon::Balloon;
 pub use certificates::CertificateUpdate;
 pub use config::{
@@ -43,12 +45,12 @@ pub use config::{
 };
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use disk_stats::{DiskStats, RequestStats};
-pub use dump::Dump;
 pub use error::{Error, ErrorKind};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
+pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
 pub use machine::{DriveInfo, Locked, Persistence, cpu_plan, unconfined};
 pub use migration::{
-    ARRIVAL_TARGET, Credentials, Incoming, Migrated, Migration, MigrationAddress, Settlement,
+    ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
 };
 pub use progress::Progress;
 pub use snapshot::{AfterSave, Snapshot};

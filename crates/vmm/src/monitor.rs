@@ -117,14 +117,8 @@ fn describe(settings: &Settings, plan: &Plan) -> Description {
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let directory = settings.directory.as_deref();
     let directory = directory.and_then(|directory| directory.canonicalize().ok());
-    // A throwaway VM goes by what it runs from.
-    let namesake = (directory.as_ref())
-        .or(settings.disks.first().map(|disk| &disk.path))
-        .or(settings.kernel.as_ref())
-        .or(settings.cdroms.iter().find_map(|cdrom| cdrom.path.as_ref()));
-    let name = namesake.and_then(|path| path.file_name());
     Description {
-        name: name.map_or("vm".into(), |name| text(name.as_ref())),
+        name: crate::description::name(settings),
         directory: directory.as_deref().map(text),
         stent_version: env!("CARGO_PKG_VERSION").into(),
         vcpus: settings.cpus.vcpus(),

@@ -4,13 +4,15 @@
 //! compares that with the time.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use stent_block::OVERDUE;
 use stent_devices::Activity;
 
-use crate::{Error, ErrorKind, Progress, Vm};
+use crate::jobs::Jobs;
+use crate::{Error, ErrorKind, Vm};
 
 /// Work that has not moved for ten seconds or more.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,21 +37,7 @@ impl fmt::Display for Stuck {
 pub(crate) struct Pulses {
     /// When the supervisor took up what it is doing.
     supervisor: Mutex<Option<Instant>>,
-    long_work: Mutex<Option<Pulse>>,
-}
-
-struct Pulse {
-    name: &'static str,
-    progress: Progress,
-    since: Instant,
-    is_logged: bool,
-}
-
-impl Pulse {
-    fn stuck(&self) -> Option<Stuck> {
-        let work = format!("{}, while {},", self.name, self.progress.step);
-        overdue(work, self.since)
-    }
+    pub jobs: Arc<Jobs>,
 }
 
 fn overdue(work: String, since: Instant) -> Option<Stuck> {
@@ -62,30 +50,6 @@ impl Pulses {
         *self.supervisor.lock() = is_busy.then(Instant::now);
     }
 
-    /// Logs long work once when it sticks.
-    pub fn note_progress(&self, name: &'static str, progress: Progress) {
-        match &mut *self.long_work.lock() {
-            Some(pulse) if pulse.progress == progress => {
-                if let Some(stuck) = pulse.stuck().filter(|_| !pulse.is_logged) {
-                    tracing::warn!("{stuck}; check the storage or the network that it uses");
-                    pulse.is_logged = true;
-                }
-            }
-            other => {
-                *other = Some(Pulse {
-                    name,
-                    progress,
-                    since: Instant::now(),
-                    is_logged: false,
-                });
-            }
-        }
-    }
-
-    pub fn end_long_work(&self) {
-        *self.long_work.lock() = None;
-    }
-
     /// The likeliest cause comes first.
     pub fn stuck(&self, activity: &Activity) -> Vec<Stuck> {
         let disks = activity.stalled_disks().into_iter().map(|disk| Stuck {
@@ -94,9 +58,9 @@ impl Pulses {
             time: disk.time,
         });
         let mut all = Vec::from_iter(disks);
-        match &*self.long_work.lock() {
+        match self.jobs.running().and_then(|job| job.last_move()) {
             // A save or a handover keeps the supervisor for as long as it needs.
-            Some(pulse) => all.extend(pulse.stuck()),
+            Some((work, since)) => all.extend(overdue(work, since)),
             None => {
                 let work = || "a change to the VM, which waits for the host,".into();
                 all.extend(self.supervisor.lock().and_then(|it| overdue(work(), it)));

@@ -95,6 +95,7 @@ fn start(
         machine.threads.enter();
         batch.close().map_err(unconfined)?;
     }
+    panel.settings.refresh(&machine);
     Ok((machine, panel))
 }
 

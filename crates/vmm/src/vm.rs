@@ -12,9 +12,8 @@ use std::time::Duration;
 use stent_vnc::keyboard;
 
 use crate::event::Events;
-use crate::long_work::LongWork;
+use crate::jobs::Jobs;
 use crate::machine::{Arrival, Machine, Panel};
-use crate::migration::Departure;
 use crate::vcpu::{Halt, Halter, Tally};
 use crate::{
     Config, Crash, Error, EventStream, Exit, Pause, Size, Snapshot, Unclaimed, supervisor,
@@ -26,11 +25,11 @@ use crate::{
 pub struct Vm {
     pub(crate) halter: Arc<Halter>,
     pub(crate) events: Arc<Events>,
-    pub(crate) panel: Panel,
-    pub(crate) long_work: LongWork,
-    pub(crate) departure: Departure,
+    pub(crate) panel: Arc<Panel>,
+    pub(crate) jobs: Arc<Jobs>,
     memory: Size,
     directory: Option<PathBuf>,
+    /// A handle from [`Vm::share`] has none.
     supervisor: Option<JoinHandle<()>>,
 }
 
@@ -83,13 +82,28 @@ impl Vm {
                 .map_err(|error| config.0.locate(error))?;
         Ok(Self {
             halter,
-            long_work: LongWork::new(events.clone()),
+            jobs: events.pulses.jobs.clone(),
             events,
-            panel,
-            departure: Departure::default(),
+            panel: Arc::new(panel),
             memory: config.0.memory(),
             directory: config.0.directory.clone(),
             supervisor: Some(supervisor),
+        })
+    }
+
+    /// A handle for a job's thread, on a VM that has not ended. Dropping it leaves the power on.
+    pub(crate) fn share(&self) -> Result<Self, Error> {
+        if self.is_ending() {
+            return Err(Error::ended());
+        }
+        Ok(Self {
+            halter: self.halter.clone(),
+            events: self.events.clone(),
+            panel: self.panel.clone(),
+            jobs: self.jobs.clone(),
+            memory: self.memory,
+            directory: self.directory.clone(),
+            supervisor: None,
         })
     }
 
@@ -322,9 +336,10 @@ fn wait_for<T>(
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        self.halter.halt(Halt::Stop);
         if let Some(supervisor) = self.supervisor.take() {
+            self.halter.halt(Halt::Stop);
             _ = supervisor.join();
+            self.jobs.join();
         }
     }
 }

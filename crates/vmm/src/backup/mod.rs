@@ -18,12 +18,12 @@ use stent_block::CopyHandle;
 
 pub(crate) use capture::Sources;
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
-pub use manifest::{Backup, Consistency};
 pub use verify::{Verification, VerifiedFile};
 
+use crate::jobs::{Callback, PendingJob};
 use crate::machine::Machine;
 use crate::progress::{Relay, detached};
-use crate::{Error, ErrorKind, Progress, Vm};
+use crate::{Backup, Error, ErrorKind, JobKind, Progress, Vm};
 use capture::{Capture, Home};
 use copy::{FREEZING, Job, source_failed};
 
@@ -68,13 +68,26 @@ impl Vm {
         freeze: Freeze,
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Backup, Error> {
+        let directory = directory.as_ref();
+        let job = self.begin_backup(directory)?;
+        job.run(progress, |it| self.run_backup(directory, freeze, it))
+    }
+
+    pub(crate) fn begin_backup(&self, directory: &Path) -> Result<PendingJob, Error> {
         self.refuse_vhost_user("backed up")?;
-        let turn = self.long_work.begin("a backup")?;
-        let mut progress = turn.watch(progress);
+        (self.jobs).begin(JobKind::Backup, directory.display().to_string(), None)
+    }
+
+    pub(crate) fn run_backup(
+        &self,
+        directory: &Path,
+        freeze: Freeze,
+        mut progress: Callback<'_>,
+    ) -> Result<Backup, Error> {
         let home = self.ask_in_time(&mut progress, |machine| Ok(Home::of(machine)))?;
         let ((ready, is_ready), (capture, captured)) = (mpsc::channel(), mpsc::channel());
         let job = Job {
-            destination: directory.as_ref().into(),
+            destination: directory.into(),
             home,
             ready,
             captured,
@@ -97,7 +110,7 @@ impl Vm {
             Err(()) => ControlFlow::Break(()),
         };
         let work = move |relay: &Relay| job.run(relay);
-        let outcome = detached(directory.as_ref(), PATIENCE, &mut callback, work);
+        let outcome = detached(directory, PATIENCE, &mut callback, work);
         copy.iter().for_each(CopyHandle::abandon);
         let has_ended = copy.is_some_and(|it| it.is_closed());
         outcome.map_err(|error| failure.or(has_ended.then(ended)).unwrap_or(error))

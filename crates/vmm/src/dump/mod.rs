@@ -13,11 +13,12 @@ use std::time::{Duration, Instant};
 use stent_devices::Activity;
 
 use crate::event::Events;
+use crate::jobs::{Callback, PendingJob};
 use crate::machine::{Machine, Region};
 use crate::memory_file::{MemoryFile, PATIENCE, Purpose, size_of_all};
 use crate::progress::{self, Relay};
 use crate::vcpu::Registers;
-use crate::{Error, Event, Pause, Progress, Vm};
+use crate::{Dump, Error, Event, JobKind, Pause, Progress, Vm};
 use elf::Core;
 
 /// How long the disks get to finish their requests.
@@ -34,16 +35,6 @@ const DUMP: Purpose = Purpose {
     },
 };
 
-/// What [`Vm::dump`] wrote.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Dump {
-    /// The file's length, which is a little more than the guest's RAM.
-    pub file_bytes: u64,
-    /// The memory that was not all zeros. The rest of the file is holes.
-    pub written_bytes: u64,
-}
-
 impl Vm {
     /// Writes the guest's RAM and registers to a new file that only this user can read. It is an
     /// ELF core like QEMU's, which gdb reads and `elf2dmp` turns into a dump for WinDbg.
@@ -53,11 +44,19 @@ impl Vm {
     pub fn dump(
         &self,
         path: impl AsRef<Path>,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Dump, Error> {
-        let turn = self.long_work.begin("a dump")?;
-        let mut progress = turn.watch(&mut progress);
-        let file = MemoryFile::create(self, path.as_ref(), &DUMP, &mut progress)?;
+        let path = path.as_ref();
+        let job = self.begin_dump(path)?;
+        job.run(progress, |it| self.run_dump(path, it))
+    }
+
+    pub(crate) fn begin_dump(&self, path: &Path) -> Result<PendingJob, Error> {
+        (self.jobs).begin(JobKind::Dump, path.display().to_string(), None)
+    }
+
+    pub(crate) fn run_dump(&self, path: &Path, mut progress: Callback<'_>) -> Result<Dump, Error> {
+        let file = MemoryFile::create(self, path, &DUMP, &mut progress)?;
         let (events, activity) = (self.events.clone(), self.panel.activity.clone());
         let job = Job { events, activity };
         let ask = |relay| self.ask(move |machine| job.run(machine, file, &relay));

@@ -101,6 +101,8 @@ pub(crate) struct Machine {
 
 /// What a VM's owner can reach while the supervisor has the machine. It keeps no file open.
 pub(crate) struct Panel {
+    pub name: String,
+    pub settings: crate::description::SettingsCopy,
     pub chipset: Weak<Chipset>,
     pub counters: Vec<Arc<Counters>>,
     pub notes: Vec<String>,
@@ -233,6 +235,8 @@ impl Machine {
         let gauges = Arc::new(Gauges::new(&platform, &vm, vcpus, events, traffic));
         let registration = monitor::register(settings, &plan, gauges.clone(), &mut notes);
         let panel = Panel {
+            name: crate::description::name(settings),
+            settings: Default::default(),
             chipset: Arc::downgrade(&devices.chipset),
             counters: vcpus.iter().map(|vcpu| vcpu.counters.clone()).collect(),
             notes,

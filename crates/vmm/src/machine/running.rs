@@ -12,7 +12,7 @@ impl Machine {
         self.running().to_table()
     }
 
-    pub(super) fn running(&self) -> Settings {
+    pub fn running(&self) -> Settings {
         let mut settings = self.storage.running();
         self.backends.spell_out(&mut settings.nets);
         settings

@@ -20,10 +20,8 @@ mod wire;
 
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 pub use address::MigrationAddress;
 pub(crate) use disks::Proof;
@@ -31,7 +29,8 @@ pub use incoming::{ARRIVAL_TARGET, Incoming};
 pub(crate) use stamp::Stamp;
 pub use tls::Credentials;
 
-use crate::{Error, Pause, Progress, Vm};
+use crate::jobs::{Callback, PendingJob};
+use crate::{Error, JobKind, Migrated, Pause, Progress, Vm};
 use watch::Watch;
 
 /// Where a guest is to go, and how. See [`Vm::migrate`].
@@ -102,22 +101,6 @@ impl Migration {
     }
 }
 
-/// What it took to move a guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Migrated {
-    /// From the call to the handover.
-    pub duration: Duration,
-    /// From the pause until the destination said that the guest runs.
-    pub downtime: Duration,
-    /// The memory that was sent, in all rounds.
-    pub bytes: u64,
-    /// The passes over memory, the first and the paused one included.
-    pub rounds: u32,
-    /// The percentage of their time that throttling took from the vCPUs at the end.
-    pub throttle_percent: u32,
-}
-
 /// Where a guest is, after a migration whose outcome was unknown. See [`Vm::settle_migration`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -130,10 +113,6 @@ pub enum Settlement {
     /// destination has ended, and that it never ran the guest.
     DestinationEnded,
 }
-
-/// The migration that a VM is making, if any.
-#[derive(Default)]
-pub(crate) struct Departure(Mutex<Weak<Watch>>);
 
 impl Vm {
     /// Moves the running guest to an [`Incoming`] VM with the same settings and the same disks.
@@ -156,13 +135,34 @@ impl Vm {
         migration: Migration,
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Migrated, Error> {
-        let watch = Arc::new(Watch::new("connecting"));
+        let (job, watch) = self.begin_migration(&migration)?;
+        job.run(progress, |it| self.run_migration(migration, &watch, it))
+    }
+
+    pub(crate) fn begin_migration(
+        &self,
+        migration: &Migration,
+    ) -> Result<(PendingJob, Arc<Watch>), Error> {
         self.refuse_vhost_user("migrated")?;
-        let turn = self.long_work.begin("a migration")?;
-        let mut progress = turn.watch(progress);
-        *self.departure.0.lock() = Arc::downgrade(&watch);
+        let target = match &migration.route {
+            Route::Address(address) => address.to_string(),
+            Route::Socket(_) => String::new(),
+        };
+        let watch = Arc::new(Watch::new("connecting"));
+        let watched = watch.clone();
+        let cancel = Box::new(move || watched.cancel());
+        let job = self.jobs.begin(JobKind::Migration, target, Some(cancel))?;
+        Ok((job, watch))
+    }
+
+    pub(crate) fn run_migration(
+        &self,
+        migration: Migration,
+        watch: &Arc<Watch>,
+        progress: Callback<'_>,
+    ) -> Result<Migrated, Error> {
         let moved = watch.over(
-            || outgoing::send(self, migration, &watch),
+            || outgoing::send(self, migration, watch),
             |now| {
                 if self.is_ending() {
                     watch.abandon(Error::ended());
@@ -177,7 +177,7 @@ impl Vm {
     /// Calls off the migration that another thread is making. It gives false if there is none, or
     /// if the handover has begun.
     pub fn cancel_migration(&self) -> bool {
-        (self.departure.0.lock().upgrade()).is_some_and(|watch| watch.cancel())
+        (self.jobs.running()).is_some_and(|job| job.kind() == JobKind::Migration && job.cancel())
     }
 
     /// Ends a [`Pause::Unsettled`]. Find out from the destination which is true.

@@ -11,11 +11,12 @@ use uuid::Uuid;
 use super::partial::{Contents, SAVE};
 use super::{Manifest, Snapshot, disks};
 use crate::directory::SavedGuest;
+use crate::jobs::{Callback, PendingJob};
 use crate::machine::Machine;
 use crate::memory_file::{MemoryFile, PATIENCE, size_of_all};
 use crate::progress::{self, Relay};
 use crate::vcpu::Halt;
-use crate::{Error, Pause, Progress, Vm};
+use crate::{Error, JobKind, JobOutput, Pause, Progress, Saved, Vm};
 
 /// What a VM does once it has been saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,12 +41,25 @@ impl Vm {
         &self,
         path: impl AsRef<Path>,
         after: AfterSave,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Snapshot, Error> {
+        let path = path.as_ref();
+        let job = self.begin_save(path)?;
+        job.run(progress, |it| self.run_save(path, after, it))
+    }
+
+    pub(crate) fn begin_save(&self, path: &Path) -> Result<PendingJob, Error> {
         self.refuse_vhost_user("saved")?;
-        let turn = self.long_work.begin("a save")?;
-        let mut progress = turn.watch(&mut progress);
-        let partial = MemoryFile::create(self, path.as_ref(), &SAVE, &mut progress)?;
+        (self.jobs).begin(JobKind::Save, path.display().to_string(), None)
+    }
+
+    pub(crate) fn run_save(
+        &self,
+        path: &Path,
+        after: AfterSave,
+        mut progress: Callback<'_>,
+    ) -> Result<Snapshot, Error> {
+        let partial = MemoryFile::create(self, path, &SAVE, &mut progress)?;
         let path = partial.path().to_owned();
         let job = Job { path, after };
         let ask = |relay| self.ask(move |machine| job.run(machine, partial, &relay));
@@ -54,6 +68,16 @@ impl Vm {
             self.wait()?;
         }
         Ok(snapshot)
+    }
+}
+
+/// It keeps no file open, so that a snapshot which is deleted frees its space.
+impl From<Snapshot> for JobOutput {
+    fn from(snapshot: Snapshot) -> Self {
+        Self::Save(Saved {
+            file_bytes: snapshot.file_bytes(),
+            memory_bytes: snapshot.memory().bytes(),
+        })
     }
 }
 

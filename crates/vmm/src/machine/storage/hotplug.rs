@@ -45,8 +45,8 @@ impl Vm {
     /// had since the VM started, so that no late request for a removed one reaches it.
     pub fn add_disk(&self, disk: Disk, persistence: Persistence) -> Result<DriveInfo, Error> {
         let disk = disk.relative_to(absolute(".".as_ref())?).0;
-        let _turn = self.long_work.begin(CHANGE)?;
-        self.ask(move |machine| {
+        let _no_jobs = self.jobs.exclude(CHANGE)?;
+        self.change(move |machine| {
             machine.check_settled()?;
             let info = machine.storage.add(disk, persistence)?;
             machine.storage.list_disks(&machine.platform);
@@ -58,8 +58,8 @@ impl Vm {
     /// disk's requests have ended, and its image is flushed and unlocked.
     pub fn remove_disk(&self, serial: &str, persistence: Persistence) -> Result<(), Error> {
         let serial = serial.to_owned();
-        let _turn = self.long_work.begin(CHANGE)?;
-        drain(self.ask(move |machine| {
+        let _no_jobs = self.jobs.exclude(CHANGE)?;
+        drain(self.change(move |machine| {
             machine.check_settled()?;
             let departure = machine.storage.remove(&serial, persistence)?;
             machine.storage.list_disks(&machine.platform);
@@ -71,8 +71,8 @@ impl Vm {
     /// which a raw file or a device has been given meanwhile. It never shrinks one.
     pub fn grow_disk(&self, serial: &str, size: Option<Size>) -> Result<DriveInfo, Error> {
         let serial = serial.to_owned();
-        let _turn = self.long_work.begin(CHANGE)?;
-        self.ask(move |machine| {
+        let _no_jobs = self.jobs.exclude(CHANGE)?;
+        self.change(move |machine| {
             machine.check_settled()?;
             machine.storage.grow(&serial, size)
         })
@@ -87,8 +87,8 @@ impl Vm {
         persistence: Persistence,
     ) -> Result<(), Error> {
         let (serial, disc) = (serial.to_owned(), disc.map(absolute).transpose()?);
-        let _turn = self.long_work.begin(CHANGE)?;
-        drain(self.ask(move |machine| {
+        let _no_jobs = self.jobs.exclude(CHANGE)?;
+        drain(self.change(move |machine| {
             machine.check_settled()?;
             let storage = &mut machine.storage;
             storage.change_cd(&serial, disc.as_deref(), locked, persistence)

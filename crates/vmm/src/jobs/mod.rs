@@ -1,0 +1,190 @@
+//! A VM's long work, as jobs: one at a time, and a short history of those that have ended.
+//!
+//! They never overlap, as a save or a migration between a backup's freeze and its thaw would leave
+//! the guest frozen.
+
+mod job;
+mod output;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::task::Waker;
+use std::thread::{self, JoinHandle};
+
+use parking_lot::Mutex;
+
+pub(crate) use job::Canceller;
+pub use job::{Job, JobKind};
+pub use output::{Backup, Consistency, Dump, JobOutput, Migrated, Saved};
+
+use crate::error::{Error, ErrorKind};
+use crate::progress::Progress;
+
+/// What a job's work tells its progress to.
+pub(crate) type Callback<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    list: Mutex<List>,
+    /// That of the latest job in the background.
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct List {
+    /// The oldest first. Only the last may still run.
+    recent: VecDeque<Job>,
+    /// What is under way, as in "a backup".
+    busy_with: Option<&'static str>,
+    wakers: Vec<Waker>,
+}
+
+impl List {
+    fn occupy(&mut self, work: &'static str) -> Result<(), Error> {
+        if let Some(other) = self.busy_with {
+            let message = format!("{other} of this VM is under way; wait for it to end");
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        self.busy_with = Some(work);
+        Ok(())
+    }
+}
+
+impl Jobs {
+    /// Lists a new job, which the caller then runs.
+    pub fn begin(
+        self: &Arc<Self>,
+        kind: JobKind,
+        target: String,
+        canceller: Option<Canceller>,
+    ) -> Result<PendingJob, Error> {
+        let job = Job::new(kind, target, canceller);
+        self.change(|list| {
+            list.occupy(kind.noun())?;
+            if list.recent.len() == Job::KEPT {
+                list.recent.pop_front();
+            }
+            list.recent.push_back(job.clone());
+            Ok(())
+        })?;
+        let jobs = self.clone();
+        Ok(PendingJob { jobs, job })
+    }
+
+    /// Keeps jobs out for as long as the guard lives. `work` is as in "a change of drives".
+    pub fn exclude(&self, work: &'static str) -> Result<Exclusion<'_>, Error> {
+        self.list.lock().occupy(work).map(|()| Exclusion(self))
+    }
+
+    pub fn all(&self) -> Vec<Job> {
+        self.list.lock().recent.iter().cloned().collect()
+    }
+
+    pub fn running(&self) -> Option<Job> {
+        let list = self.list.lock();
+        let last = list.recent.back();
+        last.filter(|job| job.ended().is_none()).cloned()
+    }
+
+    pub fn wake_on_change(&self, waker: &Waker) {
+        let wakers = &mut self.list.lock().wakers;
+        if !wakers.iter().any(|it| it.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+    }
+
+    /// Calls off what runs in the background, and waits for its thread.
+    pub fn join(&self) {
+        self.running().iter().for_each(|job| _ = job.cancel());
+        let thread = self.thread.lock().take();
+        join(thread);
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut List) -> T) -> T {
+        let mut list = self.list.lock();
+        let value = change(&mut list);
+        let wakers = std::mem::take(&mut list.wakers);
+        // A waker may look at once.
+        drop(list);
+        wakers.into_iter().for_each(Waker::wake);
+        value
+    }
+}
+
+/// A waker runs on a job's thread, and may start the next job from there.
+fn join(thread: Option<JoinHandle<()>>) {
+    if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
+        _ = thread.join();
+    }
+}
+
+pub(crate) struct Exclusion<'a>(&'a Jobs);
+
+impl Drop for Exclusion<'_> {
+    fn drop(&mut self) {
+        self.0.list.lock().busy_with = None;
+    }
+}
+
+/// A job that is listed and has yet to end.
+pub(crate) struct PendingJob {
+    jobs: Arc<Jobs>,
+    job: Job,
+}
+
+impl PendingJob {
+    /// Does the `work` on this thread. It is called off by `callback` or by [`Job::cancel`].
+    pub fn run<T: Clone + Into<JobOutput>>(
+        self,
+        mut callback: impl FnMut(Progress) -> ControlFlow<()>,
+        work: impl FnOnce(Callback<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let outcome = work(&mut |progress| {
+            let flow = self.job.note(progress);
+            callback(progress)?;
+            flow
+        });
+        self.end(outcome.clone().map(Into::into));
+        outcome
+    }
+
+    /// Does the `work` on a thread of its own.
+    pub fn spawn<T: Clone + Into<JobOutput>>(
+        self,
+        work: impl FnOnce(Callback<'_>) -> Result<T, Error> + Send + 'static,
+    ) -> Result<Job, Error> {
+        let (jobs, job) = (self.jobs.clone(), self.job.clone());
+        let run = move || _ = self.run(|_| ControlFlow::Continue(()), work);
+        // The job can't run, and so the next can't begin, before its thread is noted.
+        let (open, gate) = std::sync::mpsc::channel::<()>();
+        let thread = thread::Builder::new().name("job".into()).spawn(move || {
+            _ = gate.recv();
+            run();
+        });
+        let thread = thread.map_err(Error::host("start a thread"))?;
+        let earlier = jobs.thread.lock().replace(thread);
+        drop(open);
+        join(earlier);
+        Ok(job)
+    }
+
+    /// Whoever sees the outcome can begin the next job.
+    fn end(&self, outcome: Result<JobOutput, Error>) {
+        self.jobs.change(|list| {
+            self.job.end(outcome);
+            list.busy_with = None;
+        });
+    }
+}
+
+impl Drop for PendingJob {
+    fn drop(&mut self) {
+        if self.job.ended().is_none() {
+            let message = "the job's thread panicked or did not start; see the VM's log";
+            self.end(Err(Error::new(ErrorKind::Host, message)));
+        }
+    }
+}
