@@ -130,7 +130,7 @@ impl CompanionCommand {
         // SAFETY: the closure only calls umask and fcntl, which are async-signal-safe, and does not
         // allocate.
         unsafe { command.pre_exec(prepare) };
-        let child = command.spawn().map_err(failed)?;
+        let child = stent_sandbox::launch(|| command.spawn()).map_err(failed)?;
         Ok(Companion {
             program,
             child,

@@ -27,7 +27,7 @@ pub fn has_landlock() -> bool {
 
 pub(crate) fn close_off(role: Role) -> io::Result<Option<Readable>> {
     let readable = match role {
-        Role::Steward => return Ok(None),
+        Role::Supervisor | Role::Launcher => return Ok(None),
         // Without procfs, it goes without the scheduler's figures.
         Role::Monitor => PathFd::new("/proc/self/task").ok(),
         _ => None,

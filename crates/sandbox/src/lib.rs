@@ -1,12 +1,13 @@
 //! Confines each thread to what its role needs, with seccomp and Landlock.
 //!
 //! Both belong to a thread and pass to the threads that it starts, so a process's other threads stay
-//! as they are. A supervisor sets its [`Policy`] once, and the devices that it builds start their
-//! threads with [`spawn`]. `docs/security.md` says what this does and does not stop.
+//! as they are. A supervisor starts a [`Launcher`] with its [`Policy`], and the devices that it builds
+//! start their threads with [`spawn`]. `docs/security.md` says what this does and does not stop.
 
 mod files;
 mod filter;
 mod ioctls;
+mod launcher;
 mod program;
 mod role;
 mod speculation;
@@ -15,6 +16,7 @@ mod threads;
 use std::io;
 
 pub use files::has_landlock;
+pub use launcher::{Launcher, launch};
 pub use role::Role;
 pub use speculation::Mitigation;
 pub use threads::{Batch, Thread, spawn, spawn_soon};

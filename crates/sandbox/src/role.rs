@@ -31,11 +31,13 @@ pub enum Role {
     /// Carries bytes between descriptors that are open already, and can't reach the VM.
     Stream,
     /// Opens files and sockets for the others. It can't start a program.
-    Steward,
+    Supervisor,
+    /// Starts threads of the other roles, and so has all that they have.
+    Launcher,
 }
 
 impl Role {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Vcpu,
         Self::Disk,
         Self::Network,
@@ -44,7 +46,8 @@ impl Role {
         Self::Vnc,
         Self::Monitor,
         Self::Stream,
-        Self::Steward,
+        Self::Supervisor,
+        Self::Launcher,
     ];
 
     pub(crate) fn allow_list(self) -> AllowList {
@@ -63,16 +66,8 @@ impl Role {
             Self::Vnc => &[interrupt, converse, accept, start_threads],
             Self::Monitor => &[converse, accept, read_figures],
             Self::Stream => &[converse, gather_and_scatter],
-            Self::Steward => &[
-                serve_disks,
-                converse,
-                accept,
-                gather_and_scatter,
-                share_doorbells,
-                steer_tap,
-                start_threads,
-                keep_house,
-            ],
+            Self::Supervisor => &[supervise],
+            Self::Launcher => &[supervise, drive_ring, confine_threads],
         };
         let mut list = AllowList::default();
         live(&mut list);
@@ -197,7 +192,21 @@ fn start_threads(list: &mut AllowList) {
     list.allow_if(SYS_madvise, &[Is(2, MADV_GUARD_INSTALL)]);
 }
 
-fn keep_house(list: &mut AllowList) {
+fn confine_threads(list: &mut AllowList) {
+    list.allow(&[SYS_seccomp, SYS_landlock_create_ruleset]);
+    list.allow(&[SYS_landlock_add_rule, SYS_landlock_restrict_self]);
+    list.allow_if(SYS_prctl, &[Is(0, number(PR_SET_NO_NEW_PRIVS))]);
+}
+
+fn supervise(list: &mut AllowList) {
+    serve_disks(list);
+    converse(list);
+    accept(list);
+    gather_and_scatter(list);
+    share_doorbells(list);
+    steer_tap(list);
+    start_threads(list);
+
     let (driver, kvm) = ioctls::OF_KVM;
     list.allow_if(SYS_ioctl, &[Has(1, driver, kvm)]);
     list.allow_requests(SYS_ioctl, 1, ioctls::HOUSEKEEPING);
@@ -227,7 +236,7 @@ fn keep_house(list: &mut AllowList) {
         SYS_getsockname,
         SYS_getpeername,
     ]);
-    list.allow(&[SYS_pipe2, SYS_eventfd2]);
+    list.allow(&[SYS_pipe2, SYS_socketpair, SYS_eventfd2]);
     // The resolver loads its modules, and systemd's has an event loop.
     list.allow(&[SYS_epoll_create1, SYS_timerfd_create, SYS_timerfd_settime]);
     list.allow_if(SYS_mmap, &[Has(2, number(PROT_WRITE), 0)]);

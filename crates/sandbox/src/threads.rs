@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 
-use crate::{Policy, Role};
+use crate::{Policy, Role, launch};
 
 type Receipt = Receiver<io::Result<()>>;
 type Start = Box<dyn FnOnce() -> io::Result<JoinHandle<()>> + Send>;
@@ -46,7 +46,8 @@ pub fn spawn(
         }
         Err(error) => _ = report.send(Err(error)),
     };
-    let thread = thread::Builder::new().name(name.into()).spawn(confined)?;
+    let thread = thread::Builder::new().name(name.into());
+    let thread = launch(|| thread.spawn(confined))?;
     BATCH.with_borrow_mut(|batch| match batch {
         Some(batch) => {
             batch.receipts.push(receipt);

@@ -12,7 +12,7 @@ use std::sync::mpsc;
 use std::{env, thread};
 
 use libc::*;
-use stent_sandbox::{Batch, Mitigation, Policy, Role};
+use stent_sandbox::{Batch, Launcher, Mitigation, Policy, Role};
 use stent_testkit::Thread;
 
 const KVM_CREATE_VM: c_long = 0xAE01;
@@ -79,21 +79,22 @@ fn no_role_starts_a_program_or_reaches_into_the_kernel_or_another_process() {
 fn a_request_is_open_only_to_the_roles_that_need_it() {
     use Role::*;
     let requests: [(_, _, &[_]); 5] = [
-        (SYS_ioctl, [NOTHING, KVM_RUN, 0], &[Vcpu, Steward]),
-        (SYS_ioctl, [NOTHING, KVM_CREATE_VM, 0], &[Steward]),
+        (SYS_ioctl, [NOTHING, KVM_RUN, 0], &[Vcpu, Supervisor]),
+        (SYS_ioctl, [NOTHING, KVM_CREATE_VM, 0], &[Supervisor]),
         (SYS_io_uring_enter, [NOTHING; 3], &[Disk]),
-        (SYS_connect, [NOTHING; 3], &[Steward]),
-        (SYS_unlink, [NOTHING; 3], &[Steward]),
+        (SYS_connect, [NOTHING; 3], &[Supervisor]),
+        (SYS_unlink, [NOTHING; 3], &[Supervisor]),
     ];
     for (call, arguments, expected) in requests {
         let mut roles = Vec::from(Role::ALL);
         roles.retain(|&role| !within(role, || is_refused(call, arguments)));
+        assert_eq!(roles.pop(), Some(Launcher));
         assert_eq!(roles, expected, "call {call} with {arguments:?}");
     }
 }
 
 #[test]
-fn only_the_steward_opens_files_and_the_monitor_its_threads_figures() {
+fn only_the_supervisor_opens_files_and_the_monitor_its_threads_figures() {
     if !stent_sandbox::has_landlock() {
         return stent_testkit::skip("this kernel has no Landlock");
     }
@@ -102,9 +103,10 @@ fn only_the_steward_opens_files_and_the_monitor_its_threads_figures() {
     let link = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
     for role in Role::ALL {
         let opens = |path: &str| within(role, || File::open(path).is_ok());
-        assert_eq!(opens(file.path().to_str().unwrap()), role == Role::Steward);
-        assert_eq!(opens(&link), role == Role::Steward);
-        let reads_figures = matches!(role, Role::Steward | Role::Monitor);
+        let opens_files = matches!(role, Role::Supervisor | Role::Launcher);
+        assert_eq!(opens(file.path().to_str().unwrap()), opens_files);
+        assert_eq!(opens(&link), opens_files);
+        let reads_figures = opens_files || role == Role::Monitor;
         assert_eq!(opens("/proc/thread-self/stat"), reads_figures);
     }
 }
@@ -123,6 +125,30 @@ fn a_new_thread_is_confined_as_its_starter_says_and_passes_that_on() {
     start(report);
     assert_eq!(reports.recv(), Ok(true));
     assert_eq!(status("Seccomp_filters"), filters);
+}
+
+#[test]
+fn a_confined_supervisor_starts_threads_of_any_role_and_programs_until_it_forgoes_them() {
+    let mut launcher = Launcher::start(Policy::Refuse).unwrap();
+    let _confinement = Policy::Refuse.confine(Role::Supervisor).unwrap();
+    let runs_a_program = || stent_sandbox::launch(|| Command::new("true").status().is_ok());
+    let start_each_role = || {
+        for role in Role::ALL {
+            let (report, reports) = mpsc::channel();
+            let work = move || {
+                let calls = [SYS_io_uring_enter, SYS_connect];
+                _ = report.send(calls.map(|call| !is_refused(call, [NOTHING; 3])));
+            };
+            stent_sandbox::spawn("late", role, work).unwrap();
+            let expected = [Role::Disk, Role::Supervisor].map(|it| [it, Role::Launcher]);
+            assert_eq!(reports.recv(), Ok(expected.map(|it| it.contains(&role))));
+        }
+    };
+    assert!(is_refused(SYS_execve, [NOTHING; 3]) && runs_a_program());
+    start_each_role();
+    launcher.forgo_programs().unwrap();
+    assert!(!runs_a_program());
+    start_each_role();
 }
 
 #[test]
@@ -183,7 +209,7 @@ fn mitigations_are_forced_only_on_request() {
         (Mitigation::Stibp, "SpeculationIndirectBranch"),
     ] {
         let before = status(key);
-        assert_eq!(within(Role::Steward, || status(key)), before);
+        assert_eq!(within(Role::Supervisor, || status(key)), before);
         let force = move || (mitigation.force().is_ok(), status(key));
         let (is_forced, after) = thread::spawn(force).join().unwrap();
         let is_exposed =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use stent_devices::virtio::balloon::{PAGE, Valve};
+use stent_devices::virtio::balloon::{BalloonHandle, PAGE};
 
 use crate::{Error, Size, Vm};
 
@@ -34,7 +34,7 @@ impl Vm {
     /// Reads the balloon, having asked a running guest for fresh figures.
     pub fn balloon(&self) -> Result<Balloon, Error> {
         let patience = self.paused().map_or(PATIENCE, |_| Duration::ZERO);
-        let reading = self.valve()?.read(patience);
+        let reading = self.handle()?.read(patience);
         let less = |pages: u32| {
             self.memory()
                 .bytes()
@@ -53,7 +53,7 @@ impl Vm {
     /// Asks the guest to keep only `target` of its memory, and returns at once. The target lasts
     /// through reboots, snapshots and migrations. A Linux guest takes memory back rather than run out.
     pub fn set_balloon(&self, target: Size) -> Result<(), Error> {
-        let (valve, memory) = (self.valve()?, self.memory());
+        let (handle, memory) = (self.handle()?, self.memory());
         if !(LEAST.bytes()..=memory.bytes()).contains(&target.bytes()) {
             return Err(Error::config(format_args!(
                 "the balloon can't leave the guest {target}; give a size from {LEAST} to its \
@@ -61,14 +61,14 @@ impl Vm {
             )));
         }
         let pages = (memory.bytes() - target.bytes()) / PAGE;
-        valve.want(pages.try_into().unwrap_or(u32::MAX));
+        handle.want(pages.try_into().unwrap_or(u32::MAX));
         Ok(())
     }
 
-    fn valve(&self) -> Result<Arc<Valve>, Error> {
-        let valve = self.panel.balloon.as_ref().ok_or_else(|| {
+    fn handle(&self) -> Result<Arc<BalloonHandle>, Error> {
+        let handle = self.panel.balloon.as_ref().ok_or_else(|| {
             Error::config("the VM has no balloon; set `balloon = true`, and start it again")
         })?;
-        valve.upgrade().ok_or_else(Error::ended)
+        handle.upgrade().ok_or_else(Error::ended)
     }
 }

@@ -86,7 +86,8 @@ impl Activity {
 
     /// An engine for an I/O thread, which logs the disks that stall.
     pub(crate) fn new_engine(self: &Arc<Self>, name: &str) -> std::io::Result<Engine> {
-        let (mut engine, this) = (Engine::new(name)?, self.clone());
+        // No role may make a ring.
+        let (mut engine, this) = (stent_sandbox::launch(|| Engine::new(name))?, self.clone());
         engine.on_delay(move || this.warn_of_stalled_disks());
         Ok(engine)
     }

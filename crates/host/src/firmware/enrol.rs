@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use stent_sandbox::launch;
 
 use super::descriptor::Descriptor;
 use super::variables::Variables;
@@ -108,13 +109,13 @@ pub(super) fn enrol(
 fn from_virt_firmware(model: &Variables) -> io::Result<Variables> {
     // A service may have no directory for temporary files.
     const SCRATCH: &str = "/proc/self/fd/0";
-    let mut scratch = File::from(memfd_create("uefi-vars", MemfdFlags::CLOEXEC)?);
+    let mut scratch = File::from(launch(|| memfd_create("uefi-vars", MemfdFlags::CLOEXEC))?);
     scratch.write_all(&model.emptied())?;
     let mut command = Command::new("virt-fw-vars");
     // Old versions have no other option that enrols Microsoft's certificates. Red Hat's stay here.
     command.args(["--enroll-redhat", "--input", SCRATCH, "--output", SCRATCH]);
     command.stdin(scratch.try_clone()?);
-    let output = command.output()?;
+    let output = launch(|| command.output())?;
     if !output.status.success() {
         let log = String::from_utf8_lossy(&output.stderr);
         let last_line = log.lines().last().unwrap_or_default();

@@ -1,7 +1,7 @@
 //! An Open vSwitch bridge's port.
 //!
-//! `ovs-vsctl` makes the changes, as it waits until they are in force. A running VM may start no
-//! program, so it reads the database itself (RFC 7047).
+//! `ovs-vsctl` makes the changes, as it waits until they are in force. The state
+//! is read from the database itself (RFC 7047).
 
 use std::env;
 use std::io::{self, BufReader, Read, Write};
@@ -28,11 +28,9 @@ const MODES: [&str; 5] = [
 const VLAN_COUNT: u16 = 4096;
 
 pub(super) fn vsctl(arguments: &[&str]) -> io::Result<String> {
-    let output = Command::new("ovs-vsctl")
-        .args(["--timeout=30", "--"])
-        .args(arguments)
-        .stdin(Stdio::null())
-        .output()?;
+    let mut command = Command::new("ovs-vsctl");
+    command.args(["--timeout=30", "--"]).args(arguments);
+    let output = stent_sandbox::launch(|| command.stdin(Stdio::null()).output())?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into()),
         false => Err(io::Error::other(

@@ -117,3 +117,19 @@ fn each_roles_program_gives_the_verdicts_of_seccompilers() {
         );
     }
 }
+
+#[test]
+fn a_launcher_may_do_all_that_the_threads_which_inherit_its_filter_may() {
+    let launcher = Role::Launcher.allow_list().compile(REFUSE);
+    for role in Role::ALL {
+        let list = role.allow_list();
+        let own = list.compile(REFUSE);
+        for (&call, entries) in &list.calls {
+            for arguments in probes(entries) {
+                let [own, inherited] =
+                    [&own, &launcher].map(|it| run(it, AUDIT_ARCH_X86_64, call, arguments));
+                assert!(own == REFUSE || inherited == own, "{role:?}, call {call}");
+            }
+        }
+    }
+}

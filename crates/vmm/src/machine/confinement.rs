@@ -65,7 +65,7 @@ impl Machine {
         if self.heir.is_some() || self.backends.end_runs_a_program() {
             return Ok(());
         }
-        let confined = std::mem::take(&mut self.policy).confine(Role::Steward);
+        let confined = std::mem::take(&mut self.policy).confine(Role::Supervisor);
         confined.map(drop).map_err(unconfined)
     }
 }

@@ -18,7 +18,7 @@ use stent_devices::state::Outline;
 use stent_devices::tpm::{self, Mailbox, Tpm};
 use stent_devices::uart::{Console, Uart};
 use stent_devices::usb::{Tablet, Xhci};
-use stent_devices::virtio::balloon::{Balloon, Valve};
+use stent_devices::virtio::balloon::{Balloon, BalloonHandle};
 use stent_devices::virtio::net::Net;
 use stent_devices::virtio::rng::Rng;
 use stent_devices::virtio::serial::{Channel, Serial};
@@ -165,12 +165,12 @@ impl Devices {
         Ok(line)
     }
 
-    pub fn add_balloon(&mut self, platform: &Platform) -> Result<Arc<Valve>, Error> {
+    pub fn add_balloon(&mut self, platform: &Platform) -> Result<Arc<BalloonHandle>, Error> {
         let failed = || Error::host("start virtio-balloon");
-        let valve = Valve::new().map_err(failed())?;
-        let device = VirtioPci::new(platform, slot::BALLOON, Balloon(valve.clone()));
+        let handle = BalloonHandle::new().map_err(failed())?;
+        let device = VirtioPci::new(platform, slot::BALLOON, Balloon(handle.clone()));
         self.all.push(device.map_err(failed())?);
-        Ok(valve)
+        Ok(handle)
     }
 
     /// `requests` is the file of its mailbox.

@@ -34,7 +34,7 @@ use stent_boot::acpi;
 use stent_cpu::Plan;
 use stent_devices::chipset::Chipset;
 use stent_devices::time::HostClock;
-use stent_devices::virtio::balloon::Valve;
+use stent_devices::virtio::balloon::BalloonHandle;
 use stent_devices::{Host, Platform};
 use stent_registry::Registration;
 use stent_sandbox::Policy;
@@ -112,7 +112,7 @@ pub(crate) struct Panel {
     pub activity: Arc<stent_devices::Activity>,
     pub typist: Typist,
     pub agent: Option<agent::Line>,
-    pub balloon: Option<Weak<Valve>>,
+    pub balloon: Option<Weak<BalloonHandle>>,
     pub stop_timeout: Duration,
     pub vnc_address: Option<String>,
     pub has_vhost_user: bool,

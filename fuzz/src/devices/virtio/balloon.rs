@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use stent_devices::testing::Rig;
 use stent_devices::virtio::VirtioPci;
-use stent_devices::virtio::balloon::{Balloon, PAGE, Valve};
+use stent_devices::virtio::balloon::{Balloon, BalloonHandle, PAGE};
 
 use super::transport::{ADDRESS, Transport};
 use crate::Input;
@@ -21,19 +21,19 @@ const LAST_PAGE: u64 = BUFFERS.end - PAGE;
 pub struct Driver(Transport);
 
 impl Guest for Driver {
-    type Host = Arc<Valve>;
+    type Host = Arc<BalloonHandle>;
 
-    fn plug(rig: &Rig, _: u8) -> (Devices, Arc<Valve>) {
-        let valve = Valve::new().unwrap();
-        let device = VirtioPci::new(&rig.platform, ADDRESS, Balloon(valve.clone()));
-        (vec![device.unwrap()], valve)
+    fn plug(rig: &Rig, _: u8) -> (Devices, Arc<BalloonHandle>) {
+        let handle = BalloonHandle::new().unwrap();
+        let device = VirtioPci::new(&rig.platform, ADDRESS, Balloon(handle.clone()));
+        (vec![device.unwrap()], handle)
     }
 
-    fn start(&mut self, machine: &Machine<Arc<Valve>>, input: &mut Input<'_>) {
+    fn start(&mut self, machine: &Machine<Arc<BalloonHandle>>, input: &mut Input<'_>) {
         self.0.start(machine, input);
     }
 
-    fn step(&mut self, machine: &Machine<Arc<Valve>>, input: &mut Input<'_>) {
+    fn step(&mut self, machine: &Machine<Arc<BalloonHandle>>, input: &mut Input<'_>) {
         match input.below(8) {
             0 | 1 => {
                 let first = aim(input, LAST_PAGE) / PAGE;
@@ -62,7 +62,7 @@ impl Guest for Driver {
         }
     }
 
-    fn check(&mut self, machine: &Machine<Arc<Valve>>) {
+    fn check(&mut self, machine: &Machine<Arc<BalloonHandle>>) {
         machine.store(LAST_PAGE, &[1]);
         let list = ((LAST_PAGE / PAGE) as u32).to_le_bytes();
         (self.0).submit(machine, &mut Input::default(), INFLATE, (&list, 0));

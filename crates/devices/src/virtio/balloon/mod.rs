@@ -5,17 +5,17 @@
 //! lends its free memory on the reporting queue, unasked. The host drops the pages in either case.
 //! A buffer of statistics waits with the device, which returns it when it wants it filled again.
 
+mod handle;
 mod server;
 #[cfg(test)]
 mod tests;
-mod valve;
 
 use std::io;
 use std::sync::Arc;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
-pub use valve::{Reading, Valve};
+pub use handle::{BalloonHandle, Reading};
 
 use super::{Description, UNCLASSIFIED, VirtioDevice, Workers};
 use crate::registers::read_bytes;
@@ -35,7 +35,7 @@ const QUEUES: u16 = 4;
 /// Linux wants at least 32 entries for reporting.
 const QUEUE_SIZE: u16 = 64;
 
-pub struct Balloon(pub Arc<Valve>);
+pub struct Balloon(pub Arc<BalloonHandle>);
 
 impl VirtioDevice for Balloon {
     fn describe(&self) -> Description {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
-use super::{PAGE, PAGE_POISON, PAGE_REPORTING, STATISTICS, Valve};
+use super::{BalloonHandle, PAGE, PAGE_POISON, PAGE_REPORTING, STATISTICS};
 use crate::memory::Memory;
 use crate::virtio::sleeper::Sleeper;
 use crate::virtio::{Chain, Doorbells, QueueError, QueueServer, Session, Virtqueue};
@@ -30,7 +30,7 @@ enum Purpose {
 }
 
 pub(super) struct Server {
-    valve: Arc<Valve>,
+    handle: Arc<BalloonHandle>,
     sleeper: Sleeper,
     chain: Chain,
     /// The buffer of statistics, while the device has it.
@@ -38,10 +38,10 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub fn new(valve: Arc<Valve>, doorbells: &Doorbells<'_>) -> io::Result<Self> {
+    pub fn new(handle: Arc<BalloonHandle>, doorbells: &Doorbells<'_>) -> io::Result<Self> {
         Ok(Self {
-            sleeper: Sleeper::new(doorbells, Some(valve.doorbell.as_fd()))?,
-            valve,
+            sleeper: Sleeper::new(doorbells, Some(handle.doorbell.as_fd()))?,
+            handle,
             chain: Chain::default(),
             held: None,
         })
@@ -49,9 +49,9 @@ impl Server {
 
     fn run(&mut self, session: &mut Session<'_>) -> Result<(), QueueError> {
         let (memory, features) = (session.memory, session.features);
-        self.valve.lock().has_driver = true;
+        self.handle.lock().has_driver = true;
         while !session.should_stop() {
-            if std::mem::take(&mut self.valve.lock().state.owes_interrupt) {
+            if std::mem::take(&mut self.handle.lock().state.owes_interrupt) {
                 session.config_changed();
             }
             let mut again = false;
@@ -76,7 +76,7 @@ impl Server {
         features: u64,
     ) -> Result<bool, QueueError> {
         let head = match self.held.filter(|_| purpose == Purpose::Statistics) {
-            Some(_) if !std::mem::take(&mut self.valve.lock().wants_figures) => return Ok(false),
+            Some(_) if !std::mem::take(&mut self.handle.lock().wants_figures) => return Ok(false),
             Some(head) => {
                 self.held = None;
                 head
@@ -114,13 +114,13 @@ impl Server {
     }
 
     fn take_report(&self, memory: &Memory, features: u64) {
-        if features & PAGE_POISON != 0 && self.valve.lock().state.poison != 0 {
+        if features & PAGE_POISON != 0 && self.handle.lock().state.poison != 0 {
             return;
         }
         for (address, length) in self.chain.writable.places() {
             discard(memory, address, length);
         }
-        let reported = &mut self.valve.lock().reported;
+        let reported = &mut self.handle.lock().reported;
         *reported = reported.saturating_add(self.chain.writable.len() as u64);
     }
 
@@ -133,11 +133,11 @@ impl Server {
             // Windows sends all ones until its service runs.
             Some(u64::from_le_bytes(*value)).filter(|&value| value != u64::MAX)
         };
-        let mut inner = self.valve.lock();
+        let mut inner = self.handle.lock();
         (inner.available, inner.free) = (find(AVAILABLE), find(FREE));
         (inner.has_figures, inner.updates) = (true, inner.updates + 1);
         self.held = Some(self.chain.head);
-        self.valve.has_fresh_figures.notify_all();
+        self.handle.has_fresh_figures.notify_all();
     }
 }
 

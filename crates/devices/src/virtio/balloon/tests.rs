@@ -12,10 +12,10 @@ const ADDRESS: Address = Address::new(6, 0);
 const SIZE: usize = PAGE as usize;
 const CONFIG_INTERRUPT: u64 = 2;
 
-fn plug(rig: &Rig) -> (Arc<Valve>, Arc<VirtioPci>) {
-    let valve = Valve::new().unwrap();
-    let device = VirtioPci::new(&rig.platform, ADDRESS, Balloon(valve.clone()));
-    (valve, device.unwrap())
+fn plug(rig: &Rig) -> (Arc<BalloonHandle>, Arc<VirtioPci>) {
+    let handle = BalloonHandle::new().unwrap();
+    let device = VirtioPci::new(&rig.platform, ADDRESS, Balloon(handle.clone()));
+    (handle, device.unwrap())
 }
 
 /// The address of so many pages of ones.
@@ -39,9 +39,9 @@ fn figures(rig: &Rig, list: &[(u16, u64)]) -> Buffer {
 #[test]
 fn listed_pages_are_dropped_and_no_others() {
     let rig = Rig::new();
-    let (valve, device) = plug(&rig);
+    let (handle, device) = plug(&rig);
     let mut driver = VirtioDriver::start(&rig, ADDRESS, 0, 8);
-    valve.want(3);
+    handle.want(3);
     wait_until(|| driver.take_isr() & CONFIG_INTERRUPT != 0);
     assert_eq!(rig.read_mmio(driver.device_config(), 4), 3);
 
@@ -57,7 +57,7 @@ fn listed_pages_are_dropped_and_no_others() {
 
     rig.write_mmio(driver.device_config(), 4, 9);
     rig.write_mmio(driver.device_config() + 4, 4, 2);
-    let read = || valve.read(Duration::ZERO);
+    let read = || handle.read(Duration::ZERO);
     assert_eq!((read().wanted_pages, read().given_pages), (3, 2));
     device.reset();
     assert_eq!((read().wanted_pages, read().given_pages), (3, 0));
@@ -112,17 +112,17 @@ fn reported_pages_are_dropped_unless_they_hold_a_poison() {
 #[test]
 fn statistics_are_asked_for_only_when_read_and_outlast_a_pause() {
     let rig = Rig::new();
-    let (valve, device) = plug(&rig);
+    let (handle, device) = plug(&rig);
     let mut driver = VirtioDriver::start(&rig, ADDRESS, STATISTICS, 8);
     let head = driver.submit(2, &[figures(&rig, &[(AVAILABLE, u64::MAX), (FREE, 5)])]);
-    wait_until(|| valve.lock().has_figures);
+    wait_until(|| handle.lock().has_figures);
     device.quiesce();
     device.resume();
-    wait_until(|| valve.lock().updates == 2);
-    assert_eq!((valve.lock().available, driver.poll(2)), (None, None));
+    wait_until(|| handle.lock().updates == 2);
+    assert_eq!((handle.lock().available, driver.poll(2)), (None, None));
 
     let reading = thread::scope(|scope| {
-        let reader = scope.spawn(|| valve.read(Duration::from_secs(60)));
+        let reader = scope.spawn(|| handle.read(Duration::from_secs(60)));
         assert_eq!(driver.wait(2), (head, 0));
         driver.submit(2, &[figures(&rig, &[(0, 1), (FREE, 7), (AVAILABLE, 8)])]);
         reader.join().unwrap()
@@ -134,7 +134,7 @@ fn statistics_are_asked_for_only_when_read_and_outlast_a_pause() {
 fn version_1_of_its_state_restores() {
     const STATE: &[u8] =
         b"\xA4\x6Cwanted_pages\x03\x6Bgiven_pages\x02\x66poison\x01\x6Eowes_interrupt\xF5";
-    let (mut balloon, saved) = (Balloon(Valve::new().unwrap()), Saved(STATE.into()));
+    let (mut balloon, saved) = (Balloon(BalloonHandle::new().unwrap()), Saved(STATE.into()));
     balloon.restore(&saved).unwrap();
     let mut config = [0; 16];
     balloon.read_config(0, &mut config);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bus::Doorbell;
 
-pub struct Valve {
+pub struct BalloonHandle {
     inner: Mutex<Inner>,
     pub(super) doorbell: Doorbell,
     pub(super) has_fresh_figures: Condvar,
@@ -49,7 +49,7 @@ pub struct Reading {
     pub reported: u64,
 }
 
-impl Valve {
+impl BalloonHandle {
     pub fn new() -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             inner: Mutex::default(),
