@@ -29,6 +29,11 @@
 
 #![warn(missing_docs)]
 
+#[doc(hidden)]
+pub mod create;
+#[doc(hidden)]
+pub mod doctor;
+
 pub use stent_vmm::{
     Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Certificate, CertificateUpdate, Config,
     ConfigBuilder, Consistency, Cpu, CpuError, Crash, Credentials, Disk, DiskFormat, DiskStats,

@@ -7,8 +7,8 @@ use std::{fs, thread};
 
 use serde_json::json;
 use stent::Config;
-use stent_doctor::{Facts, Finding, Observation, Probes, Verdict, VmFiles};
-use stent_text::printable;
+use stent::doctor::{Facts, Finding, Observation, Probes, Verdict, VmFiles};
+use stent_host::text::printable;
 
 use crate::failure::{Failure, Status};
 use crate::output;
@@ -50,7 +50,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let probes = Probes::of_this_host(directories.iter().map(|it| read_files(it)).collect());
     let subject = vm.as_ref().map(|vm| vm.later.clone());
     let facts = Facts::gather(Path::new("/"), probes, vm);
-    let mut findings = stent_doctor::examine(&facts);
+    let mut findings = stent::doctor::examine(&facts);
     let text = if arguments.json {
         let vm = subject.map(|vm| json!({ "pid": vm.pid, "description": vm.description }));
         format!("{:#}\n", json!({ "vm": vm, "findings": findings }))

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::json;
 use stent::control::api::{Event, Happening};
-use stent_text::{printable, printable_lines};
+use stent_host::text::{printable, printable_lines};
 
 use crate::control::Question;
 use crate::failure::Failure;

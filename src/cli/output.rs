@@ -132,9 +132,9 @@ fn parent(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// For text and JSON. Whatever in them would act on a terminal is spelt out, except for line feeds,
-/// so what must stay within its line goes through [`stent_text::printable`] first.
+/// so what must stay within its line goes through [`stent_host::text::printable`] first.
 pub fn print(text: &[u8]) -> Result<(), Failure> {
-    print_unchanged(stent_text::printable_lines(&String::from_utf8_lossy(text)).as_bytes())
+    print_unchanged(stent_host::text::printable_lines(&String::from_utf8_lossy(text)).as_bytes())
 }
 
 /// A reader that has seen enough is no error.

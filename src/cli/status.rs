@@ -4,7 +4,7 @@ use serde_json::json;
 use stent::Size;
 use stent::control::ClientError;
 use stent::control::api::{self, State};
-use stent_text::printable;
+use stent_host::text::printable;
 
 use crate::control::Question;
 use crate::failure::{Failure, Status};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 use stent::Event;
-use stent_text::printable;
+use stent_host::text::printable;
 
 /// For the disks to close after the power is cut.
 const CLOSING: Duration = Duration::from_secs(30);

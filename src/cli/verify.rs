@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use stent::{Backup, Verification};
-use stent_text::printable;
+use stent_host::text::printable;
 
 use crate::failure::{Failure, Status};
 use crate::output;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use stent_text::printable;
+use stent_host::text::printable;
 
 use crate::{Case, Comparison, Condition, Direction, Outcome, Report};
 

@@ -3,7 +3,7 @@
 //! A device is built on a [`Platform`], where it finds guest memory, interrupt lines and a clock,
 //! and maps its own registers. It keeps none of the platform's buses alive: they own it.
 
-mod activity;
+pub mod activity;
 pub mod ahci;
 pub mod bus;
 pub mod chipset;
@@ -22,7 +22,7 @@ pub mod rtc;
 pub mod sigbus;
 pub mod state;
 pub mod storage;
-#[doc(hidden)]
+#[cfg(any(test, feature = "testing"))]
 pub mod testing;
 pub mod time;
 pub mod tpm;

@@ -15,6 +15,7 @@ mod socket_file;
 mod stats;
 mod swtpm;
 mod tap;
+pub mod text;
 mod tuning;
 
 pub use boot_id::boot_id;

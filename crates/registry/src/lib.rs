@@ -5,7 +5,6 @@
 //! connections its thread sleeps in `accept`.
 
 mod directory;
-mod disk;
 mod inhibit;
 mod peer;
 mod registration;
@@ -13,11 +12,10 @@ mod snapshot;
 mod survey;
 
 pub use directory::{own_directory, visible_directories};
-pub use disk::{Disk, Requests};
 pub use registration::Registration;
-pub use snapshot::{
-    Card, Description, DiskQueue, KvmCounters, LATENCY_BUCKETS, Life, Scheduling, Snapshot, Thread,
-    VERSION, latency_bucket,
+pub use snapshot::{Description, KvmCounters, Life, Snapshot, VERSION};
+pub use stent_devices::activity::{
+    Card, Disk, DiskQueue, LATENCY_BUCKETS, Requests, Scheduling, Thread, latency_bucket,
 };
 pub use survey::{Running, Silent, Survey, survey};
 

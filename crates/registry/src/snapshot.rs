@@ -1,23 +1,14 @@
 //! What a VM tells of itself. Counts are totals since it started, across reboots.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use stent_devices::activity::{Card, Disk, DiskQueue, Scheduling, Thread};
 
 /// VMs outlive upgrades, so this rises only when a field changes its meaning. A new field needs no
 /// new version: readers skip those that they don't know, and take those they miss as zero.
 pub const VERSION: u32 = 1;
-
-/// Bucket N counts the latencies under 2^N microseconds. The last counts all the rest.
-pub const LATENCY_BUCKETS: usize = 26;
-
-pub fn latency_bucket(latency: Duration) -> usize {
-    let bits = u128::BITS - latency.as_micros().leading_zeros();
-    (bits as usize).min(LATENCY_BUCKETS - 1)
-}
 
 /// KVM's statistics that are single numbers, under KVM's names. Empty before Linux 5.14.
 pub type KvmCounters = BTreeMap<String, u64>;
@@ -35,7 +26,7 @@ pub struct Snapshot {
     pub threads: Vec<Thread>,
     pub vm: KvmCounters,
     pub vcpus: Vec<KvmCounters>,
-    pub disks: Vec<crate::Disk>,
+    pub disks: Vec<Disk>,
     pub disk_queues: Vec<DiskQueue>,
     pub cards: Vec<Card>,
 }
@@ -104,15 +95,6 @@ pub struct Description {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Thread {
-    /// Such as `vcpu0` or `scsi1`.
-    pub role: String,
-    pub id: u32,
-    pub scheduling: Option<Scheduling>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Life {
     /// While the VM is paused, the control API's word for why.
     pub pause: Option<String>,
@@ -120,65 +102,4 @@ pub struct Life {
     pub stuck_ns: u64,
     pub reboots: u64,
     pub crashes: u64,
-}
-
-/// A network card, as the guest sees its directions.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Card {
-    pub mac: String,
-    pub received_packets: u64,
-    pub received_bytes: u64,
-    pub sent_packets: u64,
-    pub sent_bytes: u64,
-}
-
-/// Linux, `Documentation/scheduler/sched-stats.rst`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Scheduling {
-    pub running_ns: u64,
-    /// Time on a run queue, ready but without a CPU.
-    pub waiting_ns: u64,
-    /// How often it was given a CPU.
-    pub turns: u64,
-}
-
-impl Scheduling {
-    /// Of one of this process's threads.
-    pub fn of_thread(id: u32) -> Option<Self> {
-        // Reading to the end would ask for the file's size, which the monitor's role may not.
-        let mut file = File::open(format!("/proc/self/task/{id}/schedstat")).ok()?;
-        let mut bytes = [0; 64];
-        let length = file.read(&mut bytes).ok()?;
-        let text = str::from_utf8(&bytes[..length]).ok()?;
-        let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
-        let found = Self {
-            running_ns: numbers.next()??,
-            waiting_ns: numbers.next()??,
-            turns: numbers.next()??,
-        };
-        // A kernel that isn't counting prints zeros.
-        (found.turns != 0).then_some(found)
-    }
-}
-
-/// A virtio-scsi request queue or a SATA port. Only commands that reach the host's storage count.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct DiskQueue {
-    pub name: String,
-    pub reads: u64,
-    pub writes: u64,
-    /// Flushes, discards and the like.
-    pub others: u64,
-    /// These count as reads, writes or others too, but move no bytes.
-    pub failures: u64,
-    pub read_bytes: u64,
-    pub written_bytes: u64,
-    pub in_flight: u64,
-    /// The time that the host took over each request, summed.
-    pub latency_ns: u64,
-    /// See [`LATENCY_BUCKETS`].
-    pub latencies: Vec<u64>,
 }

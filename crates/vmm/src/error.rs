@@ -40,14 +40,16 @@ impl Error {
         self.kind
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self {
             kind,
             message: message.to_string(),
         }
     }
 
-    pub(crate) fn config(message: impl Display) -> Self {
+    #[doc(hidden)]
+    pub fn config(message: impl Display) -> Self {
         Self::new(ErrorKind::Config, message)
     }
 
@@ -96,7 +98,7 @@ impl Display for Error {
 impl std::error::Error for Error {}
 
 /// Like `From`, which would make the inner crates' errors part of the public interface.
-pub(crate) trait Explain {
+pub trait Explain {
     fn explain(self) -> Error;
 }
 

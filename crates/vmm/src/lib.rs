@@ -45,7 +45,7 @@ pub use config::{
 };
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use disk_stats::{DiskStats, RequestStats};
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
 pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
 pub use machine::{DriveInfo, Locked, Persistence, cpu_plan, unconfined};

@@ -17,6 +17,8 @@ mod screen;
 mod security;
 mod server;
 mod session;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod update;
 
 pub use address::{Address, AddressError};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
+use stent_vnc::testing::{Picture, Program, Settings};
 use stent_vnc::{Input, Options, Server};
-use stent_vnc_viewer::{Picture, Program, Settings};
 
 /// Longer than any pause between looks at the screen.
 const WATCH_TIME: Duration = Duration::from_secs(1);

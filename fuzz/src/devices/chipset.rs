@@ -15,7 +15,6 @@ use stent_devices::testing::{PciDriver, Rig};
 use stent_devices::tpm::{self, Mailbox, Tpm};
 use stent_devices::uart::{Console, Uart};
 use stent_devices::usb::Xhci;
-use stent_vnc::Screen;
 
 use super::machine::{BUFFERS, Machine, aim};
 use super::{Devices, Guest, drive, swtpm};

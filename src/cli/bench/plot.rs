@@ -1,7 +1,7 @@
 //! Results as SVG: a row for each case, on a logarithmic axis.
 
 use stent_bench::{Comparison, Entry, Report, Vmm, number};
-use stent_text::{shorten, xml};
+use stent_host::text::{shorten, xml};
 
 const WIDTH: f64 = 1000.0;
 const MARGIN: f64 = 16.0;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 use stent::Cpu;
 use stent_cpu::{Dump, Plan, Wishes};
-use stent_text::{printable, shorten};
+use stent_host::text::{printable, shorten};
 
 use super::{Report, hex, table};
 use crate::failure::{Failure, Status};

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use stent::{ErrorKind, Size, Topology};
-use stent_create::{Network, Os, Request};
-use stent_text::printable;
+use stent::create::{Network, Os, Request};
+use stent::{Size, Topology};
+use stent_host::text::printable;
 
-use crate::failure::{Failure, Status};
+use crate::failure::Failure;
 use crate::progress::Bar;
 
 /// Make a VM's directory, ready for `stent run`
@@ -84,11 +84,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         networks: arguments.net,
         uefi_vars_template: arguments.uefi_vars_template,
     };
-    let report = stent_create::create(&request, follow()).map_err(|error| match error.kind {
-        ErrorKind::Config => Failure::new(Status::Usage, error),
-        ErrorKind::Busy => Failure::new(Status::Busy, error),
-        _ => Failure::new(Status::Host, error),
-    })?;
+    let report = stent::create::create(&request, follow())?;
     for note in &report.notes {
         tracing::info!("note: {note}");
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use stent::Size;
 use stent::control::api::{Drive, Drives};
-use stent_text::printable;
+use stent_host::text::printable;
 
 use super::usage;
 use crate::failure::Failure;

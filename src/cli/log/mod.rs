@@ -13,8 +13,8 @@ use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use stent_host::text::{printable, shorten};
 use stent_sandbox::{Policy, Role};
-use stent_text::{printable, shorten};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};

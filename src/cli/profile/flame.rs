@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use stent_text::{printable, shorten, xml};
+use stent_host::text::{printable, shorten, xml};
 
 use super::stacks::{Layer, Node};
 

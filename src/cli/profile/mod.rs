@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use stent_host::text::{printable, shorten};
 use stent_registry::{Running, Survey};
-use stent_text::{printable, shorten};
 
 use crate::failure::{Failure, Status};
 use crate::running::{self, PATIENCE};

@@ -23,7 +23,7 @@ const CPU_FIELDS: [&str; 9] = [
 pub fn facts(firmware: Option<&str>) -> String {
     let mut text = String::new();
     let mut add = |label: &str, value: &str| {
-        text += &format!("{label}: {}\n", stent_text::printable(value.trim()))
+        text += &format!("{label}: {}\n", stent_host::text::printable(value.trim()))
     };
     add("stent", env!("CARGO_PKG_VERSION"));
     let kernel = rustix::system::uname();

@@ -11,7 +11,7 @@ use flate2::write::GzEncoder;
 use serde_json::json;
 use stent::control::{Client, ClientError, api};
 use stent_control::record::{self, CRASH_SCREEN, LAST_SCREEN, Record};
-use stent_text::printable;
+use stent_host::text::printable;
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::thread;
 use std::time::Duration;
 
-use stent_text::printable_lines;
+use stent_host::text::printable_lines;
 
 use crate::failure::{Failure, Status};
 use crate::running::{self, PATIENCE};

@@ -1,6 +1,6 @@
 //! A frame as text.
 
-use stent_text::{printable, shorten};
+use stent_host::text::{printable, shorten};
 
 use super::rates::{Frame, Queue, Vm};
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use stent_vnc::Address;
-use stent_vnc_viewer::{Picture, Program, Settings, Viewer, keysym};
+use stent_vnc::testing::{Picture, Program, Settings, Viewer, keysym};
 
 use super::vm::keepsake;
 use crate::support::{Debian, assert_has};

@@ -14,7 +14,7 @@ pub struct Labels(String);
 
 impl Labels {
     pub fn with(&self, name: &str, value: impl Display) -> Self {
-        let value = stent_text::prometheus_label(&value.to_string());
+        let value = stent_host::text::prometheus_label(&value.to_string());
         let comma = if self.0.is_empty() { "" } else { "," };
         Self(format!("{}{comma}{name}=\"{value}\"", self.0))
     }

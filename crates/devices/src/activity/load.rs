@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use stent_block::Operation;
-use stent_registry::{Disk, DiskQueue, LATENCY_BUCKETS, Requests, latency_bucket};
 
+use super::{Disk, DiskQueue, LATENCY_BUCKETS, Requests, latency_bucket};
 use crate::virtio::scsi::MAX_REQUEST_QUEUES;
 
 const READ: usize = 0;

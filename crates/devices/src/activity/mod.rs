@@ -1,5 +1,6 @@
 //! What a machine's threads tell of themselves, for `stent top` and its like.
 
+mod counts;
 mod load;
 
 use std::sync::Arc;
@@ -8,9 +9,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use stent_block::{Engine, OVERDUE};
-use stent_registry::{Disk, DiskQueue, Scheduling, Thread};
 
 use crate::storage::Unit;
+pub use counts::{
+    Card, Disk, DiskQueue, LATENCY_BUCKETS, Requests, Scheduling, Thread, latency_bucket,
+};
 pub(crate) use load::{DiskLoad, DiskMeter, Pending};
 
 /// A machine's threads, disks and disk queues. A process may have many machines.

@@ -3,7 +3,7 @@
 //! BAR 0 is video memory, which the guest draws in without exits. A driver sets a linear mode
 //! through the DISPI registers, and unblanks it through the VGA's. Both sets answer at their legacy
 //! ports and in BAR 2, which also has the monitor's EDID and a byte order register. Nothing runs
-//! until someone reads the [`Screen`]. With no BIOS to set them, text and planar modes are black.
+//! until someone reads the screen. With no BIOS to set them, text and planar modes are black.
 
 mod dispi;
 mod edid;
@@ -18,7 +18,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use stent_vnc::Screen;
 
 use crate::bus::{Access, Backing, BusDevice};
 use crate::memory::HostMemory;
@@ -278,12 +277,15 @@ fn dispi_index(at: u64) -> u16 {
     ((at - offset::DISPI) / 2) as u16
 }
 
-impl Screen for Vga {
-    fn size(&self) -> (u16, u16) {
+impl Vga {
+    /// The screen's width and height, neither of which is zero.
+    pub fn size(&self) -> (u16, u16) {
         self.state.lock().dispi.size
     }
 
-    fn read_rows(&self, top: u16, width: u16, pixels: &mut [u32]) {
+    /// Fills `pixels` with rows of `width`, from row `top` down, as `0xRRGGBB`. What lies outside the
+    /// picture is black.
+    pub fn read_rows(&self, top: u16, width: u16, pixels: &mut [u32]) {
         // The lock is gone before any pixel is read, so a viewer never holds up a vCPU.
         let scanout = Scanout::of(&self.state.lock());
         match scanout {

@@ -96,7 +96,7 @@ pub(super) fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T, Error> {
 
 /// Text from the guest, fit for a log or a terminal.
 pub(super) fn tame(text: &str) -> String {
-    stent_text::printable(&stent_text::shorten(text, MAX_QUOTED))
+    stent_host::text::printable(&stent_host::text::shorten(text, MAX_QUOTED))
 }
 
 /// No agent runs, or the one that was asked has died.

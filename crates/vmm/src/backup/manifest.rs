@@ -113,7 +113,7 @@ impl Manifest {
                 "{} is damaged ({}); copy the backup again, or use another. To run it unchecked, \
                  rename that file to {STARTED_NAME}",
                 path.display(),
-                stent_text::shorten(&why.to_string(), 200)
+                stent_host::text::shorten(&why.to_string(), 200)
             ))
         };
         let text = config::read_text(ROLE, path);

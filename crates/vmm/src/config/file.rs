@@ -129,7 +129,7 @@ fn shorten_quotations(complaint: &str) -> String {
     const MOST_QUOTATIONS: usize = 8;
     const LONGEST_PART: usize = 1000;
     let parts = complaint.splitn(2 * MOST_QUOTATIONS + 1, '`');
-    Vec::from_iter(parts.map(|part| stent_text::shorten(part, LONGEST_PART))).join("`")
+    Vec::from_iter(parts.map(|part| stent_host::text::shorten(part, LONGEST_PART))).join("`")
 }
 
 /// What a web page or a word processor leaves in pasted text can't be seen in an editor.

@@ -175,7 +175,7 @@ fn taken(directory: &Path, name: &Path) -> Error {
     _ = look(&directory.join(RUNNING)).and_then(|file| file.take(64).read_to_string(&mut host));
     let place = match host.is_empty() || host == this_host() {
         true => String::new(),
-        false => format!(" on {}", stent_text::printable(&host)),
+        false => format!(" on {}", stent_host::text::printable(&host)),
     };
     Error::new(
         ErrorKind::Busy,

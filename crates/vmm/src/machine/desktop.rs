@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use stent_devices::display::Vga;
 use stent_devices::i8042::I8042;
 use stent_devices::usb::Tablet;
 use stent_vnc::{Address, Input, Options, Screen, Server, TlsFiles};
@@ -95,12 +96,12 @@ pub(super) fn listen(settings: &Settings) -> Result<Option<Server>, Error> {
 
 pub(super) fn serve(
     server: &mut Server,
-    screen: Arc<dyn Screen>,
+    vga: Arc<Vga>,
     keyboard: Arc<I8042>,
     tablet: Tablet,
 ) -> Result<(), Error> {
     server
-        .start(screen, Arc::new(Controls { keyboard, tablet }))
+        .start(screen(vga), Arc::new(Controls { keyboard, tablet }))
         .map_err(explain)
 }
 
@@ -111,6 +112,22 @@ fn explain(error: stent_vnc::Error) -> Error {
         _ => ErrorKind::Config,
     };
     Error::new(kind, error)
+}
+
+pub(super) fn screen(vga: Arc<Vga>) -> Arc<dyn Screen> {
+    Arc::new(VgaScreen(vga))
+}
+
+struct VgaScreen(Arc<Vga>);
+
+impl Screen for VgaScreen {
+    fn size(&self) -> (u16, u16) {
+        self.0.size()
+    }
+
+    fn read_rows(&self, top: u16, width: u16, pixels: &mut [u32]) {
+        self.0.read_rows(top, width, pixels);
+    }
 }
 
 struct Controls {

@@ -243,7 +243,10 @@ impl Machine {
             enlightenments: plan.enlightenments(),
             has_vhost_user: !settings.vhost_user_scsi.is_empty(),
             firmware,
-            screen: devices.desktop.as_ref().map(|(vga, _)| vga.clone() as _),
+            screen: devices
+                .desktop
+                .as_ref()
+                .map(|(vga, _)| desktop::screen(vga.clone())),
             agent,
             balloon: balloon.as_ref().map(Arc::downgrade),
             stop_timeout: settings.stop_timeout(),

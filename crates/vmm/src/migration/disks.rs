@@ -140,7 +140,7 @@ pub(super) fn accept(machine: &Machine, offer: Option<&Disks>) -> Result<Deal, E
             return Err(Error::config(format_args!(
                 "{path} is not the disk that the guest uses: it is {here}, and the source's is {}; \
                  name it by its link in /dev/disk/by-id",
-                stent_text::printable(&stent_text::shorten(there, 200))
+                stent_host::text::printable(&stent_host::text::shorten(there, 200))
             )));
         }
         let sees_lock = image.has_another_writer() == Some(true);

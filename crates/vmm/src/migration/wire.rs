@@ -227,5 +227,5 @@ impl Link {
 
 /// The peer's words end up on a terminal.
 fn printable(text: &str) -> String {
-    stent_text::printable(&stent_text::shorten(text, LONGEST_REASON))
+    stent_host::text::printable(&stent_host::text::shorten(text, LONGEST_REASON))
 }

@@ -5,8 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use stent_vnc::testing::{Program, Settings};
 use stent_vnc::{Address, Error, Options, Server, TlsFiles};
-use stent_vnc_viewer::{Program, Settings};
 use tempfile::TempDir;
 
 use crate::support::{

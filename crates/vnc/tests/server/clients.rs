@@ -1,7 +1,7 @@
 //! What a real client sees and sends.
 
+use stent_vnc::testing::{Program, Settings, Viewer, keysym};
 use stent_vnc::{button, screenshot_png};
-use stent_vnc_viewer::{Program, Settings, Viewer, keysym};
 
 use crate::support::Event::{Down, Pointer, Up};
 use crate::support::{Fixture, SIZE, decode_png, free_loopback_port, pattern, resembles};

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 pub use stent_testkit::wait_until;
+use stent_vnc::testing::Picture;
 use stent_vnc::{Address, Input, Options, Screen, Server, TlsFiles};
-use stent_vnc_viewer::Picture;
 use tempfile::TempDir;
 
 pub const PATIENCE: Duration = Duration::from_secs(120);

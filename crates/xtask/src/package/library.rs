@@ -19,8 +19,6 @@ const THE_COMMANDS: &[&str] = &[
     "signal-hook",
     "stent-bench",
     "stent-control",
-    "stent-create",
-    "stent-doctor",
     "stent-guests",
     "tar",
 ];

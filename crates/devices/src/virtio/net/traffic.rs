@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{MacAddress, packet};
+use crate::activity::Card;
 
 /// A card's counts, which any thread may read.
 #[derive(Clone)]
@@ -41,12 +42,12 @@ impl Traffic {
         Self { mac, pairs }
     }
 
-    pub fn read(&self) -> stent_registry::Card {
+    pub fn read(&self) -> Card {
         let total = |counter: fn(&PairTraffic) -> &AtomicU64| {
             let counts = self.pairs.iter().map(counter);
             counts.map(|count| count.load(Ordering::Relaxed)).sum()
         };
-        stent_registry::Card {
+        Card {
             mac: self.mac.to_string(),
             received_packets: total(|pair| &pair.received.packets),
             received_bytes: total(|pair| &pair.received.bytes),

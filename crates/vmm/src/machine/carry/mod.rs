@@ -95,7 +95,7 @@ impl<'a> Past<'a> {
     fn read(carried: &'a Carried, own: &'a Settings) -> Option<Self> {
         let told = config::parse(&carried.settings, "the guest's settings".as_ref());
         let told = told.inspect_err(|error| {
-            let error = stent_text::printable(&error.to_string());
+            let error = stent_host::text::printable(&error.to_string());
             tracing::warn!("the guest needs the settings here to be those that it had: {error}");
         });
         let told = told.ok()?;
@@ -197,7 +197,8 @@ const AUTO: &str = "auto";
 
 /// For a thing of the guest's that nothing here vouches for.
 fn unknown(kind: &str, name: &Path, flag: &str) -> Error {
-    let name = stent_text::printable(&stent_text::shorten(&name.to_string_lossy(), 500));
+    let name =
+        stent_host::text::printable(&stent_host::text::shorten(&name.to_string_lossy(), 500));
     unfit(format_args!(
         "it has the {kind} {name}, which the settings here don't name; add `{flag}` for it, and it \
          goes where the guest had it"

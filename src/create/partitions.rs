@@ -1,0 +1,186 @@
+//! Whether UEFI firmware can boot a disk, going by its partition table (UEFI 2.10, chapter 5).
+//!
+//! Firmware reads a GPT only if the MBR has a protective partition, and then ignores the MBR's
+//! other partitions. A hybrid disk has both.
+
+use stent_block::{Image, SECTOR_SIZE};
+
+use super::bytes::{self, number};
+use super::{Os, Report};
+use crate::Error;
+
+const LARGE_SECTOR: u64 = 4096;
+
+const MBR_ENTRIES: usize = 446;
+const MBR_ENTRY_SIZE: usize = 16;
+const MBR_TYPE: usize = 4;
+const MBR_SIGNATURE: [u8; 2] = [0x55, 0xAA];
+const UNUSED: u8 = 0;
+const PROTECTIVE: u8 = 0xEE;
+const EFI_SYSTEM: u8 = 0xEF;
+const FAT: [u8; 6] = [0x01, 0x04, 0x06, 0x0B, 0x0C, 0x0E];
+
+const GPT_SIGNATURE: &[u8] = b"EFI PART";
+const GPT_LAST_USABLE: usize = 48;
+const GPT_ENTRIES: usize = 72;
+const GPT_ENTRY_COUNT: usize = 80;
+const GPT_ENTRY_SIZE: usize = 84;
+const MIN_ENTRY_SIZE: u64 = 128;
+const TABLE_LIMIT: u64 = 1 << 20;
+const GPT_EFI_SYSTEM: [u8; 16] = uuid::uuid!("C12A7328-F81F-11D2-BA4B-00A0C93EC93B").to_bytes_le();
+
+enum Layout {
+    Uefi,
+    Hybrid,
+    /// Firmware would boot a loader there, but the partition doesn't say that it has one.
+    MbrWithFat,
+    Mbr,
+    GptWithoutEsp,
+    Truncated,
+    DamagedGpt,
+    None,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Holds {
+    Nothing,
+    Partitions,
+    BootableSystem,
+}
+
+/// Refuses a disk that can't boot, unless there is an installer to mend or replace its system.
+pub(super) fn check_boots(
+    image: &Image,
+    sector_size: u64,
+    os: Os,
+    has_installer: bool,
+    report: &mut Report,
+) -> Result<Holds, Error> {
+    let convert = match os {
+        Os::Windows => {
+            "run `mbr2gpt /convert /allowFullOS` in Windows on its old host, and copy the disk again"
+        }
+        Os::Linux => "give it an EFI system partition, and install grub-efi on its old host",
+    };
+    let bios_only = "boots only by BIOS, and stent has only UEFI";
+    let (may_boot, problem) = match layout(image, sector_size)? {
+        Layout::Uefi => return Ok(Holds::BootableSystem),
+        Layout::Hybrid if os == Os::Linux => return Ok(Holds::BootableSystem),
+        Layout::None if has_installer => return Ok(Holds::Nothing),
+        Layout::Hybrid => (
+            true,
+            "has a hybrid MBR, which Windows reads in place of the GPT; if it doesn't boot, write a \
+             protective MBR with gdisk (x, n, w)"
+                .into(),
+        ),
+        Layout::MbrWithFat => (
+            true,
+            format!(
+                "has an MBR and no EFI system partition, so unless its FAT partition holds a UEFI \
+                 loader it {bios_only}; if it doesn't boot, {convert}"
+            ),
+        ),
+        Layout::Mbr => (
+            false,
+            format!("{bios_only}: it has an MBR and no EFI system partition; {convert}"),
+        ),
+        Layout::GptWithoutEsp => (
+            false,
+            format!(
+                "{bios_only}: its GPT has no EFI system partition; if it holds only data, give \
+                 `--disk` the system disk, and otherwise {}",
+                match os {
+                    Os::Windows => "add that partition and fill it with `bcdboot`",
+                    Os::Linux => convert,
+                }
+            ),
+        ),
+        Layout::Truncated => (
+            false,
+            "is shorter than its GPT says; copy it again, whole".into(),
+        ),
+        Layout::DamagedGpt => (
+            false,
+            "has lost both copies of its GPT; copy it again, or mend it with gdisk".into(),
+        ),
+        Layout::None => (
+            false,
+            "has no partition table, so it can't boot; give `--disk` a whole disk, not one \
+             partition, or add `--iso` to install on it"
+                .into(),
+        ),
+    };
+    let message = format!("{} {problem}", image.path().display());
+    if !may_boot && !has_installer {
+        return Err(Error::config(message));
+    }
+    report.warnings.push(message);
+    Ok(match may_boot {
+        true => Holds::BootableSystem,
+        false => Holds::Partitions,
+    })
+}
+
+/// The size of the sectors that the disk's GPT counts in, or else the one that the image records.
+pub(super) fn sector_size(image: &Image) -> Result<u64, Error> {
+    let recorded = image.logical_block_size().map_or(SECTOR_SIZE, u64::from);
+    for size in [recorded, SECTOR_SIZE, LARGE_SECTOR] {
+        if gpt_header(image, size)?.is_some() {
+            return Ok(size);
+        }
+    }
+    Ok(recorded)
+}
+
+fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
+    let mbr = bytes::read(image, 0, SECTOR_SIZE as usize)?;
+    let entries = mbr[MBR_ENTRIES..].chunks_exact(MBR_ENTRY_SIZE);
+    // A file system's first sector has the same signature, and text or code where these flags are.
+    let is_mbr = mbr.ends_with(&MBR_SIGNATURE) && entries.clone().all(|entry| entry[0] & 0x7F == 0);
+    let types: Vec<_> = entries
+        .map(|entry| entry[MBR_TYPE])
+        .filter(|&kind| kind != UNUSED)
+        .collect();
+    Ok(if !is_mbr || types.is_empty() {
+        Layout::None
+    } else if types.contains(&PROTECTIVE) {
+        gpt_layout(image, sector_size, types.len() > 1)?
+    } else if types.contains(&EFI_SYSTEM) {
+        Layout::Uefi
+    } else if types.iter().any(|kind| FAT.contains(kind)) {
+        Layout::MbrWithFat
+    } else {
+        Layout::Mbr
+    })
+}
+
+fn gpt_layout(image: &Image, sector_size: u64, is_hybrid: bool) -> Result<Layout, Error> {
+    let Some(header) = gpt_header(image, sector_size)? else {
+        return Ok(Layout::DamagedGpt);
+    };
+    if number(&header, GPT_LAST_USABLE, 8) >= image.size() / sector_size {
+        return Ok(Layout::Truncated);
+    }
+    let entry_size = number(&header, GPT_ENTRY_SIZE, 4).max(MIN_ENTRY_SIZE);
+    let length = (number(&header, GPT_ENTRY_COUNT, 4) * entry_size).min(TABLE_LIMIT);
+    let start = number(&header, GPT_ENTRIES, 8).saturating_mul(sector_size);
+    let has_esp = bytes::read(image, start, length as usize)?
+        .chunks(entry_size as usize)
+        .any(|entry| entry.starts_with(&GPT_EFI_SYSTEM));
+    Ok(match (has_esp, is_hybrid) {
+        (true, false) => Layout::Uefi,
+        (true, true) => Layout::Hybrid,
+        (false, _) => Layout::GptWithoutEsp,
+    })
+}
+
+/// The header in the second sector, or else its copy in the last.
+fn gpt_header(image: &Image, sector_size: u64) -> Result<Option<Vec<u8>>, Error> {
+    for offset in [sector_size, image.size().saturating_sub(sector_size)] {
+        let header = bytes::read(image, offset, SECTOR_SIZE as usize)?;
+        if header.starts_with(GPT_SIGNATURE) {
+            return Ok(Some(header));
+        }
+    }
+    Ok(None)
+}

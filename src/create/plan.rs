@@ -1,0 +1,229 @@
+//! From a request to everything that will be written.
+
+use std::path::Path;
+
+use stent_block::SECTOR_SIZE;
+
+use super::adopt::adopt;
+use super::directory::{Directory, SETUP_DISC, SYSTEM_DISK};
+use super::disc::Files;
+use super::installer::Windows;
+use super::network::{self, Card};
+use super::release::{Needs, WINDOWS_11};
+use super::setup::Setup;
+use super::{Os, Report, Request, host};
+use crate::{Error, Size, Topology};
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+const DEFAULT_CORES: u32 = 2;
+/// What the firmware and the smallest installers take.
+const LINUX_NEEDS: Needs = Needs {
+    vcpus: 1,
+    memory: Size::from_bytes(256 * MIB),
+    disk: Size::from_bytes(GIB),
+};
+
+pub(super) struct Plan {
+    pub os: Os,
+    pub cpus: Topology,
+    pub memory: Size,
+    pub vbs: bool,
+    /// With none, Secure Boot is off.
+    pub uefi_vars: Option<Vec<u8>>,
+    pub uefi_vars_template: Option<String>,
+    pub tpm: bool,
+    pub disk: String,
+    /// More lines for its table.
+    pub disk_keys: String,
+    pub new_disk: Option<Size>,
+    pub disk_on_sata: bool,
+    /// Each with what it is for.
+    pub discs: Vec<(String, &'static str)>,
+    /// With none, there is no disc for Setup.
+    pub setup_files: Files,
+    pub keeps_utc: bool,
+    pub answers_any_key: bool,
+    pub cards: Vec<Card>,
+}
+
+impl Plan {
+    pub fn new(
+        request: &Request,
+        directory: &Directory,
+        report: &mut Report,
+    ) -> Result<Self, Error> {
+        check_combination(request)?;
+        let is_windows = request.os == Os::Windows;
+        let adopted = (request.disk.as_deref()).map(|path| adopt(path, request, report));
+        let adopted = adopted.transpose()?;
+        let setup = Setup::new(request, adopted.as_ref(), report)?;
+        let windows = setup.windows;
+
+        let (default_memory, default_disk) = if is_windows { (4, 80) } else { (2, 20) };
+        let default_cpus = Topology::new(1, DEFAULT_CORES, 1).map_err(Error::config)?;
+        let cpus = request.cpus.unwrap_or(default_cpus);
+        let memory = (request.memory).unwrap_or(Size::from_bytes(default_memory * GIB));
+        let disk_size = match &adopted {
+            Some(disk) => Size::from_bytes(disk.size),
+            None => (request.disk_size).unwrap_or(Size::from_bytes(default_disk * GIB)),
+        };
+        check_sizes(request, windows, cpus, memory, disk_size)?;
+        host::check_memory(memory)?;
+
+        let needs_sata = (adopted.as_ref()).map_or(request.drivers.is_none(), |disk| !disk.is_4kn);
+        let disk_on_sata = is_windows && needs_sata;
+        explain_choices(request, disk_on_sata, report);
+        if is_windows {
+            explain_windows(request, setup.keeps_utc, report);
+        }
+
+        let refer_to = |path: Option<&Path>| path.map(|path| directory.refer_to(path)).transpose();
+        let discs = [
+            (refer_to(request.iso.as_deref())?, "The installer."),
+            (refer_to(request.drivers.as_deref())?, "The virtio drivers."),
+            (
+                (!setup.files.is_empty()).then(|| SETUP_DISC.into()),
+                "What Setup finds by itself: its answer file, drivers and scripts.",
+            ),
+        ];
+
+        let template = request.uefi_vars_template.as_deref();
+        if request.vbs {
+            host::check_nesting()?;
+        }
+        let uefi_vars = host::choose_firmware(request, report)?;
+        let secure_boot = uefi_vars.is_some();
+        let tpm = is_windows && host::has_tpm(report);
+        if windows.is_some_and(|windows| *windows.release == WINDOWS_11) && !(secure_boot && tpm) {
+            report.warnings.push(
+                "Windows 11's Setup refuses a machine without Secure Boot and a TPM; mend that \
+                 before the first start"
+                    .into(),
+            );
+        }
+        Ok(Self {
+            os: request.os,
+            cpus,
+            memory,
+            vbs: request.vbs,
+            uefi_vars,
+            uefi_vars_template: refer_to(template)?,
+            tpm,
+            disk: refer_to(adopted.as_ref().map(|disk| &*disk.path))?.unwrap_or(SYSTEM_DISK.into()),
+            disk_keys: adopted.map(|disk| disk.keys).unwrap_or_default(),
+            new_disk: request.disk.is_none().then_some(disk_size),
+            disk_on_sata,
+            discs: (discs.into_iter())
+                .filter_map(|(path, purpose)| Some((path?, purpose)))
+                .collect(),
+            setup_files: setup.files,
+            keeps_utc: setup.keeps_utc,
+            answers_any_key: is_windows && request.iso.is_some(),
+            cards: network::choose(&request.networks, request.os, &directory.path, report)?,
+        })
+    }
+}
+
+fn check_combination(request: &Request) -> Result<(), Error> {
+    let for_windows = request.drivers.is_some() || request.unattend.is_some();
+    Err(Error::config(if request.os == Os::Linux && for_windows {
+        "`--drivers` and `--unattend` are for Windows; remove them, or use `--os windows`"
+    } else if request.os == Os::Linux && (request.vbs || request.add_files.is_some()) {
+        "`--vbs` and `--add-files` are for Windows; remove them, or use `--os windows`"
+    } else if request.unattend.is_some() && request.iso.is_none() {
+        "an answer file is for an installer; add `--iso`, or remove `--unattend`"
+    } else if request.disk.is_some() && request.disk_size.is_some() {
+        "`--disk` adopts a disk at the size that it has; remove `--disk-size`"
+    } else {
+        return Ok(());
+    }))
+}
+
+fn check_sizes(
+    request: &Request,
+    windows: Option<Windows>,
+    cpus: Topology,
+    memory: Size,
+    disk: Size,
+) -> Result<(), Error> {
+    let release = windows.map(|windows| windows.release);
+    let (name, needs) = match request.os {
+        Os::Windows => (
+            release.map_or("Windows", |release| release.name),
+            Needs::of(release),
+        ),
+        Os::Linux => ("Linux", LINUX_NEEDS),
+    };
+    let installs = request.disk.is_none() || request.iso.is_some();
+    Err(Error::config(if installs && disk < needs.disk {
+        let flag = if request.disk.is_some() {
+            "--disk"
+        } else {
+            "--disk-size"
+        };
+        format!(
+            "a disk of {disk} is too small for {name}; give `{flag}` at least {}",
+            needs.disk
+        )
+    } else if !disk.bytes().is_multiple_of(SECTOR_SIZE) {
+        format!("a disk of {disk} is not whole sectors; give `--disk-size` whole megabytes")
+    } else if memory < needs.memory {
+        format!(
+            "{memory} of memory is too little for {name}; give `--memory` at least {}",
+            needs.memory
+        )
+    } else if !memory.bytes().is_multiple_of(MIB) {
+        format!("{memory} of memory is not whole megabytes; round `--memory`")
+    } else if cpus.vcpus() < needs.vcpus {
+        format!(
+            "{name} needs {0} processors; give `--cpus` at least {0}",
+            needs.vcpus
+        )
+    } else {
+        return Ok(());
+    }))
+}
+
+fn explain_choices(request: &Request, disk_on_sata: bool, report: &mut Report) {
+    if disk_on_sata {
+        report.notes.push(match request.disk {
+            Some(_) => "the disk is on SATA, as Windows can't boot from virtio-scsi until it has \
+                seen that controller; vm.toml says how to move it"
+                .into(),
+            None => "the disk is on SATA, as Setup has no driver for the faster virtio-scsi, nor \
+                for the network card; `--drivers virtio-win.iso` gives it both"
+                .into(),
+        });
+    }
+    match (&request.iso, &request.disk) {
+        (None, None) => report.warnings.push(
+            "the disk is empty and there is no `--iso`, so the VM has nothing to boot; start it \
+             with `--cdrom INSTALLER`"
+                .into(),
+        ),
+        (Some(_), Some(disk)) if request.unattend.is_some() => report.warnings.push(format!(
+            "if {} doesn't boot, Setup starts and the answer file may erase it; keep a copy",
+            disk.display()
+        )),
+        _ => {}
+    }
+}
+
+fn explain_windows(request: &Request, keeps_utc: bool, report: &mut Report) {
+    report.notes.push(match request.vbs {
+        true => "Windows can run virtualisation-based security (VBS), once its policy turns on \
+            Credential Guard or HVCI; `stent doctor` says whether this host makes that fast"
+            .into(),
+        false => "virtualisation-based security (VBS) will be off, and with it Credential Guard \
+            and HVCI; `--vbs` allows it, at a cost in speed"
+            .into(),
+    });
+    if !keeps_utc {
+        report.notes.push(
+            "the VM's clock is in this host's time zone, which Windows must share; vm.toml says \
+             how to free it of that"
+                .into(),
+        );
+    }
+}

@@ -1,0 +1,112 @@
+//! What a check has to say.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// From the most pressing to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(into = "String")]
+pub enum Verdict {
+    /// Stock guests won't run.
+    Fail,
+    /// It slows or endangers guests, and has a remedy.
+    Warn,
+    /// It has a cost that no sensible setting of this host ends.
+    Note,
+    /// What would decide it can't be read.
+    Unknown,
+    Ok,
+    NotApplicable,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Fail => "fail",
+            Self::Warn => "warn",
+            Self::Note => "note",
+            Self::Unknown => "unknown",
+            Self::Ok => "ok",
+            Self::NotApplicable => "n/a",
+        })
+    }
+}
+
+impl From<Verdict> for String {
+    fn from(verdict: Verdict) -> Self {
+        verdict.to_string()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub seen: String,
+    pub cost: Option<String>,
+    pub remedy: Option<String>,
+    /// The protection that the remedy gives up.
+    pub weakens: Option<&'static str>,
+}
+
+impl Finding {
+    fn new(verdict: Verdict, seen: impl Into<String>) -> Self {
+        Self {
+            check: "",
+            verdict,
+            seen: seen.into(),
+            cost: None,
+            remedy: None,
+            weakens: None,
+        }
+    }
+
+    pub(super) fn ok(seen: impl Into<String>) -> Self {
+        Self::new(Verdict::Ok, seen)
+    }
+
+    pub(super) fn not_applicable(seen: impl Into<String>) -> Self {
+        Self::new(Verdict::NotApplicable, seen)
+    }
+
+    pub(super) fn unknown(seen: impl Into<String>) -> Self {
+        Self::new(Verdict::Unknown, seen)
+    }
+
+    pub(super) fn warn(
+        seen: impl Into<String>,
+        cost: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            cost: Some(cost.into()),
+            remedy: Some(remedy.into()),
+            ..Self::new(Verdict::Warn, seen)
+        }
+    }
+
+    pub(super) fn note(
+        seen: impl Into<String>,
+        cost: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            verdict: Verdict::Note,
+            ..Self::warn(seen, cost, remedy)
+        }
+    }
+
+    pub(super) fn weakening(self, protection: &'static str) -> Self {
+        Self {
+            weakens: Some(protection),
+            ..self
+        }
+    }
+}
+
+/// Why a fact is missing. A check that meets one ends as [`Verdict::Unknown`].
+#[derive(Clone, Debug)]
+pub(super) struct Unreadable(pub String);
+
+pub(super) type Known<T> = Result<T, Unreadable>;
