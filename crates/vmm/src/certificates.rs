@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use stent_host::{Certificate, Trusted};
 
-use crate::config::Settings;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::{Config, Error, backup, firmware};
@@ -13,9 +12,9 @@ impl Config {
     /// Microsoft's certificates from 2023 that the VM's UEFI variables lack, although they trust
     /// the expired ones from 2011. The VM may be running.
     pub fn lacking_certificates(&self) -> Result<Vec<Certificate>, Error> {
-        match trusted(&self.0)? {
+        match trusted(self)? {
             Some((_, trusted)) => Ok(trusted.lacking()),
-            None => lacking_in_template(&self.0),
+            None => lacking_in_template(self),
         }
     }
 }
@@ -34,8 +33,8 @@ impl CertificateUpdate {
     /// Changes no file, and gives `None` if there is nothing to add. The certificates come from
     /// the installed firmware, or else from `virt-fw-vars`.
     pub fn prepare(config: &Config) -> Result<Option<Self>, Error> {
-        let Some((store, trusted)) = trusted(&config.0)? else {
-            return match lacking_in_template(&config.0)?.is_empty() {
+        let Some((store, trusted)) = trusted(config)? else {
+            return match lacking_in_template(config)?.is_empty() {
                 true => Ok(None),
                 false => Err(Error::config(
                     "the VM has no variables yet, and its `uefi-vars-template` lacks the 2023 \
@@ -47,7 +46,7 @@ impl CertificateUpdate {
         if !trusted.certificates().is_empty() && trusted.lacking().is_empty() {
             return Ok(None);
         }
-        let lock = config.directory().map(|name| lock(name, &config.0));
+        let lock = config.directory().map(|name| lock(name, config));
         let lock = lock.transpose()?;
         let directories = stent_host::descriptor_directories();
         let update = stent_host::CertificateUpdate::prepare(&store, &directories);
@@ -69,8 +68,8 @@ impl CertificateUpdate {
 }
 
 /// Gives nothing for a VM that has no store, as before its first start.
-fn trusted(settings: &Settings) -> Result<Option<(PathBuf, Trusted)>, Error> {
-    let store = firmware::store_path(settings).filter(|_| settings.kernel.is_none());
+fn trusted(settings: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
+    let store = firmware::store_path(settings).filter(|_| settings.spec.kernel.is_none());
     let Some(store) = store.filter(|path| !matches!(path.try_exists(), Ok(false))) else {
         return Ok(None);
     };
@@ -79,15 +78,15 @@ fn trusted(settings: &Settings) -> Result<Option<(PathBuf, Trusted)>, Error> {
 }
 
 /// A VM's first start copies a template of the user's as it is.
-fn lacking_in_template(settings: &Settings) -> Result<Vec<Certificate>, Error> {
-    match (settings.uefi_vars_template.as_ref()).filter(|_| settings.kernel.is_none()) {
+fn lacking_in_template(settings: &Config) -> Result<Vec<Certificate>, Error> {
+    match (settings.spec.uefi_vars_template.as_ref()).filter(|_| settings.spec.kernel.is_none()) {
         Some(template) => Ok(Trusted::read(template).map_err(Explain::explain)?.lacking()),
         None => Ok(Vec::new()),
     }
 }
 
 /// Refuses a directory whose store is not the one that its guest will next boot with.
-fn lock(name: &Path, settings: &Settings) -> Result<VmDirectory, Error> {
+fn lock(name: &Path, settings: &Config) -> Result<VmDirectory, Error> {
     let directory = VmDirectory::open(name, settings)?;
     let may_start = |is_restoring| directory.check_start(settings, is_restoring).is_ok();
     let reason = if !may_start(true) {

@@ -4,7 +4,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
@@ -18,6 +17,8 @@ use stent_devices::LogLimit;
 use stent_devices::bus::Doorbell;
 use stent_devices::uart::{Console, Uart};
 use stent_sandbox::Role;
+
+use crate::spec::Streams;
 
 /// Output beyond this much unread is dropped.
 const BACKLOG: usize = 1 << 20;
@@ -35,15 +36,6 @@ const LINGER: Timespec = Timespec {
     tv_sec: 2,
     tv_nsec: 0,
 };
-
-/// The descriptors that a serial port is connected to. They may block.
-#[derive(Clone, Debug)]
-pub(crate) struct Streams {
-    pub input: Option<Arc<OwnedFd>>,
-    pub output: Arc<OwnedFd>,
-    /// The output is a file that we opened for appending.
-    pub is_log: bool,
-}
 
 /// What lies between the UART and the thread.
 pub(crate) struct Cable {

@@ -10,7 +10,7 @@ use std::thread;
 
 use uuid::Uuid;
 
-use crate::directory::sync_directory_of;
+use crate::files::sync_directory_of;
 
 const PREFIX: &str = ".leftover-";
 /// Nothing is removed that lacks this in its name, wherever a link points.

@@ -5,7 +5,6 @@ mod background;
 mod backup;
 mod balloon;
 mod certificates;
-mod config;
 mod console;
 mod description;
 mod directory;
@@ -13,6 +12,7 @@ mod disk_stats;
 mod dump;
 mod error;
 mod event;
+mod files;
 mod firmware;
 mod jobs;
 mod keyboard;
@@ -26,6 +26,7 @@ mod placement;
 mod progress;
 mod shutdown;
 mod snapshot;
+mod spec;
 mod stuck;
 mod supervisor;
 mod vcpu;
@@ -37,16 +38,11 @@ pub use agent::{Address, Agent, Interface};
 pub use backup::{Freeze, Verification, VerifiedFile};
 pub use balloon::Balloon;
 pub use certificates::CertificateUpdate;
-pub use config::{
-    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
-    IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,
-    Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, decode_text, sandbox_policy,
-    shareable_settings,
-};
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use disk_stats::{DiskStats, RequestStats};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
+pub use files::decode_text;
 pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
 pub use machine::{DriveInfo, Locked, Persistence, cpu_plan, unconfined};
 pub use migration::{
@@ -54,6 +50,11 @@ pub use migration::{
 };
 pub use progress::Progress;
 pub use snapshot::{AfterSave, Snapshot};
+pub use spec::{
+    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
+    IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,
+    Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, sandbox_policy, shareable_settings,
+};
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,
 };

@@ -10,7 +10,7 @@ use stent_devices::memory::{HostMemory, PAGE_SIZE, PageMap};
 use tempfile::NamedTempFile;
 use uuid::Uuid;
 
-use crate::directory::sync_directory_of;
+use crate::files::sync_directory_of;
 use crate::leftovers::Leftover;
 use crate::machine::Region;
 use crate::progress::{self, Relay};

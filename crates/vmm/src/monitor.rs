@@ -12,8 +12,8 @@ use stent_devices::{Activity, Platform};
 use stent_host::KvmStats;
 use stent_registry::{Description, Life, Registration, Snapshot, VERSION};
 
-use crate::config::Settings;
 use crate::event::Events;
+use crate::spec::Config;
 use crate::vcpu::Vcpu;
 use crate::{Error, Pause, Vm};
 
@@ -90,12 +90,12 @@ impl Vm {
 
 /// A failure is only a note, as the VM does well without.
 pub(crate) fn register(
-    settings: &Settings,
+    settings: &Config,
     plan: &Plan,
     gauges: Arc<Gauges>,
     notes: &mut Vec<String>,
 ) -> Option<Registration> {
-    if settings.unregistered {
+    if settings.start.unregistered {
         return None;
     }
     let description = describe(settings, plan);
@@ -113,7 +113,7 @@ pub(crate) fn register(
         .ok()
 }
 
-fn describe(settings: &Settings, plan: &Plan) -> Description {
+fn describe(settings: &Config, plan: &Plan) -> Description {
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let directory = settings.directory.as_deref();
     let directory = directory.and_then(|directory| directory.canonicalize().ok());
@@ -121,15 +121,15 @@ fn describe(settings: &Settings, plan: &Plan) -> Description {
         name: crate::description::name(settings),
         directory: directory.as_deref().map(text),
         stent_version: env!("CARGO_PKG_VERSION").into(),
-        vcpus: settings.cpus.vcpus(),
-        memory_bytes: settings.memory().bytes(),
-        hugetlbfs: settings.hugepages.0.is_some(),
+        vcpus: settings.spec.cpus.vcpus(),
+        memory_bytes: settings.spec.memory().bytes(),
+        hugetlbfs: settings.spec.hugepages.0.is_some(),
         xcr0: plan.xcr0(),
         xss: plan.xss(),
         xsaves: plan.features().contains(&"xsaves"),
         enlightenments: plan.enlightenments().into_iter().map(Into::into).collect(),
-        pmu: settings.pmu.to_string(),
-        halt_poll_ns: settings.halt_poll.0,
-        dedicated_cores: settings.dedicated_cores,
+        pmu: settings.spec.pmu.to_string(),
+        halt_poll_ns: settings.spec.halt_poll.0,
+        dedicated_cores: settings.spec.dedicated_cores,
     }
 }

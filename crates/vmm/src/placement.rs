@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::config::Settings;
+use crate::spec::Spec;
 use crate::{Error, IdList};
 
 /// What placement needs to know of a host.
@@ -80,7 +80,7 @@ pub(crate) struct Placement {
 impl Placement {
     /// `None` if the settings leave it all to the scheduler. `inherited` is where the VM's owner runs.
     pub fn choose(
-        settings: &Settings,
+        settings: &Spec,
         host: &impl Topology,
         inherited: Vec<usize>,
     ) -> Result<Option<Self>, Error> {
@@ -187,7 +187,7 @@ mod tests {
     }
 
     fn place(settings: &str) -> Result<String, String> {
-        let settings: Settings = toml::from_str(&settings.replace("; ", "\n")).unwrap();
+        let settings: Spec = toml::from_str(&settings.replace("; ", "\n")).unwrap();
         match Placement::choose(&settings, &Server, (0..6).collect()) {
             Ok(None) => Ok("free".into()),
             Ok(Some(Placement {

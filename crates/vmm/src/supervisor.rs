@@ -7,9 +7,9 @@ use std::thread::{self, JoinHandle};
 
 use stent_sandbox::Batch;
 
-use crate::config::Settings;
 use crate::event::Events;
 use crate::machine::{Arrival, Machine, Panel, unconfined};
+use crate::spec::Config;
 use crate::vcpu::Halter;
 use crate::{Error, ErrorKind, Event, Exit};
 
@@ -43,7 +43,7 @@ impl Inbox {
 
 /// Builds the machine on the new thread, so that the caller's own is never pinned.
 pub(crate) fn spawn(
-    settings: Settings,
+    settings: Config,
     events: Arc<Events>,
     arrival: Option<Arrival>,
 ) -> Result<(JoinHandle<()>, Arc<Halter>, Panel), Error> {
@@ -79,7 +79,7 @@ pub(crate) fn spawn(
 }
 
 fn start(
-    settings: &Settings,
+    settings: &Config,
     events: &Arc<Events>,
     inbox: Inbox,
     arrival: Option<Arrival>,

@@ -65,28 +65,28 @@ impl Vm {
             );
             return Self::restore(config, &snapshot, progress);
         }
-        crate::backup::check_first_start(&mut config.0, &mut progress)?;
+        crate::backup::check_first_start(&mut config, &mut progress)?;
         Self::launch(config, None)
     }
 
     /// Like [`Vm::start`], for a guest that has run elsewhere.
     pub(crate) fn arrive(mut config: Config, arrival: Arrival) -> Result<Self, Error> {
-        crate::backup::check_first_start(&mut config.0, &mut |_| ControlFlow::Continue(()))?;
+        crate::backup::check_first_start(&mut config, &mut |_| ControlFlow::Continue(()))?;
         Self::launch(arrival.blueprint.shape(config)?, Some(arrival))
     }
 
     fn launch(config: Config, arrival: Option<Arrival>) -> Result<Self, Error> {
         let events = Arc::<Events>::default();
         let (supervisor, halter, panel) =
-            supervisor::spawn(config.0.clone(), events.clone(), arrival)
-                .map_err(|error| config.0.locate(error))?;
+            supervisor::spawn(config.clone(), events.clone(), arrival)
+                .map_err(|error| config.locate(error))?;
         Ok(Self {
             halter,
             jobs: events.pulses.jobs.clone(),
             events,
             panel: Arc::new(panel),
-            memory: config.0.memory(),
-            directory: config.0.directory.clone(),
+            memory: config.spec.memory(),
+            directory: config.directory.clone(),
             supervisor: Some(supervisor),
         })
     }

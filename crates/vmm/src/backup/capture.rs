@@ -10,10 +10,10 @@ use stent_devices::storage::Sectors;
 use stent_host::Swtpm;
 use toml::Table;
 
-use crate::config::Settings;
 use crate::firmware::STORE_NAME;
 use crate::machine::Machine;
 use crate::progress::detached;
+use crate::spec::Config;
 use crate::{Error, Pause};
 
 /// The guest stands still while its TPM's state is read.
@@ -28,7 +28,7 @@ pub(crate) struct Sources {
 }
 
 impl Sources {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Config) -> Self {
         Self {
             directory: settings.directory.clone(),
             copy: None,

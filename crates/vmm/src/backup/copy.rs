@@ -17,7 +17,7 @@ use super::files::{Draft, create_private};
 use super::manifest::{FILE_NAME, Listed, Manifest};
 use super::{Backup, settings};
 use crate::progress::Relay;
-use crate::{Error, ErrorKind, config};
+use crate::{Error, ErrorKind, spec};
 
 pub(super) const FREEZING: &str = "freezing";
 /// Dirty pages are written out at this interval, so that the progress is true, and a slow
@@ -55,7 +55,7 @@ impl Job {
         let mut files = copy_disks(&mut copy, &capture, &draft, relay)?;
         let generation_id = Uuid::new_v4();
         let text = settings::text(&capture, self.home.as_ref(), generation_id)?;
-        let settings = (config::FILE_NAME.to_owned(), text.into_bytes());
+        let settings = (spec::FILE_NAME.to_owned(), text.into_bytes());
         for (name, bytes) in capture.state_files.iter().chain([&settings]) {
             draft.write(name, bytes)?;
             files.push(Listed::new(name, bytes.len() as u64, Checksum::of(bytes)));

@@ -8,7 +8,7 @@ use std::path::{self, Path, PathBuf};
 use uuid::Uuid;
 
 use crate::Error;
-use crate::directory::sync_directory_of;
+use crate::files::sync_directory_of;
 use crate::leftovers::{self, Leftover};
 
 /// Dropping it removes all that was written.

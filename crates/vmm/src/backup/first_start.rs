@@ -16,16 +16,16 @@ use super::capture::tpm_file;
 use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
 use super::settings::HEADING;
 use super::verify::{self, Fault};
-use crate::config::{self, Settings};
-use crate::directory::sync_directory_of;
+use crate::files::sync_directory_of;
 use crate::progress::detached;
+use crate::spec::{self, Config};
 use crate::{Error, Progress, firmware};
 
 const KEY: &str = "generation-id";
 
 /// Refuses a backup that is damaged, and gives `settings` its new generation id. It changes no file.
 pub(crate) fn check_first_start(
-    settings: &mut Settings,
+    settings: &mut Config,
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<(), Error> {
     let Some(directory) = (settings.directory.clone()).filter(|_| !settings.is_incoming()) else {
@@ -36,7 +36,7 @@ pub(crate) fn check_first_start(
     };
     // People edit the settings of a copy.
     let files = manifest.files().iter();
-    let files = Vec::from_iter(files.filter(|it| it.file != config::FILE_NAME).cloned());
+    let files = Vec::from_iter(files.filter(|it| it.file != spec::FILE_NAME).cloned());
     tracing::info!("this is the first start of a backup, so its files are checked");
     let (place, listed) = (directory.clone(), files.clone());
     let check = move |relay: &_| verify::check(&place, &listed, relay);
@@ -60,19 +60,23 @@ pub(crate) fn check_first_start(
     }
     // An id that the user has chosen stays.
     let issued = manifest.generation_id().or_else(|| id_in_file(settings));
-    if settings.generation_id.is_none_or(|id| Some(id) == issued) {
-        settings.generation_id = Some(Uuid::new_v4());
+    if settings
+        .spec
+        .generation_id
+        .is_none_or(|id| Some(id) == issued)
+    {
+        settings.spec.generation_id = Some(Uuid::new_v4());
     }
     Ok(())
 }
 
-fn check_later_start(settings: &mut Settings, directory: &Path) -> Result<(), Error> {
+fn check_later_start(settings: &mut Config, directory: &Path) -> Result<(), Error> {
     let started = directory.join(STARTED_NAME);
     if started.exists() {
         // These settings were loaded before the first start.
         let issued = Manifest::read(&started).ok().flatten();
-        if issued.and_then(|it| it.generation_id()) == settings.generation_id {
-            settings.generation_id = id_in_file(settings).or(settings.generation_id);
+        if issued.and_then(|it| it.generation_id()) == settings.spec.generation_id {
+            settings.spec.generation_id = id_in_file(settings).or(settings.spec.generation_id);
         }
         return Ok(());
     }
@@ -88,22 +92,22 @@ fn check_later_start(settings: &mut Settings, directory: &Path) -> Result<(), Er
 }
 
 /// A disk or a TPM may have been taken out of the settings, and its file removed.
-fn is_needed(listed: &Listed, settings: &Settings, directory: &Path) -> bool {
+fn is_needed(listed: &Listed, settings: &Config, directory: &Path) -> bool {
     let path = directory.join(&listed.file);
-    let store = firmware::store_path(settings).filter(|_| settings.kernel.is_none());
-    settings.tpm && listed.file == tpm_file()
+    let store = firmware::store_path(settings).filter(|_| settings.spec.kernel.is_none());
+    settings.spec.tpm && listed.file == tpm_file()
         || store.as_ref() == Some(&path)
-        || settings.disks.iter().any(|disk| disk.path == path)
+        || settings.spec.disks.iter().any(|disk| disk.path == path)
 }
 
-fn settings_text(settings: &Settings) -> Option<(PathBuf, String)> {
+fn settings_text(settings: &Config) -> Option<(PathBuf, String)> {
     let path = settings.source.clone()?;
-    config::read_settings(&path).ok().map(|text| (path, text))
+    spec::read_settings(&path).ok().map(|text| (path, text))
 }
 
-fn id_in_file(settings: &Settings) -> Option<Uuid> {
+fn id_in_file(settings: &Config) -> Option<Uuid> {
     let (path, text) = settings_text(settings)?;
-    config::settings_from(&text, &path).ok()?.generation_id
+    spec::settings_from(&text, &path).ok()?.spec.generation_id
 }
 
 /// Whether the directory is a backup whose guest has yet to run.
@@ -112,7 +116,7 @@ pub(crate) fn is_unstarted(directory: &Path) -> bool {
 }
 
 /// The last step before the guest can write. A start that fails before it is checked again.
-pub(crate) fn end_first_start(settings: &Settings) -> Result<(), Error> {
+pub(crate) fn end_first_start(settings: &Config) -> Result<(), Error> {
     let Some(directory) = &settings.directory else {
         return Ok(());
     };
@@ -120,7 +124,7 @@ pub(crate) fn end_first_start(settings: &Settings) -> Result<(), Error> {
         return Ok(());
     }
     let end = || {
-        if let Some(((path, text), id)) = settings_text(settings).zip(settings.generation_id) {
+        if let Some(((path, text), id)) = settings_text(settings).zip(settings.spec.generation_id) {
             replace(&path, &with_id(&text, id).map_err(io::Error::other)?)?;
         }
         let started = directory.join(STARTED_NAME);

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::Capture;
 use super::checksum::Checksum;
-use crate::{Backup, Consistency, Error, config};
+use crate::{Backup, Consistency, Error, spec};
 
 pub(super) const FILE_NAME: &str = "backup.json";
 /// What its first start renames that to.
@@ -116,13 +116,13 @@ impl Manifest {
                 stent_host::text::shorten(&why.to_string(), 200)
             ))
         };
-        let text = config::read_text(ROLE, path);
+        let text = crate::files::read_text(ROLE, path);
         let json = (text.map_err(|it| it.to_string()))
             .and_then(|text| serde_json::from_str::<Value>(&text).map_err(|it| it.to_string()));
         let is_ours = json
             .as_ref()
             .is_ok_and(|it| it.get("stent_version").is_some());
-        let settings = || config::read_settings(&path.with_file_name(config::FILE_NAME));
+        let settings = || spec::read_settings(&path.with_file_name(spec::FILE_NAME));
         if !is_ours && !settings().is_ok_and(|text| text.starts_with(ANY_HEADING)) {
             return Ok(None);
         }
@@ -153,7 +153,7 @@ impl Manifest {
             files.any(|it| it.file == name && it.checksum.is_some())
         };
         let named = self.disks.iter().chain(&self.files);
-        let mut names = named.map(|it| it.file.as_str()).chain([config::FILE_NAME]);
+        let mut names = named.map(|it| it.file.as_str()).chain([spec::FILE_NAME]);
         self.files().iter().all(is_within) && (!self.has_checksums() || names.all(has_checksum))
     }
 

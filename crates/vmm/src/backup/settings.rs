@@ -7,7 +7,7 @@ use toml::Table;
 use uuid::Uuid;
 
 use super::capture::{Capture, Disk, Home};
-use crate::config::map_paths;
+use crate::spec::map_paths;
 use crate::{Error, SectorSize};
 
 /// It goes at the first start. Until then, it gives away a copy that lacks its `backup.json`.

@@ -15,7 +15,7 @@ use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
 use super::{Backup, PATIENCE};
 use crate::firmware::STORE_NAME;
 use crate::progress::{Relay, detached};
-use crate::{Config, Error, Progress, config};
+use crate::{Config, Error, Progress, spec};
 
 const STEP: &str = "checking the backup";
 const STRIDE: u64 = 1 << 20;
@@ -106,11 +106,13 @@ impl Backup {
 
 /// Version 1 lists only its disks, but its settings tell what else it must have.
 fn missing_unlisted(directory: &Path) -> Vec<VerifiedFile> {
-    let settings = Config::load(directory).map(|it| it.0).unwrap_or_default();
+    let settings = Config::load(directory)
+        .map(|it| it.spec)
+        .unwrap_or_default();
     let is_uefi =
         settings.kernel.is_none() && (settings.firmware.is_some() || settings.secure_boot);
     let needed = [
-        Some(config::FILE_NAME.into()),
+        Some(spec::FILE_NAME.into()),
         is_uefi.then(|| STORE_NAME.into()),
         settings.tpm.then(tpm_file),
     ];

@@ -4,38 +4,18 @@ mod lock;
 mod whereabouts;
 
 use std::fs::File;
-use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 pub use lock::directory_is_in_use;
 pub(crate) use whereabouts::SavedGuest;
 
 use crate::Error;
-use crate::config::Settings;
+use crate::spec::Config;
 use lock::{Arriving, Running};
 
 /// While a file of this name is in its directory, the VM's next boot answers "press any key".
 pub const FIRST_BOOT_MARKER: &str = "first-boot";
-
-/// Makes the creation, renaming or removal of `file` durable.
-pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
-    let mut directory = path::absolute(file)?;
-    directory.pop();
-    File::open(directory)?.sync_all()
-}
-
-/// Gives `directory` a private file that appears whole and durably, in place of any of that name.
-pub(crate) fn write_whole(directory: &Path, name: &str, text: &str) -> io::Result<()> {
-    let (path, mut draft) = (
-        directory.join(name),
-        tempfile::NamedTempFile::new_in(directory)?,
-    );
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().sync_all()?;
-    draft.persist(&path)?;
-    sync_directory_of(&path)
-}
 
 /// The directory of a machine, which keeps a second one from starting there.
 pub(crate) struct VmDirectory {
@@ -50,7 +30,7 @@ pub(crate) struct VmDirectory {
 
 impl VmDirectory {
     /// Locks it, unless the guest has yet to arrive. If the start then fails, no file has changed.
-    pub fn open(name: &Path, settings: &Settings) -> Result<Self, Error> {
+    pub fn open(name: &Path, settings: &Config) -> Result<Self, Error> {
         let handle = File::open(name);
         let mut this = Self {
             handle: handle.map_err(|error| Error::unreadable("VM's directory", name, &error))?,
@@ -97,7 +77,7 @@ impl VmDirectory {
     }
 
     /// Refuses a start that would spoil a guest which is saved, or which lives elsewhere.
-    pub fn check_start(&self, settings: &Settings, is_restoring: bool) -> Result<(), Error> {
+    pub fn check_start(&self, settings: &Config, is_restoring: bool) -> Result<(), Error> {
         let has_run_here = (self.running.as_ref()).is_some_and(|lock| !lock.is_new());
         match settings.is_incoming() {
             true => Ok(()),

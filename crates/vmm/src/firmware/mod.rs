@@ -20,8 +20,8 @@ use stent_host::{Firmware, FirmwareError, FirmwareRequest};
 
 pub(crate) use store::Store;
 
-use crate::config::Settings;
 use crate::error::Explain;
+use crate::spec::Config;
 use crate::{Error, ErrorKind, Size};
 
 /// The variable store in a VM's directory.
@@ -40,11 +40,11 @@ pub(crate) struct Uefi {
 
 impl Uefi {
     /// Returns nothing for a VM that starts a kernel directly.
-    pub fn find(settings: &Settings) -> Result<Option<Self>, Error> {
-        let file = settings.firmware.as_deref();
+    pub fn find(settings: &Config) -> Result<Option<Self>, Error> {
+        let file = settings.spec.firmware.as_deref();
         let file = file.filter(|&file| file != Path::new("auto"));
-        if settings.kernel.is_some() {
-            return match file.is_some() || settings.secure_boot {
+        if settings.spec.kernel.is_some() {
+            return match file.is_some() || settings.spec.secure_boot {
                 true => Err(Error::config(
                     "a `kernel` starts without firmware or Secure Boot; remove it to boot from a \
                      disk, or set `firmware` to `auto` and `secure-boot` off",
@@ -52,15 +52,15 @@ impl Uefi {
                 false => Ok(None),
             };
         }
-        if settings.initrd.is_some() || settings.cmdline.is_some() {
+        if settings.spec.initrd.is_some() || settings.spec.cmdline.is_some() {
             return Err(Error::config(
                 "`initrd` and `cmdline` mean nothing to firmware; set `kernel` too, or remove them",
             ));
         }
-        let has_media = !settings.disks.is_empty()
-            || !settings.cdroms.is_empty()
-            || !settings.vhost_user_scsi.is_empty();
-        if settings.firmware.is_none() && !settings.secure_boot && !has_media {
+        let has_media = !settings.spec.disks.is_empty()
+            || !settings.spec.cdroms.is_empty()
+            || !settings.spec.vhost_user_scsi.is_empty();
+        if settings.spec.firmware.is_none() && !settings.spec.secure_boot && !has_media {
             return Err(Error::config(
                 "there is nothing to boot; give the VM a `disk` or a `kernel`, or set `firmware` \
                  to `auto` to run the firmware alone",
@@ -70,19 +70,19 @@ impl Uefi {
         let request = FirmwareRequest {
             file,
             directories: &stent_host::descriptor_directories(),
-            secure_boot: settings.secure_boot,
+            secure_boot: settings.spec.secure_boot,
             store: store.as_deref(),
-            template: settings.uefi_vars_template.as_deref(),
+            template: settings.spec.uefi_vars_template.as_deref(),
         };
         let firmware = Firmware::find(&request).map_err(Explain::explain)?;
         let tseg_size = firmware
             .requires_smm()
-            .then(|| smm::tseg_size(settings.cpus.apic_ids().count()));
+            .then(|| smm::tseg_size(settings.spec.cpus.apic_ids().count()));
         let needed = Size::from_bytes(MIN_MEMORY + tseg_size.unwrap_or(0));
-        if settings.memory().bytes() < needed.bytes() {
+        if settings.spec.memory().bytes() < needed.bytes() {
             return Err(Error::config(format_args!(
                 "{} of memory is too little for the UEFI firmware; give the VM at least {needed}",
-                settings.memory()
+                settings.spec.memory()
             )));
         }
         Ok(Some(Self {
@@ -160,9 +160,9 @@ impl Uefi {
 }
 
 /// Where a VM keeps its variables, if anywhere.
-pub(crate) fn store_path(settings: &Settings) -> Option<PathBuf> {
+pub(crate) fn store_path(settings: &Config) -> Option<PathBuf> {
     let in_directory = || Some(settings.directory.as_ref()?.join(STORE_NAME));
-    settings.uefi_vars.clone().or_else(in_directory)
+    settings.spec.uefi_vars.clone().or_else(in_directory)
 }
 
 impl Explain for FirmwareError {

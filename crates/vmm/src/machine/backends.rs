@@ -19,7 +19,7 @@ pub(crate) use handover::Holdings;
 pub(super) use socket::Attachment;
 
 use super::slot;
-use crate::config::{NetSettings, Settings};
+use crate::spec::{Config, Descriptors, NetSpec};
 use crate::{Error, ErrorKind, backup};
 
 /// More pairs than this rarely help, and each costs a thread.
@@ -51,31 +51,32 @@ impl Drop for Unused {
 }
 
 impl Backends {
-    pub fn network_cards(&mut self, settings: &Settings) -> Result<Vec<Net>, Error> {
-        if settings.nets.len() > slot::MAX_NETS {
+    pub fn network_cards(&mut self, settings: &Config) -> Result<Vec<Net>, Error> {
+        if settings.spec.nets.len() > slot::MAX_NETS {
             return Err(Error::config(format_args!(
                 "a VM can't have {} network cards; keep at most {}",
-                settings.nets.len(),
+                settings.spec.nets.len(),
                 slot::MAX_NETS
             )));
         }
-        let cards = (0..settings.nets.len()).map(|index| self.card(settings, index));
+        let cards = (0..settings.spec.nets.len()).map(|index| self.card(settings, index));
         cards.collect()
     }
 
     fn backend(
         &mut self,
-        net: &NetSettings,
+        net: &NetSpec,
+        descriptors: &Descriptors,
         vcpus: u32,
     ) -> Result<(net::Backend, Option<Tap>), Error> {
         net.check_vlan()?;
         match net.uses_tap() {
-            true => tap(net, vcpus).map(|(backend, tap)| (backend, Some(tap))),
+            true => tap(net, descriptors, vcpus).map(|(backend, tap)| (backend, Some(tap))),
             false => self.passt(net).map(|backend| (backend, None)),
         }
     }
 
-    fn passt(&mut self, net: &NetSettings) -> Result<net::Backend, Error> {
+    fn passt(&mut self, net: &NetSpec) -> Result<net::Backend, Error> {
         if net.queues.is_some_and(|queues| queues != 1) {
             return Err(Error::config(
                 "passt has one queue; remove `queues`, or use a tap",
@@ -96,11 +97,7 @@ impl Backends {
     }
 
     /// Also gives the file of the TPM's mailbox. A guest that `arrives` brings its own state.
-    pub fn tpm(
-        &mut self,
-        settings: &Settings,
-        arrives: bool,
-    ) -> Result<(tpm::Backend, File), Error> {
+    pub fn tpm(&mut self, settings: &Config, arrives: bool) -> Result<(tpm::Backend, File), Error> {
         let parent = match &settings.directory {
             Some(directory) => directory.clone(),
             None => {
@@ -134,7 +131,7 @@ impl Backends {
     /// `install` may create the variable store, which then goes again if the start fails.
     pub fn with_store<T>(
         &mut self,
-        settings: &Settings,
+        settings: &Config,
         install: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let new = crate::firmware::store_path(settings).filter(|path| is_missing(path));
@@ -154,7 +151,7 @@ impl Backends {
     }
 }
 
-fn tap(net: &NetSettings, vcpus: u32) -> Result<(net::Backend, Tap), Error> {
+fn tap(net: &NetSpec, descriptors: &Descriptors, vcpus: u32) -> Result<(net::Backend, Tap), Error> {
     if !net.forward.is_empty() {
         return Err(Error::config(
             "`forward` works only without a tap or a bridge; remove it, and connect to the \
@@ -163,7 +160,7 @@ fn tap(net: &NetSettings, vcpus: u32) -> Result<(net::Backend, Tap), Error> {
     }
     let default = TapQueues::UpTo(vcpus.min(DEFAULT_PAIRS_LIMIT) as u16);
     let queues = net.queues.map_or(default, TapQueues::Exactly);
-    let opened = match net.open_tap.take()? {
+    let opened = match descriptors.tap(net.open_tap)? {
         Some(queues) => Tap::adopt(&queues).map(|tap| (tap, queues)),
         None => Tap::open_with(
             net.tap.as_deref(),
@@ -177,7 +174,7 @@ fn tap(net: &NetSettings, vcpus: u32) -> Result<(net::Backend, Tap), Error> {
     Ok((net::Backend::Tap { queues, mtu }, tap))
 }
 
-fn wish(net: &NetSettings) -> PortWish {
+fn wish(net: &NetSpec) -> PortWish {
     PortWish {
         vlan: net.vlan.map(|vlan| vlan.0),
         earlier: net.earlier_port.clone().unwrap_or_default(),

@@ -10,7 +10,7 @@ use stent_devices::Platform;
 use stent_devices::chipset::Chipset;
 
 use crate::Error;
-use crate::config::Settings;
+use crate::spec::Config;
 use crate::vcpu::Vcpu;
 
 /// A kernel that starts without firmware.
@@ -27,20 +27,27 @@ struct Paths {
 
 impl Boot {
     /// Returns nothing for a VM that has no kernel.
-    pub fn open(settings: &Settings) -> Result<Option<Self>, Error> {
-        let Some(kernel) = settings.kernel.clone() else {
+    pub fn open(settings: &Config) -> Result<Option<Self>, Error> {
+        let Some(kernel) = settings.spec.kernel.clone() else {
             return Ok(None);
         };
         let paths = Paths {
             kernel,
-            initrd: settings.initrd.clone(),
+            initrd: settings.spec.initrd.clone(),
         };
-        let kernel = open("kernel", &paths.kernel, settings.kernel_file.take()?)?;
-        let initrd = paths
-            .initrd
-            .as_deref()
-            .map(|path| open("initrd", path, settings.initrd_file.take()?));
-        let cmdline = settings.cmdline.as_deref().unwrap_or("console=ttyS0");
+        let kernel = open(
+            "kernel",
+            &paths.kernel,
+            settings.descriptors.file(settings.spec.kernel_file)?,
+        )?;
+        let initrd = paths.initrd.as_deref().map(|path| {
+            open(
+                "initrd",
+                path,
+                settings.descriptors.file(settings.spec.initrd_file)?,
+            )
+        });
+        let cmdline = settings.spec.cmdline.as_deref().unwrap_or("console=ttyS0");
         let kernel = Kernel::new(kernel, initrd.transpose()?, cmdline);
         Ok(Some(Self {
             kernel: kernel.map_err(|error| paths.blame(&error))?,

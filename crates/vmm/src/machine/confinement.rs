@@ -5,11 +5,11 @@ use std::io;
 use stent_sandbox::{Mitigation, Policy, Role};
 
 use super::Machine;
-use crate::config::Settings;
+use crate::spec::Spec;
 use crate::{Error, ErrorKind};
 
 /// Sets what the threads that the calling one starts are under.
-pub(super) fn adopt(settings: &Settings) -> Result<Policy, Error> {
+pub(super) fn adopt(settings: &Spec) -> Result<Policy, Error> {
     let mitigations = [
         (
             settings.force_ssbd,

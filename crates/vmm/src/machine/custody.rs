@@ -6,11 +6,11 @@ use stent_block::{FencingError, Image, OpenError, OpenErrorKind};
 
 use super::Machine;
 use super::twins::Identities;
-use crate::config::Settings;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::firmware::Store;
 use crate::migration::{Proof, Stamp};
+use crate::spec::Config;
 use crate::vcpu::Halt;
 use crate::{Error, ErrorKind, Pause};
 
@@ -28,11 +28,11 @@ pub(super) struct Custody {
 
 impl Custody {
     /// Locks the directory, unless the guest has yet to arrive.
-    pub fn new(settings: &Settings) -> Result<Self, Error> {
+    pub fn new(settings: &Config) -> Result<Self, Error> {
         let open = |path| VmDirectory::open(path, settings);
         Ok(Self {
             store: None,
-            identities: Identities::of(settings),
+            identities: Identities::of(&settings.spec),
             directory: settings.directory.as_deref().map(open).transpose()?,
             stamps: Vec::new(),
             earlier_pause: None,

@@ -7,23 +7,23 @@ use stent_devices::i8042::I8042;
 use stent_devices::usb::Tablet;
 use stent_vnc::{Address, Input, Options, Screen, Server, TlsFiles};
 
-use crate::config::Settings;
+use crate::spec::{Config, Spec};
 use crate::{Error, ErrorKind, Vnc};
 
 const DEFAULT_SIZE: (u16, u16) = (1280, 800);
 
 /// The size that the monitor asks for, if the VM has one.
-pub(super) fn screen_size(settings: &Settings) -> Option<(u16, u16)> {
+pub(super) fn screen_size(settings: &Spec) -> Option<(u16, u16)> {
     let wanted = settings.kernel.is_none() || matches!(settings.vnc, Some(Vnc(Some(_))));
     settings
         .display
         .map_or(wanted.then_some(DEFAULT_SIZE), |display| display.0)
 }
 
-fn wanted_address(settings: &Settings) -> Option<Address> {
-    match (&settings.vnc, &settings.directory) {
+fn wanted_address(settings: &Config) -> Option<Address> {
+    match (&settings.spec.vnc, &settings.directory) {
         (Some(Vnc(address)), _) => address.clone(),
-        (None, Some(directory)) if screen_size(settings).is_some() => {
+        (None, Some(directory)) if screen_size(&settings.spec).is_some() => {
             Some(Address::Unix(directory.join("vnc.sock")))
         }
         _ => None,
@@ -31,7 +31,7 @@ fn wanted_address(settings: &Settings) -> Option<Address> {
 }
 
 /// Where the server listens, or will once a migration's source has ended.
-pub(super) fn address(settings: &Settings, server: Option<&Server>) -> Option<String> {
+pub(super) fn address(settings: &Config, server: Option<&Server>) -> Option<String> {
     let inherited = || wanted_address(settings).filter(|_| settings.is_incoming());
     let address = server.map(|it| it.address().clone()).or_else(inherited);
     address.as_ref().map(Address::to_string)
@@ -39,7 +39,7 @@ pub(super) fn address(settings: &Settings, server: Option<&Server>) -> Option<St
 
 /// Leaves out a server whose address a migration's source may have. A socket that another host
 /// listens on looks dead, and must not be cleared away.
-pub(super) fn listen_unless_inherited(settings: &Settings) -> Result<Option<Server>, Error> {
+pub(super) fn listen_unless_inherited(settings: &Config) -> Result<Option<Server>, Error> {
     if !settings.is_incoming() {
         return listen(settings);
     }
@@ -53,16 +53,19 @@ pub(super) fn listen_unless_inherited(settings: &Settings) -> Result<Option<Serv
 }
 
 /// Takes the server's address, so that a busy one is found before the guest starts.
-pub(super) fn listen(settings: &Settings) -> Result<Option<Server>, Error> {
+pub(super) fn listen(settings: &Config) -> Result<Option<Server>, Error> {
     let Some(address) = wanted_address(settings) else {
         return Ok(None);
     };
-    if screen_size(settings).is_none() {
+    if screen_size(&settings.spec).is_none() {
         return Err(Error::config(
             "VNC has no screen to show; remove `vnc`, or `display = \"none\"`",
         ));
     }
-    let tls = match (&settings.vnc_tls_certificate, &settings.vnc_tls_key) {
+    let tls = match (
+        &settings.spec.vnc_tls_certificate,
+        &settings.spec.vnc_tls_key,
+    ) {
         (Some(certificate), key) => Some(TlsFiles {
             certificate: certificate.clone(),
             key: key.as_ref().unwrap_or(certificate).clone(),
@@ -82,11 +85,11 @@ pub(super) fn listen(settings: &Settings) -> Result<Option<Server>, Error> {
         address,
         name: name.map_or("stent".into(), |name| name.to_string_lossy().into()),
         tls,
-        password_file: settings.vnc_password_file.clone(),
+        password_file: settings.spec.vnc_password_file.clone(),
     };
     match Server::bind(&options) {
         // The directory is read-only or its path too long, and no one asked for VNC.
-        Err(error @ stent_vnc::Error::Listen { .. }) if settings.vnc.is_none() => {
+        Err(error @ stent_vnc::Error::Listen { .. }) if settings.spec.vnc.is_none() => {
             tracing::warn!("the VM runs without VNC until `vnc` is set: {error}");
             Ok(None)
         }

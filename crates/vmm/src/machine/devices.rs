@@ -28,9 +28,9 @@ use stent_devices::{Device, Platform};
 use super::any_key::AnyKey;
 use super::storage::Storage;
 use super::{Blueprint, desktop, slot};
-use crate::config::Settings;
 use crate::console::Cable;
 use crate::kvm::Controllers;
+use crate::spec::Config;
 use crate::supervisor::Inbox;
 use crate::{Error, FIRST_BOOT_MARKER, agent};
 
@@ -50,7 +50,7 @@ impl Devices {
     /// The devices that follow from the settings alone. Those that a guest can't discover go into
     /// `description`.
     pub fn new(
-        settings: &Settings,
+        settings: &Config,
         platform: &Platform,
         chipset: Arc<Chipset>,
         controllers: &Controllers,
@@ -58,12 +58,12 @@ impl Devices {
         inbox: &Inbox,
     ) -> Result<Self, Error> {
         let alarmed = chipset.clone();
-        let rtc = Rtc::new(platform, utc_offset(settings.rtc), move || {
+        let rtc = Rtc::new(platform, utc_offset(settings.spec.rtc), move || {
             alarmed.ring_alarm()
         });
         let keyboard = I8042::new(platform);
         let mut all: Vec<Arc<dyn Device>> = vec![chipset.clone(), rtc.clone(), keyboard.clone()];
-        (description.i8042, description.hpet) = (true, !settings.lacks_hpet);
+        (description.i8042, description.hpet) = (true, settings.spec.hpet);
         if description.hpet {
             let silence_pit = controllers.pit_silencer();
             all.push(Hpet::new(platform, move |replaces| {
@@ -93,7 +93,7 @@ impl Devices {
         );
 
         let mut desktop = None;
-        if let Some(size) = desktop::screen_size(settings) {
+        if let Some(size) = desktop::screen_size(&settings.spec) {
             let vga =
                 Vga::new(platform, slot::VGA, size).map_err(Error::host("map video memory"))?;
             let tablet = Tablet::new();
@@ -124,16 +124,16 @@ impl Devices {
         &mut self,
         platform: &Platform,
         storage: &Storage,
-        settings: &Settings,
+        settings: &Config,
         blueprint: Option<&Blueprint>,
     ) -> Result<(), Error> {
         storage.list_disks(platform);
-        let queues = (settings.cpus.vcpus() as u16).min(scsi::MAX_REQUEST_QUEUES);
+        let queues = (settings.spec.cpus.vcpus() as u16).min(scsi::MAX_REQUEST_QUEUES);
         let controller = scsi::Controller::new(storage.targets.clone(), queues)
             .with_short_queues(had(blueprint, |it| {
                 it.facts.contains_key(scsi::SHORT_QUEUES)
             }))
-            .tuned(settings.io_threads.0, settings.io_poll.0);
+            .tuned(settings.spec.io_threads.0, settings.spec.io_poll.0);
         let controller = VirtioPci::new(platform, slot::SCSI, controller);
         self.all
             .push(controller.map_err(Error::host("start virtio-scsi"))?);

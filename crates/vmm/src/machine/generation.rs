@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{Blueprint, identity};
-use crate::config::{self, Settings};
-use crate::directory::write_whole;
+use crate::files::write_whole;
+use crate::spec::Config;
 
 const NAME: &str = "generation.json";
 const VERSION: u32 = 1;
@@ -31,8 +31,8 @@ struct File {
 }
 
 impl Generation {
-    pub fn new(settings: &Settings, blueprint: Option<&Blueprint>) -> Self {
-        let configured = identity::generation_id(settings);
+    pub fn new(settings: &Config, blueprint: Option<&Blueprint>) -> Self {
+        let configured = identity::generation_id(&settings.spec);
         if let Some(blueprint) = blueprint {
             let id = Uuid::from_bytes_le(blueprint.generation_id);
             // The guest's own settings count, so that an edit since its boot is not lost.
@@ -55,7 +55,7 @@ impl Generation {
 
     /// A file that is lost costs one more change of the id, which is the safe way to err.
     fn read(directory: &Path) -> Option<Self> {
-        let text = config::read_text("generation", &directory.join(NAME)).ok()?;
+        let text = crate::files::read_text("generation", &directory.join(NAME)).ok()?;
         let file: File = serde_json::from_str(&text).ok()?;
         (file.version == VERSION).then_some(Self {
             id: file.id.parse().ok()?,
@@ -110,7 +110,7 @@ mod tests {
         let id_for = |byte| {
             let config = Config::load(directory.path()).unwrap().into_builder();
             let config = config.generation_id(u128::from_ne_bytes([byte; 16]));
-            Generation::new(&config.build().0, None).id.into_bytes()
+            Generation::new(&config.build(), None).id.into_bytes()
         };
         assert_eq!([id_for(0x11), id_for(0x33)], [[0x22; 16], [0x33; 16]]);
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::{Machine, desktop};
 use crate::Error;
-use crate::config::{SerialSetting, Settings};
+use crate::spec::{Config, SerialSpec};
 
 const BRISK: Duration = Duration::from_millis(25);
 const SLOW: Duration = Duration::from_secs(1);
@@ -19,7 +19,7 @@ const BRISK_TURNS: u32 = 200;
 const ANNOUNCEMENTS: [u32; 5] = [0, 2, 6, 14, 30];
 
 pub(super) struct Heir {
-    settings: Settings,
+    settings: Config,
     turn: u32,
     /// For each network card, the turn at which it had its backend.
     plugged_at: Vec<Option<u32>>,
@@ -32,12 +32,13 @@ struct Ticker {
 }
 
 impl Heir {
-    pub fn expected(settings: &Settings) -> Option<Self> {
+    pub fn expected(settings: &Config) -> Option<Self> {
         settings.is_incoming().then(|| {
             let mut settings = settings.clone();
-            (settings.serial, settings.predecessor) = (SerialSetting::None, None);
+            (settings.spec.serial, settings.start.predecessor) = (SerialSpec::None, None);
+            settings.close_unused();
             Self {
-                plugged_at: vec![None; settings.nets.len()],
+                plugged_at: vec![None; settings.spec.nets.len()],
                 settings,
                 turn: 0,
                 ticker: None,
@@ -111,7 +112,7 @@ impl Machine {
         self.heir = (is_announcing || !lacking.is_empty()).then_some(heir);
     }
 
-    fn serve_screen(&mut self, settings: &Settings) -> Result<(), Error> {
+    fn serve_screen(&mut self, settings: &Config) -> Result<(), Error> {
         if let (None, Some((vga, tablet))) = (&self._vnc, self.devices.desktop.clone())
             && let Some(mut server) = desktop::listen(settings)?
         {

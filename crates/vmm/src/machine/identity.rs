@@ -11,13 +11,13 @@ use stent_cpu::Plan;
 use stent_devices::virtio::net::MacAddress;
 use uuid::Uuid;
 
-use crate::config::Settings;
+use crate::spec::Spec;
 
-fn derive(settings: &Settings, purpose: &[u8]) -> Uuid {
+fn derive(settings: &Spec, purpose: &[u8]) -> Uuid {
     Uuid::new_v5(&settings.uuid.unwrap_or_default(), purpose)
 }
 
-pub(super) fn smbios(settings: &Settings, plan: &Plan) -> smbios::Identity {
+pub(super) fn smbios(settings: &Spec, plan: &Plan) -> smbios::Identity {
     let cpuid = plan.cpuid(0);
     let signature = cpuid.iter().find(|entry| entry.function == 1);
     let serial = settings.system_serial.clone();
@@ -32,14 +32,14 @@ pub(super) fn smbios(settings: &Settings, plan: &Plan) -> smbios::Identity {
     }
 }
 
-pub(super) fn generation_id(settings: &Settings) -> Option<Uuid> {
+pub(super) fn generation_id(settings: &Spec) -> Option<Uuid> {
     let derived = || settings.uuid.map(|_| derive(settings, b"generation"));
     settings.generation_id.or_else(derived)
 }
 
 /// Follows from the file's name, so it survives a move and a new order. `namesakes` is how many
 /// earlier drives have a file of that name.
-pub(super) fn drive_serial(settings: &Settings, path: &Path, namesakes: usize) -> String {
+pub(super) fn drive_serial(settings: &Spec, path: &Path, namesakes: usize) -> String {
     let name = path.file_name().unwrap_or_default().as_bytes();
     let id = derive(
         settings,
@@ -48,7 +48,7 @@ pub(super) fn drive_serial(settings: &Settings, path: &Path, namesakes: usize) -
     format!("{:016X}", id.as_u64_pair().1)
 }
 
-pub(super) fn mac(settings: &Settings, index: usize) -> MacAddress {
+pub(super) fn mac(settings: &Spec, index: usize) -> MacAddress {
     let net = &settings.nets[index];
     let id = match (settings.uuid, &net.tap, &net.bridge) {
         (None, Some(tap), _) => derive(settings, format!("tap/{tap}").as_bytes()),
@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn what_follows_from_a_uuid_never_changes() {
         let builder = Config::builder().uuid(0x12345678_9abc_def0_1234_56789abcdef0);
-        let settings = builder.net("user".parse().unwrap()).build().0;
+        let settings = builder.net("user".parse().unwrap()).build().spec;
         assert_eq!(
             drive_serial(&settings, "/any/c.img".as_ref(), 0),
             "94DFDA70BCE8D427"

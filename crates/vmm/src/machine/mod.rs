@@ -49,7 +49,6 @@ pub(crate) use storage::Drive;
 pub use storage::{DriveInfo, Locked, Persistence};
 
 use crate::agent::ClockSetter;
-use crate::config::Settings;
 use crate::console::Connection;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
@@ -59,6 +58,7 @@ use crate::keyboard::Typist;
 use crate::kvm::{self, Controllers, Interrupts, Slots, WriteLog};
 use crate::monitor::Gauges;
 use crate::placement::{self, Placement, ThisHost};
+use crate::spec::Config;
 use crate::supervisor::Inbox;
 use crate::vcpu::{Counters, Halt, Halter, KickSignal, Threads, Vcpu};
 use crate::{Error, ErrorKind, agent, backup, monitor};
@@ -122,16 +122,16 @@ impl Machine {
     /// A machine that is ready for its first instruction, or for the guest of a `blueprint`. The
     /// calling thread is pinned as an I/O thread, for the others to inherit.
     pub fn build(
-        settings: &Settings,
+        settings: &Config,
         events: &Arc<Events>,
         inbox: Inbox,
         blueprint: Option<&Blueprint>,
     ) -> Result<(Self, Panel), Error> {
-        let placement = Placement::choose(settings, &ThisHost, placement::affinity())?;
+        let placement = Placement::choose(&settings.spec, &ThisHost, placement::affinity())?;
         if let Some(placement) = &placement {
             placement::pin_this_thread(&placement.io)?;
         }
-        let policy = confinement::adopt(settings)?;
+        let policy = confinement::adopt(&settings.spec)?;
         let mut custody = Custody::new(settings)?;
         if let Some(directory) = &custody.directory {
             directory.check_start(settings, blueprint.is_some())?;
@@ -143,23 +143,26 @@ impl Machine {
         if !settings.is_incoming() {
             custody.identities.claim()?;
         }
-        let adapters = vhost_user::Adapters::connect(settings, &inbox)?;
+        let adapters = vhost_user::Adapters::connect(&settings.spec, &inbox)?;
         let mut vnc = desktop::listen_unless_inherited(settings)?;
         let mut backends = Backends::default();
         let cards = backends.network_cards(settings)?;
-        let halter = Arc::new(Halter::new(KickSignal::claim(settings.kick_signal)?, inbox));
+        let halter = Arc::new(Halter::new(
+            KickSignal::claim(settings.start.kick_signal)?,
+            inbox,
+        ));
 
         let kvm = stent_host::open_kvm().map_err(Explain::explain)?;
         uefi.iter().try_for_each(|uefi| uefi.check_host(&kvm))?;
         let carried = blueprint.map(|blueprint| &blueprint.processor);
-        let (plan, mut notes) = processor::plan(settings, &kvm, placement.as_ref(), carried)?;
+        let (plan, mut notes) = processor::plan(&settings.spec, &kvm, placement.as_ref(), carried)?;
         notes.extend(confinement::note(policy));
-        let layout = ram::lay_out(settings, &plan, &mut notes)?;
+        let layout = ram::lay_out(&settings.spec, &plan, &mut notes)?;
         let ram = uefi.as_ref().map_or(layout.ram(), |uefi| uefi.ram(&layout));
-        let memory = ram::allocate(settings, &ram)?;
+        let memory = ram::allocate(&settings.spec, &ram)?;
 
         let vm = kvm::create_vm(&kvm)?;
-        processor::tune(settings, &kvm, &vm, &plan)?;
+        processor::tune(&settings.spec, &kvm, &vm, &plan)?;
         let smm = uefi.as_ref().is_some_and(Uefi::has_smm);
         let slots = Slots::new(&vm, &memory, smm).map_err(Error::host("give KVM the memory"))?;
         let interrupts_failed = || Error::host("create the interrupt controllers");
@@ -176,17 +179,23 @@ impl Machine {
             platform.mmio.reserve(range);
         }
 
-        let apic_ids: Vec<_> = settings.cpus.apic_ids().collect();
+        let apic_ids: Vec<_> = settings.spec.cpus.apic_ids().collect();
         let create = |&apic_id| Vcpu::create(&vm, &plan, apic_id);
         let vcpus = apic_ids.iter().map(create).collect::<Result<Vec<_>, _>>();
         let vcpus = vcpus.map_err(Error::host("create a vCPU"))?;
         let handles = capture::Handles::new(&kvm, &vm, &plan, &vcpus, blueprint)?;
         // Early, so that they confine themselves while the devices are built.
-        let threads = Threads::spawn(vcpus, halter, &platform, events, settings.unknown_msrs());
+        let threads = Threads::spawn(
+            vcpus,
+            halter,
+            &platform,
+            events,
+            settings.spec.unknown_msrs(),
+        );
         let threads = threads.map_err(Error::host("start a thread"))?;
         let (vcpus, inbox) = (&threads.vcpus, &threads.halter.inbox);
         let mut description = acpi::Machine::new(layout, apic_ids);
-        description.identity = identity::smbios(settings, &plan);
+        description.identity = identity::smbios(&settings.spec, &plan);
         let generation = Generation::new(settings, blueprint);
         description.generation_id = Some(generation.id.to_bytes_le());
         let chipset = match &uefi {
@@ -204,25 +213,28 @@ impl Machine {
         devices.add_storage(&platform, &storage, settings, blueprint)?;
         adapters.plug(&platform, &mut devices)?;
         let traffic = cards.iter().map(|card| card.traffic()).collect();
-        let agent = settings.agent.then(|| devices.add_agent(&platform));
+        let agent = settings.spec.agent.then(|| devices.add_agent(&platform));
         let agent = agent.transpose()?;
         let setter = agent.as_ref().map(|line| ClockSetter::new(line, inbox));
         // Windows reads the RTC in its own time zone, which need not be the host's.
-        if blueprint.is_none() && settings.rtc == crate::Rtc::Local {
+        if blueprint.is_none() && settings.spec.rtc == crate::Rtc::Local {
             setter.iter().for_each(ClockSetter::request);
         }
         let clocks = Clocks::new(&vm, clock, &plan, setter);
-        let balloon = settings.balloon.then(|| devices.add_balloon(&platform));
+        let balloon = settings
+            .spec
+            .balloon
+            .then(|| devices.add_balloon(&platform));
         let balloon = balloon.transpose()?;
         devices.add_network_cards(&platform, cards)?;
-        if settings.tpm {
+        if settings.spec.tpm {
             let tpm = backends.tpm(settings, blueprint.is_some())?;
             devices.add_tpm(&platform, tpm, &mut description, blueprint)?;
         }
         let firmware = uefi.as_ref().map(|uefi| uefi.path().into());
         // Last, as firmware is told of all the others.
         if let Some(uefi) = uefi {
-            let order = &vhost_user::add_to_boot_order(settings, storage.boot_order());
+            let order = &vhost_user::add_to_boot_order(&settings.spec, storage.boot_order());
             let (chipset, store) = (&devices.chipset, &mut custody.store);
             let install = || uefi.install(&platform, chipset, &mut description, order, store);
             let firmware = backends.with_store(settings, install)?;
@@ -241,7 +253,7 @@ impl Machine {
             counters: vcpus.iter().map(|vcpu| vcpu.counters.clone()).collect(),
             notes,
             enlightenments: plan.enlightenments(),
-            has_vhost_user: !settings.vhost_user_scsi.is_empty(),
+            has_vhost_user: !settings.spec.vhost_user_scsi.is_empty(),
             firmware,
             screen: devices
                 .desktop
@@ -249,7 +261,7 @@ impl Machine {
                 .map(|(vga, _)| desktop::screen(vga.clone())),
             agent,
             balloon: balloon.as_ref().map(Arc::downgrade),
-            stop_timeout: settings.stop_timeout(),
+            stop_timeout: settings.spec.stop_timeout(),
             activity: platform.activity.clone(),
             typist: Typist::new(Arc::downgrade(&devices.keyboard)),
             vnc_address: desktop::address(settings, vnc.as_ref()),
@@ -259,7 +271,7 @@ impl Machine {
             gauges,
             heir: Heir::expected(settings),
             threads,
-            lifecycle: Lifecycle::new(settings.on_reboot, events.clone()),
+            lifecycle: Lifecycle::new(settings.spec.on_reboot, events.clone()),
             backups: backup::Sources::new(settings),
             _console: None,
             _vnc: vnc,
@@ -310,7 +322,7 @@ impl Machine {
     }
 
     /// The last step of a start. A machine that was built from a blueprint gets its guest.
-    pub fn admit(&mut self, settings: &Settings, fill: Option<Fill>) -> Result<(), Error> {
+    pub fn admit(&mut self, settings: &Config, fill: Option<Fill>) -> Result<(), Error> {
         let has_arrived = fill.map(|fill| fill(self)).transpose()?.is_some();
         match settings.is_incoming() {
             // A guest that has been handed over must run, at once and whatever fails.

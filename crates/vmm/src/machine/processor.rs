@@ -5,20 +5,20 @@ use stent_cpu::{CarriedPlan, Plan, Pmu, Wishes};
 use stent_host::IdleExits;
 
 use super::blueprint::unfit;
-use crate::config::Settings;
 use crate::error::Explain;
 use crate::placement::{self, Placement, ThisHost};
+use crate::spec::Spec;
 use crate::{Config, Error};
 
 /// The processor that a VM would get on this host, and the notes about it. Nothing is started.
 pub fn cpu_plan(config: &Config) -> Result<(Plan, Vec<String>), Error> {
-    let placement = Placement::choose(&config.0, &ThisHost, placement::affinity())?;
+    let placement = Placement::choose(&config.spec, &ThisHost, placement::affinity())?;
     let kvm = stent_host::open_kvm().map_err(Explain::explain)?;
-    plan(&config.0, &kvm, placement.as_ref(), None)
+    plan(&config.spec, &kvm, placement.as_ref(), None)
 }
 
 pub(super) fn plan(
-    settings: &Settings,
+    settings: &Spec,
     kvm: &Kvm,
     placement: Option<&Placement>,
     carried: Option<&CarriedPlan>,
@@ -59,7 +59,7 @@ pub(super) fn plan(
 }
 
 /// The VM has no vCPU yet.
-pub(super) fn tune(settings: &Settings, kvm: &Kvm, vm: &VmFd, plan: &Plan) -> Result<(), Error> {
+pub(super) fn tune(settings: &Spec, kvm: &Kvm, vm: &VmFd, plan: &Plan) -> Result<(), Error> {
     if let Some(nanoseconds) = settings.halt_poll.0 {
         stent_host::set_halt_poll(vm, nanoseconds)
             .map_err(Error::host("set the VM's halt polling"))?;

@@ -7,11 +7,11 @@ use stent_boot::layout::Layout;
 use stent_cpu::Plan;
 use stent_devices::memory::{self, HostMemory, Memory};
 
-use crate::config::Settings;
+use crate::spec::Spec;
 use crate::{Error, ErrorKind, Size, kvm};
 
 pub(super) fn lay_out(
-    settings: &Settings,
+    settings: &Spec,
     plan: &Plan,
     notes: &mut Vec<String>,
 ) -> Result<Layout, Error> {
@@ -49,7 +49,7 @@ pub(super) fn lay_out(
 }
 
 /// The balloon and KSM give pages back to the host, which works only for its ordinary ones.
-fn check_reclaiming(settings: &Settings, notes: &mut Vec<String>) -> Result<(), Error> {
+fn check_reclaiming(settings: &Spec, notes: &mut Vec<String>) -> Result<(), Error> {
     let key = match (settings.balloon, settings.ksm) {
         (true, _) => "balloon",
         (_, true) => "ksm",
@@ -79,7 +79,7 @@ fn check_reclaiming(settings: &Settings, notes: &mut Vec<String>) -> Result<(), 
     Ok(())
 }
 
-pub(super) fn allocate(settings: &Settings, ranges: &[Range<u64>]) -> Result<Memory, Error> {
+pub(super) fn allocate(settings: &Spec, ranges: &[Range<u64>]) -> Result<Memory, Error> {
     let map = |size| {
         let memory = match settings.hugepages.0 {
             page if is_shared(settings) => {
@@ -105,11 +105,11 @@ pub(super) fn allocate(settings: &Settings, ranges: &[Range<u64>]) -> Result<Mem
 }
 
 /// Whether another process maps the guest's RAM.
-fn is_shared(settings: &Settings) -> bool {
+fn is_shared(settings: &Spec) -> bool {
     !settings.vhost_user_scsi.is_empty()
 }
 
-fn explain(settings: &Settings, ranges: &[Range<u64>], error: &io::Error) -> Error {
+fn explain(settings: &Spec, ranges: &[Range<u64>], error: &io::Error) -> Error {
     let pool = |page: Size| {
         let pages: u64 = ranges
             .iter()

@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use super::Devices;
 use crate::Error;
-use crate::config::{SerialSetting, Settings};
-use crate::console::{Connection, Streams};
+use crate::console::Connection;
+use crate::spec::Streams;
+use crate::spec::{Config, SerialSpec};
 
-pub(super) fn connect(settings: &Settings, devices: &Devices) -> Result<Option<Connection>, Error> {
-    let streams = match &settings.serial {
-        SerialSetting::Stdio | SerialSetting::None => return Ok(None),
-        SerialSetting::Streams(streams) => streams.clone(),
-        SerialSetting::File(path) => Streams {
+pub(super) fn connect(settings: &Config, devices: &Devices) -> Result<Option<Connection>, Error> {
+    let streams = match &settings.spec.serial {
+        SerialSpec::Stdio | SerialSpec::None => return Ok(None),
+        SerialSpec::Streams(id) => settings.descriptors.streams(*id)?,
+        SerialSpec::File(path) => Streams {
             input: None,
             output: Arc::new(open_log(path, settings)?.into()),
             is_log: true,
@@ -25,10 +26,10 @@ pub(super) fn connect(settings: &Settings, devices: &Devices) -> Result<Option<C
     connection.map(Some).map_err(Error::host("start a thread"))
 }
 
-fn open_log(path: &Path, settings: &Settings) -> Result<File, Error> {
+fn open_log(path: &Path, settings: &Config) -> Result<File, Error> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let mut others = settings.clone();
-    others.serial = SerialSetting::None;
+    others.spec.serial = SerialSpec::None;
     let mut inputs = others.files();
     inputs.extend(crate::firmware::store_path(settings));
     if let Some(log) = identity(path)

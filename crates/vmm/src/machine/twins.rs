@@ -14,7 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use uuid::Uuid;
 
 use super::identity;
-use crate::config::Settings;
+use crate::spec::Spec;
 use crate::{Error, ErrorKind};
 
 /// A child that another VM is starting shares the socket of one that has ended, until its `exec`.
@@ -28,7 +28,7 @@ pub(super) struct Identities {
 }
 
 impl Identities {
-    pub fn of(settings: &Settings) -> Self {
+    pub fn of(settings: &Spec) -> Self {
         let uuid = settings.uuid.filter(|uuid| !uuid.is_nil());
         let uuid = uuid.map(|uuid| (format!("UUID {uuid}"), "uuid"));
         // passt's network is the VM's own.

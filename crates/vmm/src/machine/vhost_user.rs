@@ -15,7 +15,7 @@ use stent_devices::virtio::vhost_user::{self, Backend, Controller, Dialer, MAX_R
 
 use super::devices::Devices;
 use super::slot;
-use crate::config::{Settings, VhostUserSettings};
+use crate::spec::{Spec, VhostUserSpec};
 use crate::supervisor::Inbox;
 use crate::vcpu::Halt;
 use crate::{Error, ErrorKind, Vm};
@@ -30,7 +30,7 @@ const BOOT_TARGETS: u8 = 8;
 pub(super) struct Adapters(Vec<Controller>);
 
 impl Adapters {
-    pub fn connect(settings: &Settings, inbox: &Inbox) -> Result<Self, Error> {
+    pub fn connect(settings: &Spec, inbox: &Inbox) -> Result<Self, Error> {
         let wanted = &settings.vhost_user_scsi;
         if wanted.len() > slot::MAX_VHOST_USER {
             return Err(Error::config(format_args!(
@@ -70,10 +70,7 @@ impl Vm {
 }
 
 /// Puts the adapters after the disks and before the CDs. Only a backend knows which targets exist.
-pub(super) fn add_to_boot_order(
-    settings: &Settings,
-    mut order: Vec<BootDevice>,
-) -> Vec<BootDevice> {
+pub(super) fn add_to_boot_order(settings: &Spec, mut order: Vec<BootDevice>) -> Vec<BootDevice> {
     let targets = (0..settings.vhost_user_scsi.len()).flat_map(|index| {
         (0..BOOT_TARGETS).map(move |target| BootDevice::Scsi {
             slot: slot::vhost_user(index).slot,
@@ -86,7 +83,7 @@ pub(super) fn add_to_boot_order(
     order
 }
 
-fn check(wanted: &VhostUserSettings) -> Result<(), Error> {
+fn check(wanted: &VhostUserSpec) -> Result<(), Error> {
     let fits = |size: &u16| size.is_power_of_two() && QUEUE_SIZES.contains(size);
     if let Some(size) = wanted.queue_size.filter(|size| !fits(size)) {
         return Err(Error::config(format_args!(
@@ -105,7 +102,7 @@ fn check(wanted: &VhostUserSettings) -> Result<(), Error> {
 
 fn adapter(
     index: usize,
-    wanted: &VhostUserSettings,
+    wanted: &VhostUserSpec,
     vcpus: u32,
     inbox: Inbox,
 ) -> Result<Controller, Error> {

@@ -80,7 +80,7 @@ impl Incoming {
     ) -> Result<Vm, Error> {
         let watch = Arc::new(Watch::new("waiting for the guest"));
         let receive = || {
-            let link = Arc::new(Mutex::new(self.meet(&watch, config.0.policy())?));
+            let link = Arc::new(Mutex::new(self.meet(&watch, config.spec.policy())?));
             // By an error, the machine is gone and its files are free again.
             let outcome = build_and_fill(config, &link);
             match (&outcome, &mut *link.lock()) {
@@ -134,7 +134,7 @@ fn build_and_fill(mut config: Config, shared: &Arc<Mutex<Link>>) -> Result<Vm, E
     let blueprint = Blueprint::from_bytes(&link.expect(Kind::Blueprint)?)?;
     drop(link);
 
-    config.0.predecessor = Some(offer.holdings);
+    config.start.predecessor = Some(offer.holdings);
     let shared = shared.clone();
     let disks = offer.disks;
     let fill = Box::new(move |machine: &mut Machine| fill(machine, &mut shared.lock(), disks));

@@ -13,7 +13,7 @@ use rustls::{
 };
 
 use crate::Error;
-use crate::config::read_text;
+use crate::files::read_text;
 
 /// What a host proves itself with in a migration, and whom it trusts.
 ///

@@ -102,7 +102,7 @@ impl Snapshot {
     /// [`Vm::start`] resumes from it. With
     /// [`discard_save`](crate::ConfigBuilder::discard_save) there is none.
     pub fn awaited_by(config: &Config) -> Result<Option<Self>, Error> {
-        let Some(directory) = config.directory().filter(|_| !config.0.discard_save) else {
+        let Some(directory) = config.directory().filter(|_| !config.start.discard_save) else {
             return Ok(None);
         };
         let Some(saved) = SavedGuest::read(directory)? else {
@@ -213,9 +213,9 @@ impl Vm {
         snapshot: &Snapshot,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
-        config.0.trust_disks |= snapshot.trusts_disks;
-        let trusts_disks = config.0.trust_disks;
-        let (snapshot, directory) = (snapshot.clone(), config.0.directory.clone());
+        config.start.trust_disks |= snapshot.trusts_disks;
+        let trusts_disks = config.start.trust_disks;
+        let (snapshot, directory) = (snapshot.clone(), config.directory.clone());
         let is_latest = |directory| SavedGuest::is_latest(directory, snapshot.manifest.id);
         let may_go_back = trusts_disks || !directory.as_deref().is_some_and(is_latest);
         let mut blueprint = snapshot.manifest.blueprint.clone();

@@ -14,9 +14,9 @@ use stent_host::{Conflict, MAX_TAP_QUEUES, Tap};
 
 use super::socket::Socket;
 use super::{Backends, explain, is_missing, wish};
-use crate::config::{NetSettings, Settings};
-use crate::directory::sync_directory_of;
+use crate::files::sync_directory_of;
 use crate::machine::{Machine, identity};
+use crate::spec::{Config, NetSpec};
 use crate::{Error, ErrorKind};
 
 const TPM: &str = "tpm";
@@ -64,14 +64,14 @@ impl Machine {
     }
 }
 
-fn ports(net: &NetSettings) -> impl Iterator<Item = u16> {
+fn ports(net: &NetSpec) -> impl Iterator<Item = u16> {
     net.forward.iter().map(|forward| forward.host.port())
 }
 
 impl Holdings {
     /// The source's tap for a card that names none.
-    fn numbered_tap(&self, nets: &[NetSettings], index: usize) -> Option<&HeldTap> {
-        let is_numbered = |net: &&NetSettings| net.tap.is_none() && net.bridge.is_some();
+    fn numbered_tap(&self, nets: &[NetSpec], index: usize) -> Option<&HeldTap> {
+        let is_numbered = |net: &&NetSpec| net.tap.is_none() && net.bridge.is_some();
         let is_named = |tap: &&HeldTap| nets.iter().any(|net| net.tap.as_ref() == Some(&tap.name));
         let earlier = nets[..index].iter().filter(is_numbered).count();
         let mut taps = self.taps.iter().filter(|tap| !is_named(tap));
@@ -81,7 +81,7 @@ impl Holdings {
 
 impl HeldTap {
     /// On one host the kernel tells what the source has left out.
-    fn complete(&self, net: &mut NetSettings) {
+    fn complete(&self, net: &mut NetSpec) {
         let Ok(Some((bridge, port))) = Tap::port_of(&self.name) else {
             return;
         };
@@ -97,14 +97,17 @@ impl HeldTap {
 }
 
 impl Backends {
-    pub(super) fn card(&mut self, settings: &Settings, index: usize) -> Result<Net, Error> {
-        let (mut net, mac) = (settings.nets[index].clone(), identity::mac(settings, index));
+    pub(super) fn card(&mut self, settings: &Config, index: usize) -> Result<Net, Error> {
+        let (mut net, mac) = (
+            settings.spec.nets[index].clone(),
+            identity::mac(&settings.spec, index),
+        );
         net.mac = Some(mac);
-        let neighbour = (settings.predecessor.as_ref())
+        let neighbour = (settings.start.predecessor.as_ref())
             .filter(|it| it.network.is_some() && it.network == this_network());
         let mut taps = neighbour.iter().flat_map(|holdings| &holdings.taps);
         let held = taps.find(|tap| Some(&tap.name) == net.tap.as_ref());
-        if let Some(tap) = held.or_else(|| neighbour?.numbered_tap(&settings.nets, index)) {
+        if let Some(tap) = held.or_else(|| neighbour?.numbered_tap(&settings.spec.nets, index)) {
             tap.complete(&mut net);
         }
         if let Some(tap) = held {
@@ -117,7 +120,8 @@ impl Backends {
             neighbour.is_some_and(|it| ports(&net).any(|port| it.ports.contains(&port)));
         let is_plugged = held.is_none() && !has_ports;
         let (card, tap) = if is_plugged {
-            let (backend, tap) = self.backend(&net, settings.cpus.vcpus())?;
+            let (backend, tap) =
+                self.backend(&net, &settings.descriptors, settings.spec.cpus.vcpus())?;
             (Net::new(mac, backend), tap)
         } else {
             let tap = held.map(|tap| (tap.queues.clamp(1, MAX_TAP_QUEUES), tap.mtu));
@@ -137,14 +141,15 @@ impl Backends {
     /// Gives a card its backend, if it has none yet.
     pub fn plug(
         &mut self,
-        settings: &Settings,
+        settings: &Config,
         index: usize,
         card: &dyn Device,
         is_running: bool,
     ) -> Result<&Jack, Error> {
         if !self.sockets[index].is_plugged {
             let net = self.sockets[index].net.clone();
-            let (backend, tap) = self.backend(&net, settings.cpus.vcpus())?;
+            let (backend, tap) =
+                self.backend(&net, &settings.descriptors, settings.spec.cpus.vcpus())?;
             let socket = &mut self.sockets[index];
             card.quiesce();
             let plugged = socket.jack.plug(backend);
@@ -163,7 +168,7 @@ impl Backends {
     }
 
     /// Where swtpm is to keep its state, in `parent`.
-    pub(super) fn place_tpm(&mut self, settings: &Settings, parent: &Path) -> PathBuf {
+    pub(super) fn place_tpm(&mut self, settings: &Config, parent: &Path) -> PathBuf {
         self.tpm_parent = Some(parent.into());
         let (usual, incoming) = (parent.join(TPM), parent.join(INCOMING_TPM));
         if File::open(&incoming).is_ok_and(|abandoned| abandoned.try_lock().is_ok()) {

@@ -5,12 +5,12 @@ use stent_devices::virtio::net::Jack;
 use stent_host::{Port, Tap};
 
 use super::Backends;
-use crate::config::NetSettings;
+use crate::spec::NetSpec;
 
 pub(super) struct Socket {
     pub jack: Jack,
     /// With the card's address.
-    pub net: NetSettings,
+    pub net: NetSpec,
     pub tap: Option<Tap>,
     pub is_plugged: bool,
 }
@@ -53,10 +53,10 @@ impl Backends {
     }
 
     /// Gives each card its address, and a tap that came as descriptors its name.
-    pub fn spell_out(&self, nets: &mut [NetSettings]) {
+    pub fn spell_out(&self, nets: &mut [NetSpec]) {
         for (net, socket) in nets.iter_mut().zip(&self.sockets) {
             net.mac = socket.net.mac;
-            if net.open_tap.was_given() {
+            if net.open_tap.is_some() {
                 net.tap = socket.tap.as_ref().map(|tap| tap.name().into());
             }
         }

@@ -4,16 +4,16 @@ use stent_host::{Conflict, Tap, Vlans};
 
 use super::{Past, pair, unknown};
 use crate::Error;
-use crate::config::{NetSettings, Settings};
 use crate::machine::backends::Attachment;
 use crate::machine::identity;
+use crate::spec::{Config, NetSpec};
 
 impl Past<'_> {
-    pub(super) fn cards(&self) -> Result<Vec<NetSettings>, Error> {
-        let (had, own) = (&self.was.nets, &self.own.nets);
+    pub(super) fn cards(&self) -> Result<Vec<NetSpec>, Error> {
+        let (had, own) = (&self.was.nets, &self.own.spec.nets);
         let is_of_a_kind = |one: usize, other: usize| had[one].uses_tap() == own[other].uses_tap();
         let has_its_mac = |one, other| {
-            is_of_a_kind(one, other) && had[one].mac == Some(identity::mac(self.own, other))
+            is_of_a_kind(one, other) && had[one].mac == Some(identity::mac(&self.own.spec, other))
         };
         let has_its_place = |one: usize, other: usize| is_on_same_bridge(&had[one], &own[other]);
         let is_on_its_network = |one: usize, other: usize| {
@@ -41,7 +41,7 @@ impl Past<'_> {
         pairs.into_iter().enumerate().map(card).collect()
     }
 
-    fn card(&self, index: usize, own: Option<&NetSettings>) -> Result<NetSettings, Error> {
+    fn card(&self, index: usize, own: Option<&NetSpec>) -> Result<NetSpec, Error> {
         let was = &self.was.nets[index];
         let is_restoring = !self.own.is_incoming();
         let is_recorded = || {
@@ -53,7 +53,7 @@ impl Past<'_> {
         let is_at_home = self.trust.as_ref().is_some_and(|trust| trust.is_at_home);
         let stays = is_at_home && !is_restoring;
         let (mut card, is_own) = match own {
-            Some(own) if !own.uses_tap() || own.open_tap.was_given() => (own.clone(), true),
+            Some(own) if !own.uses_tap() || own.open_tap.is_some() => (own.clone(), true),
             Some(own) if !(stays && is_recorded()) => (own.clone(), true),
             _ if is_recorded() => (was.clone(), false),
             _ => {
@@ -77,7 +77,7 @@ impl Past<'_> {
     }
 
     /// Asks for the port that the card had. `is_own` if it is from the settings here.
-    fn attach(&self, card: &mut NetSettings, was: &NetSettings, had: &Attachment, is_own: bool) {
+    fn attach(&self, card: &mut NetSpec, was: &NetSpec, had: &Attachment, is_own: bool) {
         let is_restoring = !self.own.is_incoming();
         // The record also has the bridge that someone has put stent's own tap on.
         if card.bridge.is_none() && card.tap == was.tap && self.trust.is_some() && !had.is_lasting {
@@ -105,7 +105,7 @@ impl Past<'_> {
 }
 
 /// A tap's settings need not name its bridge.
-fn is_on_same_bridge(had: &NetSettings, own: &NetSettings) -> bool {
+fn is_on_same_bridge(had: &NetSpec, own: &NetSpec) -> bool {
     let is_implied = own.tap.is_some() && own.bridge.is_none();
     had.uses_tap() == own.uses_tap()
         && had.tap == own.tap
@@ -113,11 +113,14 @@ fn is_on_same_bridge(had: &NetSettings, own: &NetSettings) -> bool {
 }
 
 /// Leaves what tells one card from another.
-pub(super) fn spell_out(settings: &mut Settings) {
-    for index in 0..settings.nets.len() {
+pub(super) fn spell_out(settings: &mut Config) {
+    for index in 0..settings.spec.nets.len() {
         // Without a UUID it would be random, at each start.
-        let mac = settings.uuid.map(|_| identity::mac(settings, index));
-        let net = &mut settings.nets[index];
+        let mac = settings
+            .spec
+            .uuid
+            .map(|_| identity::mac(&settings.spec, index));
+        let net = &mut settings.spec.nets[index];
         (net.mac, net.queues) = (mac, None);
     }
 }

@@ -4,14 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use super::{Past, pair, unfit, unknown};
-use crate::config::{CdromSettings, DiskSettings, Settings, Target};
+use crate::spec::{CdromSpec, DiskSpec, Target};
 use crate::{Bus, Config, DriveInfo, Error};
 
 impl Past<'_> {
-    pub(super) fn disks(&self) -> Result<Vec<DiskSettings>, Error> {
+    pub(super) fn disks(&self) -> Result<Vec<DiskSpec>, Error> {
         let mut spelled = self.own.clone();
         spell_out(&mut spelled);
-        let (had, own) = (&self.was.disks, &spelled.disks);
+        let (had, own) = (&self.was.disks, &spelled.spec.disks);
         let is_same = |one: usize, other: usize| self.is_same(&had[one].path, &own[other].path);
         let is_alike = |one: usize, other: usize| match &own[other].serial {
             Some(serial) => had[one].serial.as_ref() == Some(serial),
@@ -27,7 +27,10 @@ impl Past<'_> {
             let is_at_home = self.trust.as_ref().is_some_and(|trust| trust.is_at_home);
             let is_copied = || !self.own.is_incoming() && is_copy(old, new);
             is_alike(one, other)
-                && (!is_at_home || !self.is_recorded(old) || self.own.trust_disks || is_copied())
+                && (!is_at_home
+                    || !self.is_recorded(old)
+                    || self.own.start.trust_disks
+                    || is_copied())
         };
         let pairs = pair(had.len(), own.len(), &[&is_same, &has_moved]);
         let disk = |(index, pair): (usize, Option<usize>)| {
@@ -44,10 +47,10 @@ impl Past<'_> {
         pairs.into_iter().enumerate().map(disk).collect()
     }
 
-    pub(super) fn cdroms(&self) -> Result<Vec<CdromSettings>, Error> {
+    pub(super) fn cdroms(&self) -> Result<Vec<CdromSpec>, Error> {
         let mut spelled = self.own.clone();
         spell_out(&mut spelled);
-        let (had, own) = (&self.was.cdroms, &spelled.cdroms);
+        let (had, own) = (&self.was.cdroms, &spelled.spec.cdroms);
         let discs = |one: usize, other: usize| had[one].path.as_ref().zip(own[other].path.as_ref());
         let is_same =
             |one, other| discs(one, other).is_some_and(|(had, own)| self.is_same(had, own));
@@ -60,10 +63,10 @@ impl Past<'_> {
             own.len(),
             &[&is_same, &is_alike, &is_in_its_place],
         );
-        let cdrom = |(was, pair): (&CdromSettings, Option<usize>)| match (pair, &was.path) {
-            (Some(other), _) => Ok(CdromSettings {
+        let cdrom = |(was, pair): (&CdromSpec, Option<usize>)| match (pair, &was.path) {
+            (Some(other), _) => Ok(CdromSpec {
                 path: own[other].path.clone(),
-                file: own[other].file.clone(),
+                file: own[other].file,
                 ..was.clone()
             }),
             (None, Some(path)) if !self.is_recorded(path) => {
@@ -76,10 +79,10 @@ impl Past<'_> {
 }
 
 /// A recorded disk, served as the host's `own` settings say.
-fn served_as(recorded: &DiskSettings, own: &DiskSettings) -> DiskSettings {
-    DiskSettings {
+fn served_as(recorded: &DiskSpec, own: &DiskSpec) -> DiskSpec {
+    DiskSpec {
         path: own.path.clone(),
-        file: own.file.clone(),
+        file: own.file,
         direct: own.direct,
         fencing: own.fencing,
         iops: own.iops,
@@ -91,7 +94,7 @@ fn served_as(recorded: &DiskSettings, own: &DiskSettings) -> DiskSettings {
 
 /// The host's `own` disk, shown to the guest as it `was`. A peer can narrow the access to a file, but
 /// neither widen it nor choose the format, as an image may name other files.
-fn shown_as(own: &DiskSettings, was: &DiskSettings) -> Result<DiskSettings, Error> {
+fn shown_as(own: &DiskSpec, was: &DiskSpec) -> Result<DiskSpec, Error> {
     let path = own.path.display();
     if own.readonly && !was.readonly {
         return Err(unfit(format_args!(
@@ -103,7 +106,7 @@ fn shown_as(own: &DiskSettings, was: &DiskSettings) -> Result<DiskSettings, Erro
             "it shares {path}; add `shared = true` to that disk"
         )));
     }
-    Ok(DiskSettings {
+    Ok(DiskSpec {
         bus: was.bus,
         target: was.target,
         serial: was.serial.clone(),
@@ -125,17 +128,17 @@ fn is_copy(old: &Path, new: &Path) -> bool {
     stamp(old).is_some() && stamp(old) == stamp(new)
 }
 
-/// Gives each drive the place that it would have. Settings that could not start stay as they are.
-pub(super) fn spell_out(settings: &mut Settings) {
-    let mut places = Config(settings.clone()).drives().into_iter().flatten();
+/// Gives each drive the place that it would have. Config that could not start stay as they are.
+pub(super) fn spell_out(settings: &mut Config) {
+    let mut places = settings.drives().into_iter().flatten();
     let spelled = |place: DriveInfo| {
         let target = (place.bus == Bus::Scsi).then_some(Target(place.number));
         (Some(place.bus), target, place.serial)
     };
-    for (disk, place) in settings.disks.iter_mut().zip(&mut places) {
+    for (disk, place) in settings.spec.disks.iter_mut().zip(&mut places) {
         (disk.bus, disk.target, disk.serial) = spelled(place);
     }
-    for (cdrom, place) in settings.cdroms.iter_mut().zip(places) {
+    for (cdrom, place) in settings.spec.cdroms.iter_mut().zip(places) {
         (cdrom.bus, cdrom.target, cdrom.serial) = spelled(place);
     }
 }

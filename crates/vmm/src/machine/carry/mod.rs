@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::backends::Attachment;
 use super::blueprint::unfit;
 use super::{Blueprint, Machine, desktop};
-use crate::config::{self, Settings};
+use crate::spec::{self, Spec};
 use crate::{Config, Display, Error, Vnc};
 use record::Trust;
 
@@ -38,17 +38,17 @@ pub(crate) struct Carried {
 
 /// What a guest ran with, as far as it can be known here.
 struct Past<'a> {
-    was: Settings,
+    was: Spec,
     /// If `was` comes from the record.
     trust: Option<Trust>,
     carried: &'a Carried,
-    own: &'a Settings,
+    own: &'a Config,
 }
 
 impl Machine {
     pub(super) fn carried(&self) -> Option<Carried> {
         let running = self.running();
-        let settings = running.to_table().ok()?.to_string();
+        let settings = running.spec.to_table().ok()?.to_string();
         Some(Carried {
             token: token(&settings),
             settings,
@@ -65,18 +65,19 @@ fn token(settings: &str) -> [u8; 16] {
 impl Blueprint {
     /// The settings for this guest's machine on a host that has `config`.
     pub fn shape(&self, config: Config) -> Result<Config, Error> {
-        let own = &config.0;
-        self.check_uuid(own.uuid.unwrap_or_default().into_bytes())?;
+        let own = &config;
+        self.check_uuid(own.spec.uuid.unwrap_or_default().into_bytes())?;
         let Some(past) = self.carried.as_ref().and_then(|it| Past::read(it, own)) else {
             return Ok(config);
         };
-        let mut settings = own.clone().with_hardware_of(&past.was);
+        let mut settings = own.clone();
+        settings.spec = settings.spec.with_hardware_of(&past.was);
         past.show_screen(&mut settings);
         past.dedicate_cores(&mut settings);
         past.find_boot_files(&mut settings)?;
-        settings.disks = past.disks()?;
-        settings.cdroms = past.cdroms()?;
-        settings.nets = past.cards()?;
+        settings.spec.disks = past.disks()?;
+        settings.spec.cdroms = past.cdroms()?;
+        settings.spec.nets = past.cards()?;
 
         let kept = differences(own, &settings);
         if !kept.is_empty() {
@@ -86,14 +87,15 @@ impl Blueprint {
                 kept.join("`, `")
             );
         }
-        Ok(Config(settings))
+        settings.close_unused();
+        Ok(settings)
     }
 }
 
 impl<'a> Past<'a> {
     /// Gives nothing for the settings of a later release. The destination's own must then do.
-    fn read(carried: &'a Carried, own: &'a Settings) -> Option<Self> {
-        let told = config::parse(&carried.settings, "the guest's settings".as_ref());
+    fn read(carried: &'a Carried, own: &'a Config) -> Option<Self> {
+        let told = spec::parse(&carried.settings, "the guest's settings".as_ref());
         let told = told.inspect_err(|error| {
             let error = stent_host::text::printable(&error.to_string());
             tracing::warn!("the guest needs the settings here to be those that it had: {error}");
@@ -129,23 +131,25 @@ impl<'a> Past<'a> {
         (self.trust.as_ref()).is_some_and(|trust| trust.covers(had) && had.exists())
     }
 
-    fn show_screen(&self, settings: &mut Settings) {
+    fn show_screen(&self, settings: &mut Config) {
         let screen = desktop::screen_size(&self.was);
-        settings.display = match screen == desktop::screen_size(self.own) {
-            true if self.own.kernel.is_some() == self.was.kernel.is_some() => self.own.display,
+        settings.spec.display = match screen == desktop::screen_size(&self.own.spec) {
+            true if self.own.spec.kernel.is_some() == self.was.kernel.is_some() => {
+                self.own.spec.display
+            }
             _ => Some(Display(screen)),
         };
-        if screen.is_none() && matches!(settings.vnc, Some(Vnc(Some(_)))) {
-            (settings.vnc, settings.display) = (None, Some(Display(None)));
+        if screen.is_none() && matches!(settings.spec.vnc, Some(Vnc(Some(_)))) {
+            (settings.spec.vnc, settings.spec.display) = (None, Some(Display(None)));
         }
     }
 
     /// A guest on dedicated cores may have MWAIT, and can't then do without them.
-    fn dedicate_cores(&self, settings: &mut Settings) {
-        if self.was.dedicated_cores && !settings.dedicated_cores && self.trust.is_some() {
-            settings.dedicated_cores = true;
-            settings.pin_vcpus.clone_from(&self.was.pin_vcpus);
-            settings.pin_io.clone_from(&self.was.pin_io);
+    fn dedicate_cores(&self, settings: &mut Config) {
+        if self.was.dedicated_cores && !settings.spec.dedicated_cores && self.trust.is_some() {
+            settings.spec.dedicated_cores = true;
+            settings.spec.pin_vcpus.clone_from(&self.was.pin_vcpus);
+            settings.spec.pin_io.clone_from(&self.was.pin_io);
         }
     }
 
@@ -160,35 +164,38 @@ impl<'a> Past<'a> {
     }
 
     /// What the guest's next reboot needs.
-    fn find_boot_files(&self, settings: &mut Settings) -> Result<(), Error> {
-        let (was, own) = (&self.was, self.own);
+    fn find_boot_files(&self, settings: &mut Config) -> Result<(), Error> {
+        let (was, own) = (&self.was, &self.own.spec);
         let needed = |key, had: &Option<PathBuf>, own| {
             let found = had.as_ref().map(|path| {
                 (self.find(had, own)).ok_or_else(|| unknown(key, path, &format!("--{key} PATH")))
             });
             found.transpose()
         };
-        settings.kernel = needed("kernel", &was.kernel, &own.kernel)?;
-        settings.initrd = needed("initrd", &was.initrd, &own.initrd)?;
-        if settings.kernel != own.kernel {
-            settings.kernel_file = Default::default();
+        settings.spec.kernel = needed("kernel", &was.kernel, &own.kernel)?;
+        settings.spec.initrd = needed("initrd", &was.initrd, &own.initrd)?;
+        if settings.spec.kernel != own.kernel {
+            settings.spec.kernel_file = Default::default();
         }
-        if settings.initrd != own.initrd {
-            settings.initrd_file = Default::default();
+        if settings.spec.initrd != own.initrd {
+            settings.spec.initrd_file = Default::default();
         }
-        settings.cmdline = was.cmdline.clone().filter(|_| was.kernel.is_some());
+        settings.spec.cmdline = was.cmdline.clone().filter(|_| was.kernel.is_some());
         if was.kernel.is_some() {
-            settings.firmware.take_if(|path| path != Path::new(AUTO));
+            settings
+                .spec
+                .firmware
+                .take_if(|path| path != Path::new(AUTO));
             return Ok(());
         }
         // The firmware's code and variables travel with the guest, so the usual ones will do.
         let named = was.firmware.clone().filter(|path| path != Path::new(AUTO));
         let suits = own.kernel.is_none() && own.secure_boot == was.secure_boot;
         let found = self.find(&named, &own.firmware.clone().filter(|_| suits));
-        settings.firmware = found.or_else(|| Some(AUTO.into()));
-        settings.uefi_vars = self.find(&was.uefi_vars, &own.uefi_vars);
+        settings.spec.firmware = found.or_else(|| Some(AUTO.into()));
+        settings.spec.uefi_vars = self.find(&was.uefi_vars, &own.uefi_vars);
         let template = own.uefi_vars_template.clone().filter(|_| suits);
-        settings.uefi_vars_template = self.find(&was.uefi_vars_template, &template);
+        settings.spec.uefi_vars_template = self.find(&was.uefi_vars_template, &template);
         Ok(())
     }
 }
@@ -220,14 +227,17 @@ fn pair(had: usize, own: usize, rules: &[&dyn Fn(usize, usize) -> bool]) -> Vec<
 }
 
 /// The keys that differ, once both spell out what they leave to stent.
-fn differences(own: &Settings, shaped: &Settings) -> Vec<String> {
+fn differences(own: &Config, shaped: &Config) -> Vec<String> {
     let [own, shaped] = [own, shaped].map(|settings| {
         let mut settings = settings.clone();
-        settings.memory = Some(settings.memory());
-        settings.firmware.take_if(|path| path == Path::new(AUTO));
+        settings.spec.memory = Some(settings.spec.memory());
+        settings
+            .spec
+            .firmware
+            .take_if(|path| path == Path::new(AUTO));
         drives::spell_out(&mut settings);
         cards::spell_out(&mut settings);
-        settings.to_table().unwrap_or_default()
+        settings.spec.to_table().unwrap_or_default()
     });
     let mut keys = Vec::from_iter(own.keys().chain(shaped.keys()).cloned());
     keys.retain(|key| own.get(key) != shaped.get(key));

@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::config::{self, Settings};
-use crate::directory::write_whole;
+use crate::files::write_whole;
 use crate::machine::Machine;
+use crate::spec::{Config, Spec};
 
 const NAME: &str = "running.toml";
 const VERSION: u32 = 1;
@@ -49,26 +49,28 @@ impl Machine {
     /// What vouches for the machine's [`blueprint`](Self::blueprint), if it has a directory.
     pub fn record(&self) -> Option<Record> {
         let mut settings = self.running();
-        let token = super::token(&settings.to_table().ok()?.to_string());
+        let token = super::token(&settings.spec.to_table().ok()?.to_string());
         let directory = settings.directory.clone()?;
-        settings.cmdline = None;
+        settings.spec.cmdline = None;
         let attachments = self.backends.attachments();
-        for (net, attachment) in settings.nets.iter_mut().zip(attachments) {
+        for (net, attachment) in settings.spec.nets.iter_mut().zip(attachments) {
             let joined = attachment
                 .filter(|it| !it.is_lasting)
                 .and_then(|it| it.bridge);
             net.bridge = net.bridge.take().or(joined);
         }
         let handed = handed(&settings);
-        settings.map_paths(|_, path| match path.strip_prefix(&directory) {
-            // The dot keeps a name such as `none` from being taken for a word.
-            Ok(inside) if !handed.contains(&path) => Path::new(".").join(inside),
-            _ => path,
-        });
+        settings
+            .spec
+            .map_paths(|_, path| match path.strip_prefix(&directory) {
+                // The dot keeps a name such as `none` from being taken for a word.
+                Ok(inside) if !handed.contains(&path) => Path::new(".").join(inside),
+                _ => path,
+            });
         Some(Record {
             version: VERSION,
             token: Uuid::from_bytes(token).to_string(),
-            settings: settings.to_table().ok()?,
+            settings: settings.spec.to_table().ok()?,
             // It may have been renamed.
             directory: self.directory()?.path().canonicalize().ok()?,
             handed,
@@ -76,19 +78,28 @@ impl Machine {
     }
 }
 
-fn handed(settings: &Settings) -> Vec<PathBuf> {
+fn handed(settings: &Config) -> Vec<PathBuf> {
     let boot = [
-        (&settings.kernel_file, settings.kernel.clone()),
-        (&settings.initrd_file, settings.initrd.clone()),
+        (&settings.spec.kernel_file, settings.spec.kernel.clone()),
+        (&settings.spec.initrd_file, settings.spec.initrd.clone()),
     ];
     let disks = settings
+        .spec
         .disks
         .iter()
         .map(|it| (&it.file, Some(it.path.clone())));
-    let cdroms = settings.cdroms.iter().map(|it| (&it.file, it.path.clone()));
+    let cdroms = settings
+        .spec
+        .cdroms
+        .iter()
+        .map(|it| (&it.file, it.path.clone()));
     let files = boot.into_iter().chain(disks).chain(cdroms);
-    let files = files.filter_map(|(file, name)| name.filter(|_| file.was_given()));
-    let taps = settings.nets.iter().filter(|net| net.open_tap.was_given());
+    let files = files.filter_map(|(file, name)| name.filter(|_| file.is_some()));
+    let taps = settings
+        .spec
+        .nets
+        .iter()
+        .filter(|net| net.open_tap.is_some());
     files
         .chain(taps.filter_map(|net| Some(net.tap.as_ref()?.into())))
         .collect()
@@ -114,7 +125,7 @@ impl Record {
 }
 
 /// The settings in the directory of the VM with `own`, if they were recorded with this token.
-pub(super) fn read(own: &Settings, token: [u8; 16]) -> Option<(Settings, Trust)> {
+pub(super) fn read(own: &Config, token: [u8; 16]) -> Option<(Spec, Trust)> {
     let directory = own.directory.as_ref()?;
     let path = directory.join(NAME);
     let owner = |path: &Path| path.symlink_metadata().ok().map(|file| file.uid());
@@ -125,11 +136,11 @@ pub(super) fn read(own: &Settings, token: [u8; 16]) -> Option<(Settings, Trust)>
         own.source.as_deref().and_then(owner),
     ];
     owner(&path).filter(|&owner| trusted.contains(&Some(owner)))?;
-    let record: Record = toml::from_str(&config::read_text("record", &path).ok()?).ok()?;
+    let record: Record = toml::from_str(&crate::files::read_text("record", &path).ok()?).ok()?;
     if record.version != VERSION || record.token.parse() != Ok(Uuid::from_bytes(token)) {
         return None;
     }
-    let mut settings: Settings = record.settings.try_into().ok()?;
+    let mut settings: Spec = record.settings.try_into().ok()?;
     settings.map_paths(|_, path| directory.join(path).components().collect());
     let real = |path: &Path| path.canonicalize().ok();
     let trust = Trust {
@@ -144,7 +155,6 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::Config;
 
     #[test]
     fn a_record_of_version_1_vouches_for_its_own_token_alone() {
@@ -152,7 +162,7 @@ mod tests {
         let path = |name| directory.path().join(name);
         fs::write(path("vm.toml"), "").unwrap();
         fs::write(path(NAME), include_str!("running-v1.toml")).unwrap();
-        let own = Config::load(directory.path()).unwrap().0;
+        let own = Config::load(directory.path()).unwrap();
         assert!(read(&own, [2; 16]).is_none());
         let (settings, trust) = read(&own, [1; 16]).unwrap();
         assert_eq!(settings.disks[0].path, path("system.qcow2"));

@@ -11,7 +11,7 @@ use stent_devices::storage::{Departure, Sectors};
 use super::layout::{Place, Wish};
 use super::saving::{Draft, SettingsFile};
 use super::{Drive, DriveInfo, DriveSettings, Storage, open};
-use crate::config::{CdromSettings, DiskSettings, Target};
+use crate::spec::{CdromSpec, Target};
 use crate::{Bus, Disk, Error, ErrorKind, Size, Vm};
 
 /// A backup, a save and a migration each need the drives to stay as they are.
@@ -44,7 +44,7 @@ impl Vm {
     /// Attaches a disk to virtio-scsi. Unless it names a target, it takes the first that no disk has
     /// had since the VM started, so that no late request for a removed one reaches it.
     pub fn add_disk(&self, disk: Disk, persistence: Persistence) -> Result<DriveInfo, Error> {
-        let disk = disk.relative_to(absolute(".".as_ref())?).0;
+        let disk = disk.relative_to(absolute(".".as_ref())?);
         let _no_jobs = self.jobs.exclude(CHANGE)?;
         self.change(move |machine| {
             machine.check_settled()?;
@@ -99,19 +99,23 @@ impl Vm {
 impl Disk {
     /// Like [`Vm::grow_disk`], for a disk that no VM has. It returns the disk's size.
     pub fn grow(&self, size: Option<Size>) -> Result<Size, Error> {
-        let image = open::image(&self.0, false)?;
+        let image = open::image(&self.1, &self.0, false)?;
         grow(&image, open::sectors(&self.0, &image), size)?;
         Ok(Size::from_bytes(image.size()))
     }
 }
 
 impl Storage {
-    fn add(&mut self, mut disk: DiskSettings, keep: Persistence) -> Result<DriveInfo, Error> {
-        if self.settings.compat || disk.bus == Some(Bus::Sata) {
+    fn add(
+        &mut self,
+        Disk(mut disk, descriptors): Disk,
+        keep: Persistence,
+    ) -> Result<DriveInfo, Error> {
+        if self.settings.spec.compat || disk.bus == Some(Bus::Sata) {
             return Err(not_on_sata("added"));
         }
         // No later start could open it.
-        let file = self.file(keep)?.filter(|_| !disk.file.was_given());
+        let file = self.file(keep)?.filter(|_| !disk.file.is_some());
         // The next start must find room for the disks of the file, even those that are not here now.
         let (earlier, avoided) = match &file {
             Some(file) => file.places(&disk.path),
@@ -127,10 +131,10 @@ impl Storage {
                 .serial
                 .or(earlier.serial.clone().filter(|_| taken.iter().all(is_free)));
         }
-        let wish = Wish::of_disk(&self.settings, &disk);
-        let grant = |avoided: &[Place]| wish.grant(&self.settings, 0, &taken, avoided);
+        let wish = Wish::of_disk(&self.settings.spec, &disk);
+        let grant = |avoided: &[Place]| wish.grant(&self.settings.spec, 0, &taken, avoided);
         let place = grant(&[&avoided[..], &self.vacated].concat()).or_else(|_| grant(&avoided))?;
-        let unit = open::disk(&self.settings, &disk, &place)?;
+        let unit = open::disk(&self.settings, &descriptors, &disk, &place)?;
         let drive = Drive::new(unit, &place, DriveSettings::Disk(disk.clone()));
         self.check_unique(&drive)?;
         (drive
@@ -200,9 +204,9 @@ impl Storage {
                            try again once it has, or force the change";
             Error::new(ErrorKind::Busy, message)
         })?;
-        self.drives[index].settings = DriveSettings::Cdrom(CdromSettings {
+        self.drives[index].settings = DriveSettings::Cdrom(CdromSpec {
             path: disc.map(Into::into),
-            ..CdromSettings::default()
+            ..CdromSpec::default()
         });
         draft.map(Draft::commit).transpose().map_err(|error| {
             let message = format!("the disc has changed, but only until the VM ends: {error}");

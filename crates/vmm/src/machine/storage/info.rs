@@ -66,15 +66,15 @@ impl Config {
             is_readonly: true,
             is_shared: false,
         };
-        let layout = Layout::of(&self.0)?;
-        let disks = self.0.disks.iter().zip(layout.disks);
+        let layout = Layout::of(&self.spec)?;
+        let disks = self.spec.disks.iter().zip(layout.disks);
         let disks = disks.map(|(disk, place)| DriveInfo {
             is_cdrom: false,
             is_readonly: disk.readonly,
             is_shared: disk.shared,
             ..cdrom(Some(disk.path.clone()), place)
         });
-        let cdroms = self.0.cdroms.iter().zip(layout.cdroms);
+        let cdroms = self.spec.cdroms.iter().zip(layout.cdroms);
         let cdroms = cdroms.map(|(it, place)| cdrom(it.path.clone(), place));
         Ok(disks.chain(cdroms).collect())
     }

@@ -5,8 +5,8 @@ use std::path::Path;
 use stent_devices::ahci;
 use stent_devices::virtio::scsi;
 
-use crate::config::{DiskSettings, Settings, Target};
 use crate::machine::identity;
+use crate::spec::{DiskSpec, Spec, Target};
 use crate::{Bus, Error};
 
 /// The most that ATA can report.
@@ -38,7 +38,7 @@ pub(super) struct Wish<'a> {
 }
 
 impl<'a> Wish<'a> {
-    pub fn of_disk(settings: &Settings, disk: &'a DiskSettings) -> Self {
+    pub fn of_disk(settings: &Spec, disk: &'a DiskSpec) -> Self {
         let bus = disk.bus.unwrap_or(Bus::Scsi);
         Self {
             is_shared: disk.shared,
@@ -47,7 +47,7 @@ impl<'a> Wish<'a> {
     }
 
     fn new(
-        settings: &Settings,
+        settings: &Spec,
         path: &'a Path,
         bus: Bus,
         target: Option<Target>,
@@ -66,7 +66,7 @@ impl<'a> Wish<'a> {
     /// that is in neither `taken` nor `avoided`.
     pub fn grant(
         &self,
-        settings: &Settings,
+        settings: &Spec,
         namesakes: usize,
         taken: &[Place],
         avoided: &[Place],
@@ -137,7 +137,7 @@ impl<'a> Wish<'a> {
 }
 
 impl Layout {
-    pub fn of(settings: &Settings) -> Result<Self, Error> {
+    pub fn of(settings: &Spec) -> Result<Self, Error> {
         let disks = settings.disks.iter().map(|it| Wish::of_disk(settings, it));
         let cdroms = settings.cdroms.iter().map(|cdrom| {
             let path = cdrom.path.as_deref().unwrap_or(Path::new(""));

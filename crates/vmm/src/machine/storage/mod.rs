@@ -14,7 +14,7 @@ use stent_devices::storage::Unit;
 use stent_devices::virtio::scsi;
 
 use super::{Machine, slot};
-use crate::config::{CdromSettings, DiskSettings, Settings, Target};
+use crate::spec::{CdromSpec, Config, DiskSpec, Target};
 use crate::{Bus, Error};
 pub use hotplug::{Locked, Persistence};
 pub use info::DriveInfo;
@@ -27,7 +27,7 @@ pub(super) struct Storage {
     /// Where removed disks were. The guest may still send requests that are meant for them.
     vacated: Vec<Place>,
     /// Those that the VM started with, but for the drives, which have their own.
-    settings: Settings,
+    settings: Config,
 }
 
 /// A disk or a CD drive, and where the guest finds it.
@@ -40,8 +40,8 @@ pub(crate) struct Drive {
 }
 
 enum DriveSettings {
-    Disk(DiskSettings),
-    Cdrom(CdromSettings),
+    Disk(DiskSpec),
+    Cdrom(CdromSpec),
 }
 
 impl Drive {
@@ -68,25 +68,28 @@ impl Machine {
 }
 
 impl Storage {
-    pub fn open(settings: &Settings) -> Result<Self, Error> {
+    pub fn open(settings: &Config) -> Result<Self, Error> {
         let mut lasting = settings.lasting();
-        let (disks, cdroms) = (take(&mut lasting.disks), take(&mut lasting.cdroms));
+        let (disks, cdroms) = (
+            take(&mut lasting.spec.disks),
+            take(&mut lasting.spec.cdroms),
+        );
         let mut this = Self {
             drives: Vec::new(),
             targets: scsi::Targets::default(),
             vacated: Vec::new(),
             settings: lasting,
         };
-        let layout = Layout::of(settings)?;
-        for ((disk, place), kept) in settings.disks.iter().zip(&layout.disks).zip(disks) {
-            let unit = open::disk(settings, disk, place)?;
+        let layout = Layout::of(&settings.spec)?;
+        for ((disk, place), kept) in settings.spec.disks.iter().zip(&layout.disks).zip(disks) {
+            let unit = open::disk(settings, &settings.descriptors, disk, place)?;
             this.push(Drive::new(unit, place, DriveSettings::Disk(kept)))?;
         }
-        for ((cdrom, place), kept) in settings.cdroms.iter().zip(&layout.cdroms).zip(cdroms) {
+        for ((cdrom, place), kept) in settings.spec.cdroms.iter().zip(&layout.cdroms).zip(cdroms) {
             let disc = cdrom
                 .path
                 .as_deref()
-                .map(|path| open::disc(cdrom.file.take()?, path))
+                .map(|path| open::disc(settings.descriptors.file(cdrom.file)?, path))
                 .transpose()?;
             let serial = place.serial.clone().unwrap_or_default();
             let unit = Unit::cdrom(disc, serial);
@@ -98,20 +101,20 @@ impl Storage {
     }
 
     /// The VM's settings with the drives that it has now, each with its place spelled out.
-    pub fn running(&self) -> Settings {
+    pub fn running(&self) -> Config {
         let mut settings = self.settings.clone();
         for drive in &self.drives {
             let (bus, serial) = (Some(drive.bus), Some(drive.unit.serial().into()));
             // Ports follow from the order, which no change of drives disturbs.
             let target = (drive.bus == Bus::Scsi).then_some(Target(drive.number));
             match &drive.settings {
-                DriveSettings::Disk(disk) => settings.disks.push(DiskSettings {
+                DriveSettings::Disk(disk) => settings.spec.disks.push(DiskSpec {
                     bus,
                     target,
                     serial,
                     ..disk.clone()
                 }),
-                DriveSettings::Cdrom(cdrom) => settings.cdroms.push(CdromSettings {
+                DriveSettings::Cdrom(cdrom) => settings.spec.cdroms.push(CdromSpec {
                     bus,
                     target,
                     serial,

@@ -13,9 +13,9 @@ use stent_devices::storage::{
 use uuid::Uuid;
 
 use super::layout::Place;
-use crate::config::{DiskSettings, Settings};
-use crate::directory::sync_directory_of;
 use crate::error::Explain;
+use crate::files::sync_directory_of;
+use crate::spec::{Config, Descriptors, DiskSpec};
 use crate::{Bus, Error, ErrorKind, SectorSize, Size};
 
 const RESERVATIONS_SUFFIX: &str = ".reservations";
@@ -24,11 +24,20 @@ pub(super) fn disc(file: Option<File>, path: &Path) -> Result<Image, Error> {
     Image::open_disc_with(file, path).map_err(Explain::explain)
 }
 
-pub(super) fn image(disk: &DiskSettings, is_incoming: bool) -> Result<Image, Error> {
-    image_with(disk, is_incoming, Fencing::Auto)
+pub(super) fn image(
+    descriptors: &Descriptors,
+    disk: &DiskSpec,
+    is_incoming: bool,
+) -> Result<Image, Error> {
+    image_with(descriptors, disk, is_incoming, Fencing::Auto)
 }
 
-fn image_with(disk: &DiskSettings, is_incoming: bool, fencing: Fencing) -> Result<Image, Error> {
+fn image_with(
+    descriptors: &Descriptors,
+    disk: &DiskSpec,
+    is_incoming: bool,
+    fencing: Fencing,
+) -> Result<Image, Error> {
     let options = OpenOptions {
         read_only: disk.readonly,
         direct: disk.direct.unwrap_or(Direct::Auto),
@@ -41,17 +50,22 @@ fn image_with(disk: &DiskSettings, is_incoming: bool, fencing: Fencing) -> Resul
             crate::Fencing::External => Fencing::External,
         },
     };
-    Image::open_with(disk.file.take()?, &disk.path, &options).map_err(Explain::explain)
+    Image::open_with(descriptors.file(disk.file)?, &disk.path, &options).map_err(Explain::explain)
 }
 
-pub(super) fn disk(settings: &Settings, disk: &DiskSettings, place: &Place) -> Result<Unit, Error> {
+pub(super) fn disk(
+    settings: &Config,
+    descriptors: &Descriptors,
+    disk: &DiskSpec,
+    place: &Place,
+) -> Result<Unit, Error> {
     let service = disk.service()?;
-    let fencing = match settings.take_over {
+    let fencing = match settings.start.take_over {
         true => Fencing::TakeOver,
         false => Fencing::Auto,
     };
-    let image = image_with(disk, settings.is_incoming(), fencing)?;
-    if !settings.trust_disks {
+    let image = image_with(descriptors, disk, settings.is_incoming(), fencing)?;
+    if !settings.start.trust_disks {
         image.check_backing().map_err(Explain::explain)?;
     }
     let sectors = sectors(disk, &image);
@@ -70,7 +84,7 @@ pub(super) fn disk(settings: &Settings, disk: &DiskSettings, place: &Place) -> R
 }
 
 /// Only a VHDX image records its sectors. What direct I/O needs must not change a guest's disk.
-pub(super) fn sectors(disk: &DiskSettings, image: &Image) -> Option<Sectors> {
+pub(super) fn sectors(disk: &DiskSpec, image: &Image) -> Option<Sectors> {
     let is_4kn = image.logical_block_size() == Some(Sectors::NATIVE_4K.logical);
     let recorded = (is_4kn && image.format() == Format::Vhdx).then_some(SectorSize::Native4K);
     Some(match disk.sector_size.or(recorded)? {
@@ -81,7 +95,7 @@ pub(super) fn sectors(disk: &DiskSettings, image: &Image) -> Option<Sectors> {
 }
 
 fn check(
-    disk: &DiskSettings,
+    disk: &DiskSpec,
     place: &Place,
     image: &Image,
     sectors: Option<Sectors>,
@@ -111,9 +125,9 @@ fn check(
     )))
 }
 
-fn share(settings: &Settings, disk: &DiskSettings, image: &Image) -> Result<Sharing, Error> {
+fn share(settings: &Config, disk: &DiskSpec, image: &Image) -> Result<Sharing, Error> {
     let shown = disk.path.display();
-    let uuid = settings.uuid.ok_or_else(|| {
+    let uuid = settings.spec.uuid.ok_or_else(|| {
         Error::config(format_args!(
             "{shown} is `shared`, and its VMs know each other by `uuid`; give this VM one from \
              `uuidgen`"

@@ -13,8 +13,8 @@ use tempfile::NamedTempFile;
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike, Value};
 
 use super::layout::{Layout, Place};
-use crate::config::{self, DiskSettings, Settings};
-use crate::directory::sync_directory_of;
+use crate::files::sync_directory_of;
+use crate::spec::{self, DiskSpec, Spec};
 use crate::{Bus, Error};
 
 const DISK: &str = "disk";
@@ -23,7 +23,7 @@ const CDROM: &str = "cdrom";
 pub(super) struct SettingsFile {
     path: PathBuf,
     document: DocumentMut,
-    settings: Settings,
+    settings: Spec,
     /// Where the drives are to be once the document has been edited.
     layout: Layout,
 }
@@ -37,8 +37,8 @@ pub(super) struct Draft {
 impl SettingsFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let read = || {
-            let text = config::read_settings(path)?;
-            let settings = config::settings_from(&text, path)?;
+            let text = spec::read_settings(path)?;
+            let settings = spec::settings_from(&text, path)?.spec;
             Ok(Self {
                 path: path.into(),
                 document: text.parse().map_err(Error::config)?,
@@ -57,7 +57,7 @@ impl SettingsFile {
     }
 
     /// `disk` names its target, and its serial unless it is shared.
-    pub fn with_disk(mut self, disk: &DiskSettings) -> Result<Draft, Error> {
+    pub fn with_disk(mut self, disk: &DiskSpec) -> Result<Draft, Error> {
         let entries = disk.entries(Some(self.directory()))?;
         let index = self.find_disk(&disk.path).unwrap_or_else(|| {
             append(&mut self.document, DISK);
@@ -107,7 +107,7 @@ impl SettingsFile {
         let index = places.position(|place| place.serial.as_deref() == Some(serial));
         let mut paths = self.settings.cdroms.iter().map(|it| it.path.as_deref());
         let index = index.or_else(|| paths.position(|it| it.zip(old).is_some_and(is_same_file)));
-        let new = new.map(|path| config::path_value(path, Some(self.directory())));
+        let new = new.map(|path| spec::path_value(path, Some(self.directory())));
         let Some(table) = index.and_then(|index| table(&mut self.document, CDROM, index)) else {
             return Ok(None);
         };
@@ -131,7 +131,7 @@ impl SettingsFile {
         // Each drive that is pinned may move another, but no value is pinned twice.
         for _ in 0..=2 * (self.layout.disks.len() + self.layout.cdroms.len()) {
             let text = self.document.to_string();
-            let layout = config::settings_from(&text, &self.path).and_then(|it| Layout::of(&it));
+            let layout = spec::settings_from(&text, &self.path).and_then(|it| Layout::of(&it.spec));
             if !self.pin_moved(&layout.map_err(|error| unsaved(&self.path, error))?) {
                 return Draft::new(&self.path, &text)
                     .map_err(|error| unwritten(&self.path, &error));

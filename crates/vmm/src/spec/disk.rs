@@ -1,29 +1,27 @@
 //! The `[[disk]]` and `[[cdrom]]` tables.
 
 use std::fmt;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Deserialize;
 use stent_block::{Direct, Format};
 
-use super::handed::Handed;
 use super::value::{choice, some_parsed, switch};
-use super::{Bus, SectorSize, Size, options};
+use super::{Bus, DescriptorId, Descriptors, SectorSize, Size, options};
 use crate::Error;
 
 /// A disk: an image file or a block device. It parses from `PATH[,key=value]...`, as `--disk` does.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Disk(pub(crate) DiskSettings);
+pub struct Disk(pub(crate) DiskSpec, pub(crate) Descriptors);
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct DiskSettings {
+pub(crate) struct DiskSpec {
     pub path: PathBuf,
     #[serde(skip)]
-    pub file: Handed<File>,
+    pub file: Option<DescriptorId>,
     #[serde(default, deserialize_with = "some_parsed")]
     pub format: Option<Format>,
     #[serde(default, deserialize_with = "switch")]
@@ -59,7 +57,7 @@ pub(crate) struct DiskSettings {
 }
 
 /// A drive's number on virtio-scsi.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Target(pub u8);
 
 impl FromStr for Target {
@@ -71,7 +69,7 @@ impl FromStr for Target {
     }
 }
 
-impl DiskSettings {
+impl DiskSpec {
     pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         [&mut self.path].into_iter().chain(&mut self.reservations)
     }
@@ -123,10 +121,13 @@ impl fmt::Display for Fencing {
 impl Disk {
     /// A writable disk. Its format follows from its extension.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(DiskSettings {
-            path: path.into(),
-            ..DiskSettings::default()
-        })
+        Self(
+            DiskSpec {
+                path: path.into(),
+                ..DiskSpec::default()
+            },
+            Descriptors::default(),
+        )
     }
 
     /// Takes the file as a raw image, whatever its name and its contents suggest.
@@ -227,7 +228,7 @@ impl FromStr for Disk {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        options::after_path(text).map(Self)
+        options::after_path(text).map(|spec| Self(spec, Descriptors::default()))
     }
 }
 
@@ -235,14 +236,14 @@ impl FromStr for Disk {
 /// does, where the path `none` leaves it empty.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Cdrom(pub(super) CdromSettings);
+pub struct Cdrom(pub(super) CdromSpec, pub(super) Descriptors);
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct CdromSettings {
+pub(crate) struct CdromSpec {
     pub path: Option<PathBuf>,
     #[serde(skip)]
-    pub file: Handed<File>,
+    pub file: Option<DescriptorId>,
     #[serde(default, deserialize_with = "some_parsed")]
     pub target: Option<Target>,
     #[serde(default, deserialize_with = "some_parsed")]
@@ -254,15 +255,18 @@ pub(crate) struct CdromSettings {
 impl Cdrom {
     /// A drive on SATA, which an installer can read without a driver.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(CdromSettings {
-            path: Some(path.into()),
-            ..CdromSettings::default()
-        })
+        Self(
+            CdromSpec {
+                path: Some(path.into()),
+                ..CdromSpec::default()
+            },
+            Descriptors::default(),
+        )
     }
 
     /// Like [`Cdrom::new`], for a drive that gets its disc from [`Vm::change_cd`](crate::Vm::change_cd).
     pub fn empty() -> Self {
-        Self(CdromSettings::default())
+        Self(CdromSpec::default(), Descriptors::default())
     }
 
     /// Like [`Disk::target`].
@@ -288,8 +292,8 @@ impl FromStr for Cdrom {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let mut cdrom: CdromSettings = options::after_path(text)?;
+        let mut cdrom: CdromSpec = options::after_path(text)?;
         cdrom.path.take_if(|path| path.as_os_str() == "none");
-        Ok(Self(cdrom))
+        Ok(Self(cdrom, Descriptors::default()))
     }
 }

@@ -6,10 +6,10 @@ use std::path::Path;
 use stent_block::Direct;
 use toml_edit::Value;
 
-use super::{Disk, DiskSettings, Fencing};
+use super::{Disk, DiskSpec, Fencing};
 use crate::Error;
 
-impl DiskSettings {
+impl DiskSpec {
     /// The keys that differ from their defaults, the path first. Paths within `directory` are
     /// relative to it.
     pub fn entries(&self, directory: Option<&Path>) -> Result<Vec<(&'static str, Value)>, Error> {

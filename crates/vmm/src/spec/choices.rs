@@ -1,4 +1,4 @@
-//! Settings that are one of a few words.
+//! Spec that are one of a few words.
 
 use std::fmt;
 use std::str::FromStr;

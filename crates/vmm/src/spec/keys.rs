@@ -1,24 +1,23 @@
 //! Every setting, under its name in `vm.toml`.
 
-use std::fs::File;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
 use stent_cpu::{Cpu, Hyperv, Pmu, Topology, Wishes, Xsave};
 use uuid::Uuid;
 
-use super::disk::{CdromSettings, DiskSettings};
-use super::handed::Handed;
+use super::DescriptorId;
+use super::disk::{CdromSpec, DiskSpec};
 use super::value::{parsed, some_parsed, switch, uuid};
 use super::{
-    Display, HaltPoll, HugePages, IdList, NetSettings, OnReboot, PmuEvents, Rtc, SerialSetting,
-    Size, Timeout, UnknownMsrs, VhostUserSettings, Vnc,
+    Display, HaltPoll, HugePages, IdList, NetSpec, OnReboot, PmuEvents, Rtc, SerialSpec, Size,
+    Timeout, UnknownMsrs, VhostUserSpec, Vnc,
 };
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Settings {
+pub(crate) struct Spec {
     /// Checked before the rest is read.
     #[serde(rename = "version")]
     pub(super) _version: serde::de::IgnoredAny,
@@ -44,15 +43,15 @@ pub(crate) struct Settings {
     #[serde(deserialize_with = "some_parsed")]
     pub memory: Option<Size>,
     #[serde(deserialize_with = "parsed")]
-    pub(super) cpu: Cpu,
+    pub cpu: Cpu,
     #[serde(deserialize_with = "parsed")]
-    pub(super) xsave: Xsave,
+    pub xsave: Xsave,
     #[serde(deserialize_with = "switch")]
-    pub(super) nested: bool,
+    pub nested: bool,
     #[serde(deserialize_with = "parsed")]
-    pub(super) hyperv: Hyperv,
+    pub hyperv: Hyperv,
     #[serde(deserialize_with = "parsed", alias = "unknown_msrs")]
-    pub(super) unknown_msrs: UnknownMsrs,
+    pub unknown_msrs: UnknownMsrs,
     #[serde(deserialize_with = "switch")]
     pub compat: bool,
 
@@ -84,7 +83,7 @@ pub(crate) struct Settings {
     pub pmu_events: Option<PmuEvents>,
 
     #[serde(deserialize_with = "some_parsed")]
-    pub(super) sandbox: Option<super::Sandbox>,
+    pub sandbox: Option<super::Sandbox>,
     #[serde(deserialize_with = "switch", alias = "force_ssbd")]
     pub force_ssbd: bool,
     #[serde(deserialize_with = "switch", alias = "force_stibp")]
@@ -98,21 +97,21 @@ pub(crate) struct Settings {
     pub system_serial: Option<String>,
 
     #[serde(rename = "disk")]
-    pub disks: Vec<DiskSettings>,
+    pub disks: Vec<DiskSpec>,
     #[serde(rename = "cdrom")]
-    pub cdroms: Vec<CdromSettings>,
+    pub cdroms: Vec<CdromSpec>,
     #[serde(alias = "vhost_user_scsi")]
-    pub vhost_user_scsi: Vec<VhostUserSettings>,
+    pub vhost_user_scsi: Vec<VhostUserSpec>,
     #[serde(rename = "net")]
-    pub nets: Vec<NetSettings>,
+    pub nets: Vec<NetSpec>,
     #[serde(deserialize_with = "switch")]
     pub tpm: bool,
     #[serde(deserialize_with = "switch")]
     pub agent: bool,
     #[serde(deserialize_with = "parsed")]
     pub rtc: Rtc,
-    #[serde(rename = "hpet", deserialize_with = "switched_off")]
-    pub lacks_hpet: bool,
+    #[serde(deserialize_with = "switch")]
+    pub hpet: bool,
 
     #[serde(deserialize_with = "some_parsed")]
     pub display: Option<Display>,
@@ -125,46 +124,80 @@ pub(crate) struct Settings {
     #[serde(alias = "vnc_tls_key")]
     pub vnc_tls_key: Option<PathBuf>,
     #[serde(deserialize_with = "parsed")]
-    pub serial: SerialSetting,
+    pub serial: SerialSpec,
     #[serde(deserialize_with = "parsed", alias = "on_reboot")]
     pub on_reboot: OnReboot,
     #[serde(deserialize_with = "some_parsed", alias = "stop_timeout")]
-    pub(super) stop_timeout: Option<Timeout>,
+    pub stop_timeout: Option<Timeout>,
 
-    /// Where the VM keeps its state. A throwaway VM has none.
     #[serde(skip)]
-    pub directory: Option<PathBuf>,
+    pub kernel_file: Option<DescriptorId>,
     #[serde(skip)]
-    pub source: Option<PathBuf>,
-    #[serde(skip)]
-    pub kernel_file: Handed<File>,
-    #[serde(skip)]
-    pub initrd_file: Handed<File>,
-    #[serde(skip)]
-    pub kick_signal: Option<i32>,
-    #[serde(skip)]
-    pub unregistered: bool,
-    /// Whichever host last had the VM is known to be down.
-    #[serde(skip)]
-    pub take_over: bool,
-    #[serde(skip)]
-    pub discard_save: bool,
-    #[serde(skip)]
-    pub trust_disks: bool,
-    /// Set while the guest, and so its files, are still another VM's.
-    #[serde(skip)]
-    pub predecessor: Option<crate::machine::Holdings>,
+    pub initrd_file: Option<DescriptorId>,
 }
 
-fn switched_off<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    switch(deserializer).map(|is_on| !is_on)
-}
-
-impl Settings {
-    pub fn is_incoming(&self) -> bool {
-        self.predecessor.is_some()
+impl Default for Spec {
+    fn default() -> Self {
+        Self {
+            _version: Default::default(),
+            _machine: Default::default(),
+            kernel: Default::default(),
+            initrd: Default::default(),
+            cmdline: Default::default(),
+            firmware: Default::default(),
+            secure_boot: Default::default(),
+            uefi_vars: Default::default(),
+            uefi_vars_template: Default::default(),
+            cpus: Default::default(),
+            memory: Default::default(),
+            cpu: Default::default(),
+            xsave: Default::default(),
+            nested: Default::default(),
+            hyperv: Default::default(),
+            compat: Default::default(),
+            halt_poll: Default::default(),
+            guest_haltpoll: Default::default(),
+            pin_vcpus: Default::default(),
+            pin_io: Default::default(),
+            io_threads: Default::default(),
+            io_poll: Default::default(),
+            dedicated_cores: Default::default(),
+            numa_nodes: Default::default(),
+            hugepages: Default::default(),
+            balloon: Default::default(),
+            ksm: Default::default(),
+            pmu: Default::default(),
+            pmu_events: Default::default(),
+            sandbox: Default::default(),
+            force_ssbd: Default::default(),
+            force_stibp: Default::default(),
+            uuid: Default::default(),
+            generation_id: Default::default(),
+            system_serial: Default::default(),
+            disks: Default::default(),
+            cdroms: Default::default(),
+            vhost_user_scsi: Default::default(),
+            nets: Default::default(),
+            tpm: Default::default(),
+            agent: Default::default(),
+            rtc: Default::default(),
+            display: Default::default(),
+            vnc: Default::default(),
+            vnc_password_file: Default::default(),
+            vnc_tls_certificate: Default::default(),
+            vnc_tls_key: Default::default(),
+            serial: Default::default(),
+            on_reboot: Default::default(),
+            kernel_file: Default::default(),
+            initrd_file: Default::default(),
+            unknown_msrs: Default::default(),
+            stop_timeout: Default::default(),
+            hpet: true,
+        }
     }
+}
 
+impl Spec {
     pub fn memory(&self) -> Size {
         self.memory.unwrap_or(Size::from_bytes(1 << 30))
     }
@@ -207,29 +240,22 @@ impl Settings {
         }
     }
 
-    /// A copy to keep while the VM runs. Its paths are absolute, and it holds nothing open once the
-    /// start has taken the descriptors that were handed to it.
-    pub fn lasting(&self) -> Self {
-        let mut copy = self.clone();
-        if matches!(copy.serial, SerialSetting::Streams(_)) {
-            copy.serial = SerialSetting::Stdio;
-        }
-        (copy.predecessor, copy.take_over, copy.trust_disks) = (None, false, false);
-        copy.map_paths(|_, path| path::absolute(&path).unwrap_or(path));
-        copy
-    }
-
-    /// Every file that the settings name, and the one that they came from.
+    /// Every file that it names.
     pub fn files(&self) -> Vec<PathBuf> {
         let mut copy = self.clone();
-        let named = copy.paths_mut().map(|(_, path)| path.clone());
-        named.chain(self.source.clone()).collect()
+        copy.paths_mut().map(|(_, path)| path.clone()).collect()
     }
 
-    /// Makes `directory` the VM's, and the start of every relative path.
-    pub(super) fn settle_in(&mut self, directory: PathBuf) {
-        self.map_paths(|_, path| directory.join(path));
-        self.directory = Some(directory);
+    pub(super) fn descriptor_ids(&self) -> impl Iterator<Item = Option<DescriptorId>> {
+        let streams = match self.serial {
+            SerialSpec::Streams(id) => Some(id),
+            _ => None,
+        };
+        [self.kernel_file, self.initrd_file, streams]
+            .into_iter()
+            .chain(self.disks.iter().map(|disk| disk.file))
+            .chain(self.cdroms.iter().map(|cdrom| cdrom.file))
+            .chain(self.nets.iter().map(|net| net.open_tap))
     }
 
     /// Replaces each path. `map` is also given its key or, within a table such as `disk`, the table's.
@@ -256,7 +282,7 @@ impl Settings {
             ("vnc-tls-certificate", self.vnc_tls_certificate.as_mut()),
             ("vnc-tls-key", self.vnc_tls_key.as_mut()),
         ];
-        let disks = self.disks.iter_mut().flat_map(DiskSettings::paths_mut);
+        let disks = self.disks.iter_mut().flat_map(DiskSpec::paths_mut);
         let cdroms = self.cdroms.iter_mut().flat_map(|cdrom| &mut cdrom.path);
         let sockets = self.vhost_user_scsi.iter_mut().map(|one| &mut one.path);
         optional

@@ -5,10 +5,10 @@ use std::path::{self, Path};
 
 use serde::Deserialize;
 
-use super::text::line_at;
 use super::value::{reword, some_parsed, unknown_key};
-use super::{Settings, nesting, paths, text};
+use super::{Config, Spec, nesting, paths};
 use crate::Error;
+use crate::files::{line_at, read_text};
 
 pub(crate) const FILE_NAME: &str = "vm.toml";
 /// The newest layout of the file, and the newest virtual hardware. A file that names neither has 1.
@@ -23,7 +23,7 @@ struct Versions {
     machine: Option<u64>,
 }
 
-pub(super) fn load(path: &Path) -> Result<Settings, Error> {
+pub(super) fn load(path: &Path) -> Result<Config, Error> {
     let path = match path.is_dir() {
         true => path.join(FILE_NAME),
         false => path.into(),
@@ -39,20 +39,24 @@ pub(super) fn load(path: &Path) -> Result<Settings, Error> {
 }
 
 pub(crate) fn read_settings(path: &Path) -> Result<String, Error> {
-    text::read("VM's settings", path)
+    read_text("VM's settings", path)
 }
 
 /// The settings of a file at `path` that has this text.
-pub(crate) fn settings_from(text: &str, path: &Path) -> Result<Settings, Error> {
+pub(crate) fn settings_from(text: &str, path: &Path) -> Result<Config, Error> {
     let mut settings = parse(text, path)?;
     paths::check(&settings, text, path)?;
     // The process may change its directory before the VM starts.
     let mut directory =
         path::absolute(path).map_err(|error| Error::unreadable("VM's settings", path, &error))?;
-    settings.source = Some(directory.clone());
+    let source = Some(directory.clone());
     directory.pop();
-    settings.settle_in(directory);
-    Ok(settings)
+    settings.map_paths(|_, path| directory.join(path));
+    Ok(Config {
+        directory: Some(directory),
+        source,
+        ..Config::of(settings)
+    })
 }
 
 /// A valid `vm.toml`, as it is written.
@@ -77,7 +81,7 @@ pub(super) fn at_line(path: &Path, line: usize, complaint: impl Display) -> Erro
 }
 
 /// The settings with their paths as they are written.
-pub(crate) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
+pub(crate) fn parse(text: &str, path: &Path) -> Result<Spec, Error> {
     if let Some(offset) = nesting::excess(text) {
         let limit = nesting::LIMIT;
         let complaint = format!("it nests more than {limit} deep; check its brackets and quotes");
@@ -108,7 +112,7 @@ pub(crate) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
 }
 
 fn explain_setting(complaint: &str) -> String {
-    let is_the_vms = |key: &&str| match toml::from_str::<Settings>(&format!("{key} = 0")) {
+    let is_the_vms = |key: &&str| match toml::from_str::<Spec>(&format!("{key} = 0")) {
         Ok(_) => true,
         Err(error) => unknown_key(error.message()).is_none(),
     };

@@ -5,52 +5,60 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use super::{DescriptorId, Descriptors, Streams};
 use crate::Error;
-use crate::console::Streams;
 
 /// What the first serial port is connected to. It parses from `stdio`, `none` or a file's path.
 ///
 /// A slow reader never stalls the guest: output more than 1 MiB ahead of it is dropped.
 #[derive(Clone, Debug)]
-pub struct Serial(pub(super) SerialSetting);
+pub struct Serial(pub(super) SerialSpec, pub(super) Descriptors);
 
-#[derive(Clone, Debug, Default)]
-pub(crate) enum SerialSetting {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum SerialSpec {
     #[default]
     Stdio,
     None,
     File(PathBuf),
-    Streams(Streams),
+    Streams(DescriptorId),
 }
 
 impl Serial {
     /// Discards the output.
     pub fn none() -> Self {
-        Self(SerialSetting::None)
+        Self(SerialSpec::None, Descriptors::default())
     }
 
     /// Appends the output to a file, which is created if need be.
     pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self(SerialSetting::File(path.into()))
+        Self(SerialSpec::File(path.into()), Descriptors::default())
     }
 
     /// Reads and writes a socket or a pseudoterminal, and closes it when the VM ends.
     pub fn stream(stream: impl Into<OwnedFd>) -> Self {
         let stream = Arc::new(stream.into());
-        Self(SerialSetting::Streams(Streams {
+        Self::on(Streams {
             input: Some(stream.clone()),
             output: stream,
             is_log: false,
-        }))
+        })
     }
 
     /// Like [`Serial::stream`], with a descriptor for each direction.
     pub fn streams(input: Option<OwnedFd>, output: OwnedFd) -> Self {
-        Self(SerialSetting::Streams(Streams {
+        Self::on(Streams {
             input: input.map(Arc::new),
             output: Arc::new(output),
             is_log: false,
-        }))
+        })
+    }
+
+    fn on(streams: Streams) -> Self {
+        let mut descriptors = Descriptors::default();
+        Self(
+            SerialSpec::Streams(descriptors.add_streams(streams)),
+            descriptors,
+        )
     }
 }
 
@@ -58,11 +66,11 @@ impl FromStr for Serial {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        text.parse().map(Self)
+        text.parse().map(|spec| Self(spec, Descriptors::default()))
     }
 }
 
-impl SerialSetting {
+impl SerialSpec {
     pub(super) fn path_mut(&mut self) -> Option<&mut PathBuf> {
         match self {
             Self::File(path) => Some(path),
@@ -71,7 +79,7 @@ impl SerialSetting {
     }
 }
 
-impl FromStr for SerialSetting {
+impl FromStr for SerialSpec {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {

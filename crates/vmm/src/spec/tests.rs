@@ -27,8 +27,8 @@ fn a_file_says_what_the_builder_says() {
         .on_reboot(OnReboot::Stop)
         .disk(Disk::new("/data/a.img").readonly(true))
         .build();
-    built.0.directory = Some("DIR".into());
-    built.0.source = Some("DIR/vm.toml".into());
+    built.directory = Some("DIR".into());
+    built.source = Some("DIR/vm.toml".into());
     assert_eq!(load(SAMPLE), Ok(format!("{built:?}")));
 }
 

@@ -1,15 +1,13 @@
 //! A `[[net]]` table.
 
-use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
 use serde::Deserialize;
 use stent_devices::virtio::net::MacAddress;
 use stent_host::{Conflict, Forward, Port, VLAN_IDS};
 
-use super::handed::Handed;
-use super::options;
 use super::value::{each_parsed, some_parsed};
+use super::{DescriptorId, Descriptors, options};
 use crate::Error;
 
 /// A virtio network card. It parses from what `--net` takes:
@@ -19,11 +17,11 @@ use crate::Error;
 ///
 /// Either takes `mac=ADDRESS`.
 #[derive(Clone, Debug)]
-pub struct Net(pub(super) NetSettings);
+pub struct Net(pub(super) NetSpec, pub(super) Descriptors);
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct NetSettings {
+pub(crate) struct NetSpec {
     #[serde(deserialize_with = "some_parsed")]
     pub tap: Option<String>,
     #[serde(deserialize_with = "some_parsed")]
@@ -37,7 +35,7 @@ pub(crate) struct NetSettings {
     #[serde(deserialize_with = "each_parsed")]
     pub forward: Vec<Forward>,
     #[serde(skip)]
-    pub open_tap: Handed<Vec<OwnedFd>>,
+    pub open_tap: Option<DescriptorId>,
     /// The bridge's port that a guest which arrives has left.
     #[serde(skip)]
     pub earlier_port: Option<Port>,
@@ -63,9 +61,9 @@ impl FromStr for Vlan {
     }
 }
 
-impl NetSettings {
+impl NetSpec {
     pub fn uses_tap(&self) -> bool {
-        self.tap.is_some() || self.bridge.is_some() || self.open_tap.was_given()
+        self.tap.is_some() || self.bridge.is_some() || self.open_tap.is_some()
     }
 
     pub fn check_vlan(&self) -> Result<(), Error> {
@@ -85,9 +83,11 @@ impl FromStr for Net {
         let (first, rest) = text.split_once(',').unwrap_or((text, ""));
         let is_user = first == "user";
         if is_user || first.contains('=') {
-            let settings: NetSettings = options::from_list(if is_user { rest } else { text })?;
+            let settings: NetSpec = options::from_list(if is_user { rest } else { text })?;
             if settings.uses_tap() != is_user {
-                return settings.check_vlan().map(|()| Self(settings));
+                return settings
+                    .check_vlan()
+                    .map(|()| Self(settings, Descriptors::default()));
             }
         }
         Err(Error::config(

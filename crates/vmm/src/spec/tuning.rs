@@ -1,4 +1,4 @@
-//! Settings that place a VM on the host, and tune its exits.
+//! Spec that place a VM on the host, and tune its exits.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,16 +1,16 @@
-//! Reading a small text file as editors really save it.
+//! Small files: reading text as editors really save it, and writing durably.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{self, Path};
 
 use crate::Error;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
 /// Takes UTF-8 and UTF-16, with or without a byte order mark, and gives lines that end in LF.
-pub(crate) fn read(role: &str, path: &Path) -> Result<String, Error> {
+pub(crate) fn read_text(role: &str, path: &Path) -> Result<String, Error> {
     let unreadable = |error| Error::unreadable(role, path, &error);
     let refuse = |why| Error::config(format_args!("{} {why}", path.display()));
     // A pipe must be refused, not waited for.
@@ -48,7 +48,7 @@ pub(crate) fn read(role: &str, path: &Path) -> Result<String, Error> {
 }
 
 /// The number of the line that a byte is in.
-pub(super) fn line_at(text: &str, offset: usize) -> usize {
+pub(crate) fn line_at(text: &str, offset: usize) -> usize {
     let before = text.bytes().take(offset);
     before.filter(|&byte| byte == b'\n').count() + 1
 }
@@ -66,4 +66,23 @@ pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
     char::decode_utf16(pairs.iter().map(|&pair| unit(pair)))
         .collect::<Result<_, _>>()
         .ok()
+}
+
+/// Makes the creation, renaming or removal of `file` durable.
+pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
+    let mut directory = path::absolute(file)?;
+    directory.pop();
+    File::open(directory)?.sync_all()
+}
+
+/// Gives `directory` a private file that appears whole and durably, in place of any of that name.
+pub(crate) fn write_whole(directory: &Path, name: &str, text: &str) -> io::Result<()> {
+    let (path, mut draft) = (
+        directory.join(name),
+        tempfile::NamedTempFile::new_in(directory)?,
+    );
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    draft.persist(&path)?;
+    sync_directory_of(&path)
 }

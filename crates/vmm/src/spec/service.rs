@@ -1,4 +1,4 @@
-//! Settings for how the host serves disks: limits, errors, threads and polling.
+//! Spec for how the host serves disks: limits, errors, threads and polling.
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -9,7 +9,7 @@ use stent_devices::storage::{ErrorPolicy, Limits, Service};
 use stent_devices::virtio::scsi::MAX_REQUEST_QUEUES;
 
 use super::value::choice;
-use super::{Disk, DiskSettings, HaltPoll, Size};
+use super::{Disk, DiskSpec, HaltPoll, Size};
 use crate::Error;
 
 /// What happens when the host fails a disk's request. It parses from `pause-when-full`, `pause`
@@ -97,7 +97,7 @@ impl fmt::Display for IoPoll {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Iops(u64);
 
 impl FromStr for Iops {
@@ -139,7 +139,7 @@ impl Disk {
     }
 }
 
-impl DiskSettings {
+impl DiskSpec {
     pub fn service(&self) -> Result<Service, Error> {
         let path = self.path.display();
         let limit = |key, limit: Option<u64>| match limit {

@@ -62,26 +62,26 @@ pub fn sandbox_policy(sandbox: Sandbox) -> Policy {
 impl Config {
     /// The sandbox, if the settings choose one.
     pub fn sandbox(&self) -> Option<Sandbox> {
-        self.0.sandbox
+        self.spec.sandbox
     }
 }
 
 impl ConfigBuilder {
     /// Confines the VM's threads with seccomp and Landlock. The caller's own stay as they are.
     pub fn sandbox(mut self, sandbox: Sandbox) -> Self {
-        self.0.sandbox = Some(sandbox);
+        self.0.spec.sandbox = Some(sandbox);
         self
     }
 
     /// Turns off speculative store bypass in the VM's threads. Exits then cost more.
     pub fn force_ssbd(mut self, on: bool) -> Self {
-        self.0.force_ssbd = on;
+        self.0.spec.force_ssbd = on;
         self
     }
 
     /// Keeps a core's other thread from steering the VM's indirect branches. Exits then cost more.
     pub fn force_stibp(mut self, on: bool) -> Self {
-        self.0.force_stibp = on;
+        self.0.spec.force_stibp = on;
         self
     }
 }

@@ -1,9 +1,9 @@
 //! Which settings travel with a running guest, and which are its host's own.
 
-use super::{HugePages, OnReboot, Settings};
+use super::{HugePages, OnReboot, Spec};
 use stent_cpu::Pmu;
 
-impl Settings {
+impl Spec {
     /// These settings, with the hardware that a guest `was` given. It takes nothing from `was` that
     /// names a thing of the host, so files, drives and cards are left to the caller.
     pub fn with_hardware_of(mut self, was: &Self) -> Self {
@@ -24,7 +24,7 @@ impl Settings {
             tpm,
             agent,
             rtc,
-            lacks_hpet,
+            hpet,
             display,
 
             // These count where the host has no word of its own.
@@ -51,14 +51,6 @@ impl Settings {
             vnc_tls_certificate: _,
             vnc_tls_key: _,
             serial: _,
-            directory: _,
-            source: _,
-            kick_signal: _,
-            unregistered: _,
-            take_over: _,
-            discard_save: _,
-            trust_disks: _,
-            predecessor: _,
 
             // The caller's.
             kernel: _,
@@ -108,7 +100,7 @@ impl Settings {
             tpm,
             agent,
             rtc,
-            lacks_hpet,
+            hpet,
             display,
             pmu_events: self.pmu_events.or(pmu_events).filter(|_| pmu != Pmu::Off),
             stop_timeout: self.stop_timeout.or(stop_timeout),

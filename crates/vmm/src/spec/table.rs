@@ -1,15 +1,15 @@
-//! Settings as the table that a `vm.toml` would have.
+//! Spec as the table that a `vm.toml` would have.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::disk::CdromSettings;
-use super::{DiskSettings, NetSettings, SerialSetting, Settings, VhostUserSettings};
+use super::disk::CdromSpec;
+use super::{DiskSpec, NetSpec, SerialSpec, Spec, VhostUserSpec};
 use crate::Error;
 
-impl Settings {
+impl Spec {
     /// The keys that differ from their defaults. Of a path that is not UTF-8, it has only a likeness.
     pub fn to_table(&self) -> Result<Table, Error> {
         let mut this = self.clone();
@@ -59,7 +59,7 @@ impl Settings {
             tpm,
             agent,
             rtc,
-            lacks_hpet,
+            hpet,
             display,
             vnc,
             vnc_password_file,
@@ -68,22 +68,14 @@ impl Settings {
             serial,
             on_reboot,
             stop_timeout,
-            directory: _,
-            source: _,
             kernel_file: _,
             initrd_file: _,
-            kick_signal: _,
-            unregistered: _,
-            take_over: _,
-            discard_save: _,
-            trust_disks: _,
-            predecessor: _,
         } = &this;
         let disks = disks.iter().map(disk).collect::<Result<Vec<_>, _>>()?;
         let serial = match serial {
-            SerialSetting::Stdio | SerialSetting::Streams(_) => None,
-            SerialSetting::None => Some("none".into()),
-            SerialSetting::File(file) => Some(path(file)),
+            SerialSpec::Stdio | SerialSpec::Streams(_) => None,
+            SerialSpec::None => Some("none".into()),
+            SerialSpec::File(file) => Some(path(file)),
         };
         Ok(table([
             ("version", Some(super::file::VERSION.cast_signed().into())),
@@ -129,7 +121,7 @@ impl Settings {
             ("tpm", switch(tpm)),
             ("agent", switch(agent)),
             ("rtc", chosen(rtc)),
-            ("hpet", lacks_hpet.then(|| false.into())),
+            ("hpet", (!hpet).then(|| false.into())),
             ("display", text(display)),
             ("vnc", text(vnc)),
             ("vnc-password-file", vnc_password_file.as_ref().map(path)),
@@ -145,23 +137,23 @@ impl Settings {
     }
 }
 
-/// The settings in `table`, with each path replaced as [`Settings::map_paths`] does it.
+/// The settings in `table`, with each path replaced as [`Spec::map_paths`] does it.
 pub(crate) fn map_paths(
     table: Table,
     map: impl FnMut(&'static str, PathBuf) -> PathBuf,
 ) -> Result<Table, Error> {
-    let mut settings: Settings = table.try_into().map_err(Error::config)?;
+    let mut settings: Spec = table.try_into().map_err(Error::config)?;
     settings.map_paths(map);
     settings.to_table()
 }
 
-fn disk(disk: &DiskSettings) -> Result<Table, Error> {
+fn disk(disk: &DiskSpec) -> Result<Table, Error> {
     let entries = toml_edit::Table::from_iter(disk.entries(None)?);
     entries.to_string().parse().map_err(Error::config)
 }
 
-fn cdrom(cdrom: &CdromSettings) -> Table {
-    let CdromSettings {
+fn cdrom(cdrom: &CdromSpec) -> Table {
+    let CdromSpec {
         path: disc,
         file: _,
         target,
@@ -176,8 +168,8 @@ fn cdrom(cdrom: &CdromSettings) -> Table {
     ])
 }
 
-fn adapter(adapter: &VhostUserSettings) -> Table {
-    let VhostUserSettings {
+fn adapter(adapter: &VhostUserSpec) -> Table {
+    let VhostUserSpec {
         path: socket,
         queues,
         queue_size,
@@ -189,8 +181,8 @@ fn adapter(adapter: &VhostUserSettings) -> Table {
     ])
 }
 
-fn net(net: &NetSettings) -> Table {
-    let NetSettings {
+fn net(net: &NetSpec) -> Table {
+    let NetSpec {
         tap,
         bridge,
         vlan,
@@ -246,7 +238,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::config::settings_from;
+    use crate::spec::settings_from;
 
     /// Every key, with a value that is not its default.
     const LINES: &str = r#"kernel = "vmlinuz"
@@ -309,8 +301,10 @@ stop-timeout = "10min""#;
         r#"pmu-events = "instructions""#,
     ];
 
-    fn load(text: &str, directory: &str) -> Settings {
-        settings_from(text, &Path::new(directory).join("vm.toml")).unwrap()
+    fn load(text: &str, directory: &str) -> Spec {
+        settings_from(text, &Path::new(directory).join("vm.toml"))
+            .unwrap()
+            .spec
     }
 
     #[test]
@@ -344,9 +338,7 @@ stop-timeout = "10min""#;
             lines.retain(|line| line.split(' ').next() != other.split(' ').next());
             lines.push(other);
             let settings = load(&lines.join("\n"), "/vm");
-            let mut again = load(&settings.to_table().unwrap().to_string(), "/elsewhere");
-            again.directory.clone_from(&settings.directory);
-            again.source.clone_from(&settings.source);
+            let again = load(&settings.to_table().unwrap().to_string(), "/elsewhere");
             prop_assert_eq!(format!("{again:?}"), format!("{settings:?}"));
         }
     }

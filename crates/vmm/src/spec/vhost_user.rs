@@ -15,11 +15,11 @@ use crate::Error;
 /// That process can read and write all of the guest's RAM.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct VhostUserScsi(pub(super) VhostUserSettings);
+pub struct VhostUserScsi(pub(super) VhostUserSpec);
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct VhostUserSettings {
+pub(crate) struct VhostUserSpec {
     pub path: PathBuf,
     #[serde(default, deserialize_with = "some_parsed")]
     pub queues: Option<u16>,
@@ -30,7 +30,7 @@ pub(crate) struct VhostUserSettings {
 impl VhostUserScsi {
     /// An adapter for the backend that listens on this socket.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(VhostUserSettings {
+        Self(VhostUserSpec {
             path: path.into(),
             queues: None,
             queue_size: None,

@@ -5,14 +5,14 @@ use std::path::Path;
 use toml::de::DeValue;
 use toml_parser::Source;
 
-use super::Settings;
 use super::file::{at_line, read_settings};
-use super::text::line_at;
+use super::{Config, Spec};
+use crate::files::line_at;
 use crate::{Error, ErrorKind};
 
 /// Refuses a path that can't mean what it says, which would otherwise name a strange new file.
 /// `settings` are those of `text`, with their paths as they are written.
-pub(super) fn check(settings: &Settings, text: &str, source: &Path) -> Result<(), Error> {
+pub(super) fn check(settings: &Spec, text: &str, source: &Path) -> Result<(), Error> {
     let directory = source.parent().unwrap_or(source);
     for path in settings.files() {
         let written = path.to_string_lossy();
@@ -57,9 +57,9 @@ fn line_of(text: &str, is_wanted: impl Fn(&str) -> bool) -> Option<usize> {
     token.map(|token| line_at(text, token.span().start()))
 }
 
-impl Settings {
+impl Config {
     /// Adds the line of `vm.toml` to an error about a missing file that it names.
-    pub fn locate(&self, error: Error) -> Error {
+    pub(crate) fn locate(&self, error: Error) -> Error {
         let locate = || {
             let source = self.source.as_deref()?;
             let message = error.to_string();

@@ -1,0 +1,160 @@
+//! A VM's settings, from code, from `vm.toml` or from flags.
+
+mod builder;
+mod choices;
+mod descriptors;
+mod disk;
+mod disk_text;
+mod display;
+mod file;
+mod keys;
+mod nesting;
+mod net;
+mod options;
+mod paths;
+mod pmu_events;
+mod sandbox;
+mod serial;
+mod service;
+mod shape;
+mod size;
+mod table;
+#[cfg(test)]
+mod tests;
+mod timeout;
+mod tuning;
+mod value;
+mod vhost_user;
+
+use std::path::{self, Path, PathBuf};
+
+pub use builder::ConfigBuilder;
+pub use choices::{Bus, OnReboot, Rtc, SectorSize, UnknownMsrs};
+pub(crate) use descriptors::{DescriptorId, Descriptors, Streams};
+pub use disk::{Cdrom, Disk, DiskFormat, Fencing};
+pub(crate) use disk::{CdromSpec, DiskSpec, Target};
+pub(crate) use disk_text::path_value;
+pub use display::{Display, Vnc};
+pub(crate) use file::FILE_NAME;
+pub use file::shareable_settings;
+pub(crate) use file::{parse, read_settings, settings_from};
+pub(crate) use keys::Spec;
+pub use net::Net;
+pub(crate) use net::NetSpec;
+pub use pmu_events::PmuEvents;
+pub use sandbox::{Sandbox, sandbox_policy};
+pub use serial::Serial;
+pub(crate) use serial::SerialSpec;
+pub use service::{IoPoll, IoThreads, OnError};
+pub use size::Size;
+pub(crate) use table::map_paths;
+pub use timeout::Timeout;
+pub use tuning::{HaltPoll, HugePages, IdList};
+pub use vhost_user::VhostUserScsi;
+pub(crate) use vhost_user::VhostUserSpec;
+
+use crate::Error;
+
+/// All that describes a VM. [`Vm::start`](crate::Vm::start) checks it against the files and the host.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub(crate) spec: Spec,
+    /// Where the VM keeps its state. A throwaway VM has none.
+    pub(crate) directory: Option<PathBuf>,
+    /// The file that the spec came from.
+    pub(crate) source: Option<PathBuf>,
+    pub(crate) descriptors: Descriptors,
+    pub(crate) start: StartOptions,
+}
+
+/// What holds for one start, and so has no key in `vm.toml`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct StartOptions {
+    pub kick_signal: Option<i32>,
+    pub unregistered: bool,
+    /// Whichever host last had the VM is known to be down.
+    pub take_over: bool,
+    pub discard_save: bool,
+    pub trust_disks: bool,
+    /// Set while the guest, and so its files, are still another VM's.
+    pub predecessor: Option<crate::machine::Holdings>,
+}
+
+impl Config {
+    /// Starts from the defaults: one vCPU, 1 GiB, and Hyper-V enlightenments on `auto`.
+    pub fn builder() -> ConfigBuilder {
+        Self::of(Spec::default()).into_builder()
+    }
+
+    /// Reads a `vm.toml`, given its path or its directory's. Its relative paths start there.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        file::load(path.as_ref())
+    }
+
+    /// Starts from these settings, to override some.
+    pub fn into_builder(self) -> ConfigBuilder {
+        ConfigBuilder(self)
+    }
+
+    /// The directory that the settings were loaded from, where the VM keeps its state.
+    pub fn directory(&self) -> Option<&Path> {
+        self.directory.as_deref()
+    }
+
+    /// The disks, in the order of [`Config::drives`].
+    pub fn disks(&self) -> Vec<Disk> {
+        let disk = |spec: &DiskSpec| Disk(spec.clone(), self.descriptors.only([spec.file]));
+        self.spec.disks.iter().map(disk).collect()
+    }
+
+    /// Every file that the settings name, and the one that they were loaded from.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let named = self.spec.files().into_iter();
+        named.chain(self.source.clone()).collect()
+    }
+
+    /// Whether the guest may run a hypervisor of its own.
+    pub fn is_nested(&self) -> bool {
+        self.spec.wishes().nested
+    }
+
+    /// Whether the serial port is set to `stdio`, as it is by default. The library leaves the
+    /// terminal alone and discards that output; a caller that wants it passes [`Serial::streams`].
+    pub fn wants_stdio(&self) -> bool {
+        matches!(self.spec.serial, SerialSpec::Stdio)
+    }
+
+    /// A throwaway VM.
+    pub(crate) fn of(spec: Spec) -> Self {
+        Self {
+            spec,
+            directory: None,
+            source: None,
+            descriptors: Descriptors::default(),
+            start: StartOptions::default(),
+        }
+    }
+
+    pub(crate) fn is_incoming(&self) -> bool {
+        self.start.predecessor.is_some()
+    }
+
+    /// A copy to keep while the VM runs. Its paths are absolute, and it holds nothing open.
+    pub(crate) fn lasting(&self) -> Self {
+        let mut copy = self.clone();
+        if matches!(copy.spec.serial, SerialSpec::Streams(_)) {
+            copy.spec.serial = SerialSpec::Stdio;
+        }
+        copy.descriptors = Descriptors::default();
+        let start = &mut copy.start;
+        (start.predecessor, start.take_over, start.trust_disks) = (None, false, false);
+        copy.spec
+            .map_paths(|_, path| path::absolute(&path).unwrap_or(path));
+        copy
+    }
+
+    /// Lets go of the descriptors that the spec no longer names.
+    pub(crate) fn close_unused(&mut self) {
+        self.descriptors = self.descriptors.only(self.spec.descriptor_ids());
+    }
+}
