@@ -1,15 +1,11 @@
 //! From a configuration to a running VM. The `stent` crate re-exports what users may rely on.
 
 mod agent;
-mod background;
-mod backup;
 mod balloon;
-mod certificates;
 mod console;
 mod description;
 mod directory;
 mod disk_stats;
-mod dump;
 mod error;
 mod event;
 mod files;
@@ -17,15 +13,12 @@ mod firmware;
 mod jobs;
 mod keyboard;
 mod kvm;
-mod leftovers;
 mod machine;
-mod memory_file;
-mod migration;
 mod monitor;
+mod operations;
 mod placement;
 mod progress;
 mod shutdown;
-mod snapshot;
 mod spec;
 mod stuck;
 mod supervisor;
@@ -35,9 +28,7 @@ mod vm;
 #[doc(hidden)]
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
-pub use backup::{Freeze, Verification, VerifiedFile};
 pub use balloon::Balloon;
-pub use certificates::CertificateUpdate;
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use disk_stats::{DiskStats, RequestStats};
 pub use error::{Error, ErrorKind, Explain};
@@ -45,11 +36,13 @@ pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
 pub use files::decode_text;
 pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
 pub use machine::{DriveInfo, Locked, Persistence, cpu_plan, unconfined};
-pub use migration::{
+pub use operations::backup::{Freeze, Verification, VerifiedFile};
+pub use operations::certificates::CertificateUpdate;
+pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
 };
+pub use operations::snapshot::{AfterSave, Snapshot};
 pub use progress::Progress;
-pub use snapshot::{AfterSave, Snapshot};
 pub use spec::{
     Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
     IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,

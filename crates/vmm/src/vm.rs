@@ -65,13 +65,15 @@ impl Vm {
             );
             return Self::restore(config, &snapshot, progress);
         }
-        crate::backup::check_first_start(&mut config, &mut progress)?;
+        crate::operations::backup::check_first_start(&mut config, &mut progress)?;
         Self::launch(config, None)
     }
 
     /// Like [`Vm::start`], for a guest that has run elsewhere.
     pub(crate) fn arrive(mut config: Config, arrival: Arrival) -> Result<Self, Error> {
-        crate::backup::check_first_start(&mut config, &mut |_| ControlFlow::Continue(()))?;
+        crate::operations::backup::check_first_start(&mut config, &mut |_| {
+            ControlFlow::Continue(())
+        })?;
         Self::launch(arrival.blueprint.shape(config)?, Some(arrival))
     }
 

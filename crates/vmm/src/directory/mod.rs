@@ -1,5 +1,6 @@
 //! A VM's directory.
 
+pub(crate) mod leftovers;
 mod lock;
 mod whereabouts;
 

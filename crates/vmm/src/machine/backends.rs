@@ -19,8 +19,9 @@ pub(crate) use handover::Holdings;
 pub(super) use socket::Attachment;
 
 use super::slot;
+use crate::operations::backup;
 use crate::spec::{Config, Descriptors, NetSpec};
-use crate::{Error, ErrorKind, backup};
+use crate::{Error, ErrorKind};
 
 /// More pairs than this rarely help, and each costs a thread.
 const DEFAULT_PAIRS_LIMIT: u32 = 8;

@@ -9,7 +9,7 @@ use super::twins::Identities;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::firmware::Store;
-use crate::migration::{Proof, Stamp};
+use crate::operations::migration::{Proof, Stamp};
 use crate::spec::Config;
 use crate::vcpu::Halt;
 use crate::{Error, ErrorKind, Pause};

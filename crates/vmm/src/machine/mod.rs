@@ -57,11 +57,12 @@ use crate::firmware::Uefi;
 use crate::keyboard::Typist;
 use crate::kvm::{self, Controllers, Interrupts, Slots, WriteLog};
 use crate::monitor::Gauges;
+use crate::operations::backup;
 use crate::placement::{self, Placement, ThisHost};
 use crate::spec::Config;
 use crate::supervisor::Inbox;
 use crate::vcpu::{Counters, Halt, Halter, KickSignal, Threads, Vcpu};
-use crate::{Error, ErrorKind, agent, backup, monitor};
+use crate::{Error, ErrorKind, agent, monitor};
 use backends::Backends;
 use boot::Boot;
 use clocks::Clocks;
@@ -337,7 +338,7 @@ impl Machine {
             self.generation.keep(&directory.path());
         }
         if let Some(directory) = &settings.directory {
-            crate::leftovers::clear(directory);
+            crate::directory::leftovers::clear(directory);
         }
         if has_arrived && self.paused().is_none() {
             self.move_again();

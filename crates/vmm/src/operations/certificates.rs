@@ -6,7 +6,8 @@ use stent_host::{Certificate, Trusted};
 
 use crate::directory::VmDirectory;
 use crate::error::Explain;
-use crate::{Config, Error, backup, firmware};
+use crate::operations::backup;
+use crate::{Config, Error, firmware};
 
 impl Config {
     /// Microsoft's certificates from 2023 that the VM's UEFI variables lack, although they trust

@@ -11,7 +11,7 @@ use super::file::{MAGIC, Writer, kind};
 use super::{Manifest, Snapshot, disks, pages};
 use crate::Error;
 use crate::machine::Region;
-use crate::memory_file::{MemoryFile, Purpose, size_of_all};
+use crate::operations::memory_file::{MemoryFile, Purpose, size_of_all};
 use crate::progress::Relay;
 
 pub(super) const SAVE: Purpose = Purpose {

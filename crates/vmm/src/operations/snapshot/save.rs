@@ -13,7 +13,7 @@ use super::{Manifest, Snapshot, disks};
 use crate::directory::SavedGuest;
 use crate::jobs::{Callback, PendingJob};
 use crate::machine::Machine;
-use crate::memory_file::{MemoryFile, PATIENCE, size_of_all};
+use crate::operations::memory_file::{MemoryFile, PATIENCE, size_of_all};
 use crate::progress::{self, Relay};
 use crate::vcpu::Halt;
 use crate::{Error, JobKind, JobOutput, Pause, Progress, Saved, Vm};

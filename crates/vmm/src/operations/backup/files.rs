@@ -8,8 +8,8 @@ use std::path::{self, Path, PathBuf};
 use uuid::Uuid;
 
 use crate::Error;
+use crate::directory::leftovers::{self, Leftover};
 use crate::files::sync_directory_of;
-use crate::leftovers::{self, Leftover};
 
 /// Dropping it removes all that was written.
 pub(super) struct Draft {

@@ -15,7 +15,7 @@ use stent_devices::Activity;
 use crate::event::Events;
 use crate::jobs::{Callback, PendingJob};
 use crate::machine::{Machine, Region};
-use crate::memory_file::{MemoryFile, PATIENCE, Purpose, size_of_all};
+use crate::operations::memory_file::{MemoryFile, PATIENCE, Purpose, size_of_all};
 use crate::progress::{self, Relay};
 use crate::vcpu::Registers;
 use crate::{Dump, Error, Event, JobKind, Pause, Progress, Vm};

@@ -10,8 +10,8 @@ use stent_devices::memory::{HostMemory, PAGE_SIZE, PageMap};
 use tempfile::NamedTempFile;
 use uuid::Uuid;
 
+use crate::directory::leftovers::Leftover;
 use crate::files::sync_directory_of;
-use crate::leftovers::Leftover;
 use crate::machine::Region;
 use crate::progress::{self, Relay};
 use crate::{Error, ErrorKind, Progress, Vm};
