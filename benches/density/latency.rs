@@ -1,4 +1,7 @@
 //! The p99 of a request, as more vCPUs share each core.
+//!
+//! A timer on one vCPU wakes the other by IPI, which reads 4 KiB and wakes the first again. Guests pause
+//! for 0.1 to 2 ms between requests. A turn is 500 in each guest, and counts the median of their p99s.
 
 use std::cell::Cell;
 use std::convert::Infallible;

@@ -3,6 +3,9 @@
 //!     cargo bench --bench density [-- [--quick] [--no-qemu] [PART]... [--FLAG=VALUE]...]
 //!
 //! `docs/performance.md` gives the method. The run fails if stent clearly misses a target.
+//!
+//! The parts are `start`, `footprint`, `latency` and `fleet`. Together they take 8 minutes and 10 GiB,
+//! and need `unshare`, `ip`, `genisoimage`, swtpm and 20,000 open files.
 
 #[path = "../support/arguments.rs"]
 mod arguments;

@@ -1,4 +1,7 @@
 //! From `exec` to the guest's first output, beside the least that KVM needs.
+//!
+//! stent's 5 ms over that are about 1.5 to load the program and its settings, 1 each for the tap, the
+//! host's facts with the devices, and four confined threads, and 0.5 for ACPI and the kernel.
 
 use std::convert::Infallible;
 use std::fs;

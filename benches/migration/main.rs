@@ -3,6 +3,10 @@
 //!     cargo bench --bench migration [-- [--quick] [--limit=MS] [--no-qemu]]
 //!
 //! `docs/performance.md` gives the method. The run fails if stent clearly misses a target.
+//!
+//! A VMM can hide a pause from the TSC, so the guest reads the host's time through KVM's clock every
+//! millisecond. The stall is its longest gap from the start until 250 ms after the end. The guest checks
+//! each page before it rewrites it, and all of them after each migration.
 
 mod ours;
 mod qemu;

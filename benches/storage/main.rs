@@ -3,6 +3,10 @@
 //!     cargo bench --bench storage [-- [--quick] [--no-qemu] [--unpinned] [CASE]... [--FLAG=VALUE]...]
 //!
 //! `docs/performance.md` gives the method. The run fails if stent clearly misses a target.
+//!
+//! Turns last 40 ms. The guest's driver runs in ring 3, with MSI-X and the event index, and the host has
+//! as many buffers as the guest. Data is checked word by word in each contestant's first turn, and later
+//! at both ends of every read and in all of the last write.
 
 extern crate alloc;
 

@@ -2,6 +2,18 @@
 //!
 //! A device is built on a [`Platform`], where it finds guest memory, interrupt lines and a clock,
 //! and maps its own registers. It keeps none of the platform's buses alive: they own it.
+//!
+//! Whatever a guest can make a device hold has a bound well above real use, and none is a setting.
+//! Data moves straight between guest memory and the host, so what is held is mostly lists of where it
+//! lies. By calculation, the worst cases are:
+//!
+//! | For each | MiB |
+//! |---|---|
+//! | virtio-scsi queue, with 512 commands | 16 |
+//! | virtio-scsi thread, with its long lists | 24 |
+//! | SATA drive, or network queue pair | 6 |
+//! | I/O worker, of up to 16 for a thread | 1.5, and 16 more for a compressed image |
+//! | Other device | 3 |
 
 pub mod activity;
 pub mod ahci;

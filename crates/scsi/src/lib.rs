@@ -2,6 +2,9 @@
 //!
 //! A transport gives a [`LogicalUnit`] a command descriptor block, and gets back a reply, something
 //! to run on the unit's image, or the [`Sense`] of a refusal. That never blocks.
+//!
+//! The commands are those that Windows' disk class and failover clustering are known to send. Any
+//! other gets ILLEGAL REQUEST, and sense data is always in the fixed format.
 
 mod attention;
 mod cdb;

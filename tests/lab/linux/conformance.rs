@@ -7,7 +7,8 @@ use std::path::Path;
 use crate::support::{Debian, assert_has};
 
 const TESTS: usize = 217;
-/// Why tests skip some or all of their steps, and how many do. docs/scsi.md explains each.
+/// Why tests skip some or all of their steps, and how many do. The disk lacks those optional
+/// commands, and tests that need two iSCSI sessions have their like in `crates/scsi/tests`.
 const SKIPS: &[(&str, usize)] = &[
     ("--allow-sanitize flag is not set. Skipping test.", 11),
     ("COMPAREANDWRITE is not implemented.", 4),
@@ -85,6 +86,8 @@ pub fn larger_sectors_pass_too(guest: &mut Debian) {
         SCSI.WriteSame10.InvalidDataOutSize,SCSI.WriteSame16.InvalidDataOutSize";
     let tests = run(guest, 2, &format!("{both},{partial}"));
     assert_eq!(skips(&tests), []);
+    // On 512e, `UnmapSingle` asks from the middle of a physical sector, and wrongly wants an answer
+    // that starts at the next one.
     run(
         guest,
         3,

@@ -1,4 +1,8 @@
 //! Compares what a guest sees under stent and under QEMU's q35, on which Windows is known to boot.
+//!
+//! That takes in PCI, virtio, CPUID, about 4,800 MSRs, ACPI, SMBIOS and the devices' registers, at
+//! power-on and after a reset. The guest boots without UEFI, so flash, fw_cfg and SMM are not compared.
+//! The list of differences holds for QEMU 7.2 on AMD, and an Intel host may add CPUID and MSR lines.
 
 mod acpi;
 mod differences;

@@ -8,6 +8,10 @@
 //! Space that a table has pointed at is never given to anything else. A discard returns it to the
 //! host as a hole, and the cluster keeps its place. So a late write or a late hole can't harm
 //! another cluster, a request in flight needs no lock, and a file never outgrows its disk.
+//!
+//! Opening checks all of a VHDX's or VHD's table, but of second-level tables only the last 8 MiB,
+//! unless a qcow2 file may have been cut short. The rest are checked when first used, and damage there
+//! fails those requests.
 
 mod busy;
 mod cache;

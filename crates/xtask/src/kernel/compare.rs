@@ -2,6 +2,10 @@
 //!
 //! Bochs' TSC counts instructions, so `stent bench` reports those. It charges one for any
 //! instruction, so `resources/lab/counters.patch` also counts those that are dear on silicon.
+//!
+//! By Bochs' trace, about 850 instructions of a patched IPI are what any fast exit costs, and some 220
+//! find the target and post to it. Patches 4 and 5 and the direct calls save almost no instructions, and
+//! are kept for those other counts.
 
 use std::process::{Command, Stdio};
 

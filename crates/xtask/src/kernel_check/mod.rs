@@ -1,4 +1,8 @@
 //! `cargo xtask kernel check`: whether the patches leave KVM correct.
+//!
+//! Each lab runs the ping-pong of `tests/ipi.rs`, and Linux's selftests on stock and patched modules.
+//! On the debug kernel, the log must be silent and lockdep still on afterwards. A module then breaks three
+//! rules on purpose, and the kernel must report each. Building that kernel takes 13 minutes of one core.
 
 pub mod builds;
 mod selftests;

@@ -67,6 +67,9 @@ fn results(output: &[String]) -> Vec<(&str, &str)> {
 }
 
 /// An emulator's faults fail some on both sides. One that fails on one side only is the patches'.
+///
+/// `monitor_mwait_test` fails in both labs, as MONITOR raises #UD, and `xapic_ipi_test` under Bochs.
+/// `xss_msr_test` skips under QEMU, which has no XSAVES.
 pub fn compare(stock: &[String], patched: &[String]) -> Result<()> {
     let (stock, patched) = (results(stock), results(patched));
     let word = |status| match status {

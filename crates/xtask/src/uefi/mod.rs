@@ -29,7 +29,9 @@ const ENROL_OWNER: &str = include_str!("../../../../resources/guest/enrol-owner.
 
 /// Builds the images unless they are cached, and returns the directory that holds them.
 ///
-/// `docs/testing.md` lists the files. They are shared, so nothing may write to them.
+/// `disk.img` and `debian.iso` have the signed shim, GRUB and kernel, and `unsigned.img` lacks shim's
+/// signature. `bookworm/` and `trixie/` have OVMF 2022.11 and 2025.02, each with a store that adds a
+/// machine owner's key. The files are shared, so nothing may write to them.
 pub fn build() -> Result<PathBuf> {
     let kernel = Kernel::stock()?;
     let packages = guest::packages()?;
