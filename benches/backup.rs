@@ -2,7 +2,7 @@
 //!
 //!     cargo bench --bench backup [-- [--quick] [empty] [full]]
 //!
-//! `docs/backups.md` gives the method. The run fails if stent misses a target.
+//! `docs/performance.md` gives the method. The run fails if stent misses a target.
 
 #![expect(unsafe_code, reason = "only wait4 gives one child's peak of memory")]
 

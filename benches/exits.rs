@@ -1,7 +1,7 @@
 //! The cases of `stent bench`, for criterion to track from one run to the next, and then the target
 //! for an exit to user space.
 //!
-//! `docs/benchmarks.md` gives the method. The run fails if a case does, or if stent is clearly over
+//! `docs/performance.md` gives the method. The run fails if a case does, or if stent is clearly over
 //! its target.
 
 use std::env;

@@ -1,7 +1,12 @@
-//! The harnesses behind the fuzz targets. `docs/fuzzing.md` is the manual.
+//! The harnesses behind the fuzz targets. `docs/testing.md` is the manual.
 //!
 //! A harness reads its input as a list of choices, of which most give something well formed. So any
 //! bytes at all get deep, and the seeds and the short runs on stable Rust are just seeded noise.
+//!
+//! A target fails on a panic in any thread, a sanitiser's report, an allocation over 512 MiB, or an
+//! input that takes a minute. The seeded runs also fail unless they reach each harness's deep paths, and
+//! `STENT_FUZZ_CASES` makes them longer. Mocks stand in for a tap, passt, swtpm and a vhost-user backend,
+//! and only the first two send damaged data.
 
 pub mod config;
 mod devices;

@@ -1,5 +1,5 @@
 #!/bin/sh
-# An OCF resource agent for one stent VM: see docs/pacemaker.md. Install it as
+# An OCF resource agent for one stent VM: see docs/migration.md. Install it as
 # /usr/lib/ocf/resource.d/stent/vm.
 #
 # The VM's directory may be shared, so only this node's pid file says whether the VM runs here.

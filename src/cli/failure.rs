@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use stent::ErrorKind;
 
-/// The exit statuses other than 0. `docs/control.md` promises them.
+/// The exit statuses other than 0. `docs/operations.md` promises them.
 #[derive(Clone, Copy)]
 pub enum Status {
     /// The power was cut before the guest had shut down.

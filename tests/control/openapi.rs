@@ -8,7 +8,7 @@ use stent_testkit::{output, require_kvm, require_program};
 
 use crate::harness::{Site, json};
 
-const MANUAL: &str = include_str!("../../docs/control.md");
+const MANUAL: &str = include_str!("../../docs/api.md");
 
 #[test]
 fn the_served_document_is_the_manuals_and_real_answers_fit_it() {
@@ -54,7 +54,7 @@ fn the_served_document_is_the_manuals_and_real_answers_fit_it() {
     for (path, operations) in document["paths"].as_object().unwrap() {
         for method in operations.as_object().unwrap().keys() {
             let route = format!("`{} {path}`", method.to_uppercase());
-            assert!(MANUAL.contains(&route), "docs/control.md lacks {route}");
+            assert!(MANUAL.contains(&route), "docs/api.md lacks {route}");
         }
     }
     let kept = fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/openapi.json")).unwrap();

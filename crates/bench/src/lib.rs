@@ -1,7 +1,7 @@
 //! What VM exits cost: the cases behind `stent bench` and `cargo bench`.
 //!
 //! A guest times each [`Case`] by itself, in a fresh VM, and KVM's statistics show that it exited.
-//! [`Bench`] runs cases under each [`Vmm`], and a [`Report`] holds the results. `docs/benchmarks.md`
+//! [`Bench`] runs cases under each [`Vmm`], and a [`Report`] holds the results. `docs/performance.md`
 //! has the method. Other benchmarks share [`interleave`] and [`Estimate`].
 
 mod bench;

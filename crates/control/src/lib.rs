@@ -1,5 +1,5 @@
 //! Controlling a VM from outside its process: HTTP and JSON on a Unix socket in its directory, and
-//! a record there that outlasts it. `docs/control.md` promises the routes and the fields.
+//! a record there that outlasts it. `docs/api.md` promises the routes and the fields.
 
 #[warn(missing_docs)]
 pub mod api;

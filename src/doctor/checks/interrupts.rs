@@ -90,7 +90,7 @@ fn published(name: &str, reasons: &[Cow<str>]) -> Finding {
         let remedy = "None. It ends when the guest takes its interrupt from the legacy PIC.";
         Finding::note(seen, WITHOUT_APICV, remedy)
     } else {
-        let remedy = "If the guest has finished booting, see that reason in docs/kernel.md.";
+        let remedy = "If the guest has finished booting, see that reason in docs/tuning.md.";
         Finding::warn(seen, WITHOUT_APICV, remedy)
     }
 }

@@ -52,7 +52,7 @@ pub(super) fn spec_ctrl(facts: &Facts) -> Known<Finding> {
         Finding::note(
             "KVM switches SPEC_CTRL in software.",
             "Once a guest has set any bit there, KVM reads the MSR on every exit.",
-            "None in a stock KVM. With VT-x and enhanced IBRS, see docs/kernel.md.",
+            "None in a stock KVM. With VT-x and enhanced IBRS, see docs/tuning.md.",
         )
     })
 }

@@ -42,7 +42,7 @@ fn assert_refused<T>(home: &Home, words: &str, attempt: impl FnOnce() -> Result<
 }
 
 /// Lets `edit` change a snapshot's records, each a kind and its bytes, and frames them again. It
-/// follows docs/snapshots.md, and shares no code with the product.
+/// follows the format as documented, and shares no code with the product.
 pub fn rewrite(file: &[u8], version: u32, edit: impl FnOnce(&mut Vec<(u32, Vec<u8>)>)) -> Vec<u8> {
     let word = |bytes: &[u8]| u32::from_le_bytes(*bytes.first_chunk().unwrap());
     let (mut rest, mut records) = (&file[HEADER..], Vec::new());

@@ -1,4 +1,4 @@
-//! The tables are well formed, and describe the machine of `docs/machine.md`.
+//! The tables are well formed, and describe a q35 PC.
 
 use crate::support::acpica;
 use crate::support::namespace::Resource::{Interrupts, Memory, Ports};

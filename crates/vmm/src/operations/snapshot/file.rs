@@ -1,4 +1,4 @@
-//! The file's framing, which docs/snapshots.md describes. Numbers are little-endian.
+//! The file's framing. Numbers are little-endian.
 //!
 //! A header has the magic, the version and the file's length, and then their CRC-32. Each record
 //! after it has a kind, a length and that many bytes, and then the CRC-32 of all records so far. So a
