@@ -1,0 +1,177 @@
+//! Runs the manual's main recipes as they are written, and checks what they do.
+
+mod host;
+mod manual;
+mod syntax;
+
+use std::fs;
+
+use serde_json::Value;
+use stent_testkit::{assert_has, require_program, wait_until};
+
+use crate::host::{DISK, Guest, Host};
+use crate::manual::recipe;
+
+fn patterned() -> Vec<u8> {
+    (0..1 << 20).map(|at: u32| (at % 251) as u8).collect()
+}
+
+#[test]
+fn a_backup_is_verified_and_restored() {
+    let Some((host, mut original)) = Host::start(Guest::Idle) else {
+        return;
+    };
+    fs::write(host.path(DISK), patterned()).unwrap();
+    let [back_up, verify] = recipe("Back up a VM");
+    host.paste(&back_up);
+    host.paste(&verify);
+
+    let [stop, copy, run] = recipe("Restore a backup");
+    host.paste(&stop);
+    assert_eq!(original.shell.wait(), Some(0));
+    fs::remove_file(host.path(DISK)).unwrap();
+    host.paste(&copy);
+    let mut restored = host.open(&run);
+    restored.console.until("ready");
+    host.wait_for("ehr1-restored", &mut restored);
+    assert!(host.read("ehr1-restored/disk0.raw") == patterned());
+    assert!(host.path("ehr1-restored/restored.json").exists());
+    host.paste(&verify);
+}
+
+#[test]
+fn a_saved_guest_resumes() {
+    let Some((host, mut vm)) = Host::start(Guest::Writer) else {
+        return;
+    };
+    let before = vm.writes();
+    let [save, run] = recipe("Save and resume a guest");
+    host.paste(&save);
+    assert_eq!(vm.shell.wait(), Some(0));
+    assert!(host.open(&run).writes() > before);
+}
+
+#[test]
+fn a_checkpoint_undoes_later_writes_more_than_once() {
+    let Some((host, mut vm)) = Host::start(Guest::Writer) else {
+        return;
+    };
+    let before = vm.writes();
+    let [save, copy] = recipe("Take a checkpoint");
+    host.paste(&save);
+    let disk_then = host.read(DISK);
+    host.paste(&copy);
+
+    let [put_back, run] = recipe("Go back to a checkpoint");
+    for _ in 0..2 {
+        // The guest fails if its memory and its disk are from different times.
+        assert!(vm.writes() > before);
+        wait_until(|| host.read(DISK) != disk_then);
+        host.paste(&put_back);
+        vm.shell.wait();
+        assert!(host.read(DISK) == disk_then);
+        vm = host.open(&run);
+        host.wait_for("ehr1", &mut vm);
+    }
+    assert!(vm.writes() > before);
+}
+
+#[test]
+fn a_guest_migrates_on_one_host() {
+    let Some((host, mut source)) = Host::start(Guest::Writer) else {
+        return;
+    };
+    let before = source.writes();
+    let [listen, migrate] = recipe("Migrate on one host");
+    let mut destination = host.open(&listen);
+    wait_until(|| host.path("ehr1/incoming.sock").exists());
+    host.paste(&migrate);
+    assert_eq!(source.shell.wait(), Some(0));
+    assert!(destination.writes() > before);
+    host.wait_for("ehr1", &mut destination);
+}
+
+#[test]
+fn the_certificates_are_those_that_a_migration_needs() {
+    if require_program("openssl", "openssl").is_none() {
+        return;
+    }
+    let Some(host) = Host::new(Guest::Idle) else {
+        return;
+    };
+    for step in recipe::<2>("Make certificates") {
+        host.paste(&step);
+    }
+    for name in ["host1", "host2"] {
+        stent::Credentials::load(host.path(name)).unwrap();
+        let verify = format!("openssl verify -CAfile ca.pem -verify_hostname {name}");
+        host.paste(&format!("{verify} {name}/cert.pem"));
+    }
+}
+
+#[test]
+fn a_disk_is_added_grown_and_removed() {
+    let Some((host, _vm)) = Host::start(Guest::Idle) else {
+        return;
+    };
+    let size_in_gib = || {
+        let list = host.json("stent disk list ehr1 --json");
+        let mut drives = list["drives"].as_array().unwrap().iter();
+        let logs = drives.find(|drive| drive["serial"] == "logs")?;
+        Some(logs["size_bytes"].as_u64().unwrap() >> 30)
+    };
+    let is_saved = || {
+        String::from_utf8(host.read("ehr1/vm.toml"))
+            .unwrap()
+            .contains("logs.raw")
+    };
+    let [create, add] = recipe("Add a disk");
+    host.paste(&create);
+    assert_has(host.paste(&add), &["logs"]);
+    assert_eq!((size_in_gib(), is_saved()), (Some(100), true));
+
+    let [grow] = recipe("Grow a disk");
+    host.paste(&grow);
+    assert_eq!(size_in_gib(), Some(150));
+
+    let [remove] = recipe("Remove a disk");
+    host.paste(&remove);
+    assert_eq!((size_in_gib(), is_saved()), (None, false));
+    let image = fs::metadata(host.path("ehr1/logs.raw")).unwrap();
+    assert_eq!(image.len(), 150 << 30);
+}
+
+#[test]
+fn an_image_is_converted() {
+    if require_program("qemu-img", "qemu-utils").is_none() {
+        return;
+    }
+    let Some(host) = Host::new(Guest::Idle) else {
+        return;
+    };
+    fs::write(host.path(DISK), patterned()).unwrap();
+    host.paste(&format!("qemu-img convert -f raw -O vmdk {DISK} old.vmdk"));
+    let [convert] = recipe("Convert an image");
+    host.paste(&convert);
+    assert!(host.read("system.raw") == patterned());
+}
+
+#[test]
+fn curl_reads_the_status_backs_up_and_stops() {
+    if require_program("curl", "curl").is_none() {
+        return;
+    }
+    let Some((host, mut vm)) = Host::start(Guest::Idle) else {
+        return;
+    };
+    let [status, back_up, stop] = recipe("Call the HTTP API");
+    assert_eq!(host.json(&status)["state"], "running");
+
+    let lines = host.paste(&back_up);
+    let last: Value = serde_json::from_str(lines.lines().last().unwrap()).unwrap();
+    assert_eq!(last["result"]["disks"], 1, "{lines}");
+    host.paste("stent verify tuesday");
+
+    host.paste(&stop);
+    assert_eq!(vm.shell.wait(), Some(0));
+}
