@@ -1,6 +1,7 @@
 //! What a VM is called, and what it runs with. It answers at once, and after the VM has ended.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
@@ -8,12 +9,21 @@ use crate::machine::Machine;
 use crate::{Config, Error, Vm};
 
 /// A copy of the machine's settings, so that reading them needs no supervisor.
-#[derive(Default)]
-pub(crate) struct SettingsCopy(Arc<Mutex<Config>>);
+#[derive(Clone, Default)]
+pub(crate) struct SettingsCopy {
+    latest: Arc<Mutex<Config>>,
+    /// The first copy is taken as the guest starts.
+    first_taken: OnceLock<(Instant, SystemTime)>,
+}
 
 impl SettingsCopy {
     pub fn refresh(&self, machine: &Machine) {
-        *self.0.lock() = machine.running();
+        *self.latest.lock() = machine.running();
+        self.start();
+    }
+
+    fn start(&self) -> (Instant, SystemTime) {
+        *(self.first_taken).get_or_init(|| (Instant::now(), SystemTime::now()))
     }
 }
 
@@ -43,7 +53,7 @@ impl Vm {
     pub fn uuid(&self) -> Option<u128> {
         self.panel
             .settings
-            .0
+            .latest
             .lock()
             .spec
             .uuid
@@ -52,14 +62,26 @@ impl Vm {
 
     /// Each network card's address, in the order of the settings.
     pub fn mac_addresses(&self) -> Vec<[u8; 6]> {
-        let settings = self.panel.settings.0.lock();
+        let settings = self.panel.settings.latest.lock();
         Vec::from_iter(settings.spec.nets.iter().filter_map(|net| Some(net.mac?.0)))
     }
 
     /// The settings in effect now, whatever has become of `vm.toml`. They have the drives as they
     /// are, and spell out each drive's place and serial and each card's address. Paths are absolute.
     pub fn config(&self) -> Config {
-        self.panel.settings.0.lock().clone()
+        self.panel.settings.latest.lock().clone()
+    }
+
+    /// When the guest began to run in this VM.
+    pub fn started(&self) -> SystemTime {
+        self.panel.settings.start().1
+    }
+
+    /// From then to now or to the end, across reboots and pauses.
+    pub fn uptime(&self) -> Duration {
+        let end = (self.events.outcome(Duration::ZERO)).and_then(|_| self.events().last());
+        let since_end = end.and_then(|end| end.time.elapsed().ok());
+        (self.panel.settings.start().0.elapsed()).saturating_sub(since_end.unwrap_or_default())
     }
 
     /// Like [`Vm::ask`], for a change of settings. One that fails may have been made in part.
@@ -67,7 +89,7 @@ impl Vm {
         &self,
         change: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let settings = SettingsCopy(self.panel.settings.0.clone());
+        let settings = self.panel.settings.clone();
         self.ask(move |machine| {
             let outcome = change(machine);
             settings.refresh(machine);

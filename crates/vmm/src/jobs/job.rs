@@ -140,20 +140,17 @@ impl Job {
         state.end.clone().map(|(_, outcome)| outcome).transpose()
     }
 
-    /// Like [`Job::wait`], and tells the progress ten times a second. If `progress` breaks, the job
-    /// is cancelled. The job never waits for `progress`.
+    /// Like [`Job::wait`], and tells the progress ten times a second. If `progress` breaks, it gives
+    /// `None`, and the job goes on. The job never waits for `progress`.
     pub fn follow(
         &self,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<JobOutput, Error> {
-        loop {
-            if self.progress().is_some_and(|now| progress(now).is_break()) {
-                self.cancel();
-            }
-            if let Some(output) = self.wait_timeout(TICK)? {
-                return Ok(output);
-            }
+    ) -> Result<Option<JobOutput>, Error> {
+        while self.ended().is_none() && self.progress().is_none_or(|it| progress(it).is_continue())
+        {
+            _ = self.wait_timeout(TICK);
         }
+        self.outcome().transpose()
     }
 
     /// Calls it off, and returns at once. It gives false if that is known to be too late: the job

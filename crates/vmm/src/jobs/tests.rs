@@ -30,7 +30,9 @@ fn a_job_keeps_others_out_until_it_is_cancelled() {
     assert!(jobs.exclude("a change").is_err());
     assert_eq!((job.outcome(), jobs.all().len()), (None, 1));
 
-    let outcome = job.follow(|_| ControlFlow::Break(()));
+    assert_eq!(job.follow(|_| ControlFlow::Break(())), Ok(None));
+    assert!(job.cancel());
+    let outcome = job.follow(|_| ControlFlow::Continue(()));
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Cancelled);
     assert_eq!(job.progress().unwrap().step, "waiting");
     assert!(!job.cancel() && jobs.running().is_none());
