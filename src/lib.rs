@@ -65,5 +65,5 @@ pub use stent_vmm::{
 /// ```
 #[cfg(feature = "control")]
 pub mod control {
-    pub use stent_control::{Client, ClientError, Control, Events, api};
+    pub use stent_control::{Client, ClientError, Control, Events, api, receive};
 }

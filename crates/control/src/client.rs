@@ -11,14 +11,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::{Code, Problem, Status};
-use crate::http::{Incoming, Request, Timed};
+use crate::http::{ResponseBody, Timed};
 use crate::record::{RECORD, Record};
 use crate::routes::Route;
 use crate::socket;
 
 const SETTINGS: &str = "vm.toml";
 /// For an answer, beyond the time that the work may take.
-const PATIENCE: Duration = Duration::from_secs(45);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(45);
 /// For the socket of a VM that is starting, and for the files of one that is dying.
 const SETTLING: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(20);
@@ -144,7 +144,35 @@ impl Client {
             {
                 Err(self.succeeded())
             }
-            incoming => self.rest(incoming?),
+            body => self.rest(body?),
+        }
+    }
+
+    /// Asks a destination that waits for its guest. Gives `None` if there is none, or it ends first.
+    pub(crate) fn call_destination<Answer: DeserializeOwned>(
+        &self,
+        route: &Route<(), Answer>,
+        patience: Duration,
+    ) -> Result<Option<Answer>, ClientError> {
+        use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
+        let request = route.request(&())?;
+        let ask = || {
+            let stream = socket::connect(&self.directory, socket::WAITING, PATIENCE)?;
+            let mut stream = Timed::new(&stream, patience);
+            request.write(&mut stream)?;
+            match ResponseBody::read(stream)? {
+                Ok(body) => body.rest().map(Ok),
+                Err(problem) => Ok(Err(problem)),
+            }
+        };
+        match ask() {
+            Ok(answer) => self.parse(&answer?).map(Some),
+            Err(error) => match error.kind() {
+                NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof => {
+                    Ok(None)
+                }
+                _ => Err(self.explain(error)),
+            },
         }
     }
 
@@ -159,26 +187,22 @@ impl Client {
         route: &Route<Body, Answer>,
         body: &Body,
     ) -> Result<Arc<UnixStream>, ClientError> {
-        let body = serde_json::to_vec(body);
-        let body = body.map_err(|error| ClientError::Unsendable(error.to_string()))?;
-        let request = Request {
-            method: route.head.method.into(),
-            path: route.head.path.into(),
-            accepts_lines: route.head.is_long,
-            body: if body == b"null" { Vec::new() } else { body },
-        };
+        let request = route.request(body)?;
         let stream = self.connect()?;
         // If this fails, the response says why.
         _ = request.write(&mut Timed::new(&stream, PATIENCE));
         Ok(stream.into())
     }
 
-    pub(crate) fn receive(&self, stream: Timed<Arc<UnixStream>>) -> Result<Incoming, ClientError> {
-        Ok(Incoming::read(stream).map_err(|error| self.lost(error))??)
+    pub(crate) fn receive(
+        &self,
+        stream: Timed<Arc<UnixStream>>,
+    ) -> Result<ResponseBody, ClientError> {
+        Ok(ResponseBody::read(stream).map_err(|error| self.lost(error))??)
     }
 
-    pub(crate) fn rest(&self, incoming: Incoming) -> Result<Vec<u8>, ClientError> {
-        incoming.rest().map_err(|error| self.lost(error))
+    pub(crate) fn rest(&self, body: ResponseBody) -> Result<Vec<u8>, ClientError> {
+        body.rest().map_err(|error| self.lost(error))
     }
 
     /// Tells a VM that died while it answered from one that only failed to.
@@ -204,7 +228,7 @@ impl Client {
     fn connect(&self) -> Result<UnixStream, ClientError> {
         let start = Instant::now();
         loop {
-            match socket::connect(&self.directory, PATIENCE) {
+            match socket::connect(&self.directory, socket::NAME, PATIENCE) {
                 Ok(stream) => return Ok(stream),
                 Err(error) => match error.kind() {
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused => {}

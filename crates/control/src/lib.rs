@@ -4,18 +4,20 @@
 #[warn(missing_docs)]
 pub mod api;
 mod client;
+mod control;
+mod destination;
 mod http;
 pub mod metrics;
 pub mod record;
 mod routes;
 mod server;
 mod socket;
-mod subject;
 
 pub use client::{Client, ClientError};
+pub use control::Control;
+pub use destination::receive;
 pub use http::MAX_CLIENTS;
 #[doc(hidden)]
 pub use http::Request as HttpRequest;
 pub use routes::Events;
-pub use server::Control;
 pub use socket::NAME as SOCKET_NAME;

@@ -1,4 +1,4 @@
-//! Serving a VM's control socket: one thread accepts, and each client gets another.
+//! Serving a socket: one thread accepts, and each client gets another.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -9,86 +9,47 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
-use stent_vmm::Vm;
+use stent_sandbox::{Policy, Role};
 
-use crate::http::Clients;
-use crate::record::Recorder;
-use crate::routes::Routes;
-use crate::socket;
-use crate::subject::Subject;
+use crate::http::{Clients, Request, Response};
 
 /// After running out of descriptors, say.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// A VM's control socket and its record. Dropping it cuts the power, if the VM still runs.
-pub struct Control {
-    vm: Arc<Vm>,
-    recorder: Arc<Recorder>,
-    /// The accepting thread ends when this closes.
-    open: Option<PipeWriter>,
-    threads: Vec<JoinHandle<()>>,
-}
+/// Dropping it waits for the answers that are under way. The thread ends when the pipe closes.
+pub struct Server(Option<(PipeWriter, JoinHandle<()>)>);
 
-impl Control {
-    /// Serves a VM that has just started, if it has a directory. `arguments` go into the record, to
-    /// say how it was started. A directory that can't hold the socket costs only a warning.
-    pub fn start(vm: &Arc<Vm>, arguments: Vec<String>) -> io::Result<Option<Self>> {
-        let Some(directory) = vm.directory() else {
-            return Ok(None);
+impl Server {
+    /// The thread puts itself under `policy` before it accepts anyone.
+    pub fn start(
+        listener: UnixListener,
+        policy: Policy,
+        answer: impl Fn(&Request, &Arc<UnixStream>) -> Response + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let (closed, open) = io::pipe()?;
+        let serve = move || match policy.confine(Role::Supervisor) {
+            Ok(_confinement) => accept(listener, &closed, Clients::new("control-client", answer)),
+            Err(error) => tracing::warn!("{}", stent_vmm::unconfined(error)),
         };
-        let subject = Arc::new(Subject::new(vm.clone()));
-        let listening = socket::listen(directory).inspect_err(|error| {
-            tracing::warn!(
-                "cannot create {}: {error}; the VM runs without it, so stop it with SIGTERM. For \
-                 `stent stop` and the like, make the directory writable and leave that name free",
-                directory.join(socket::NAME).display()
-            );
-        });
-        let (listener, file) = listening.ok().unzip();
-        let recorder = Recorder::new(subject.clone(), directory.into(), arguments, file);
-        let recorder = Arc::new(recorder);
-        let mut control = Self {
-            vm: vm.clone(),
-            recorder: recorder.clone(),
-            open: None,
-            threads: Vec::new(),
-        };
-        if let Some(listener) = listener {
-            let (closed, open) = io::pipe()?;
-            control.open = Some(open);
-            let routes = Routes::new(subject, recorder.clone());
-            control.spawn("control", move || accept(&listener, &closed, routes))?;
-        }
-        control.spawn("recorder", move || recorder.follow())?;
-        Ok(Some(control))
-    }
-
-    fn spawn(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-        let thread = thread::Builder::new().name(name.into()).spawn(work)?;
-        self.threads.push(thread);
-        Ok(())
+        let thread = thread::Builder::new().name("control".into()).spawn(serve)?;
+        Ok(Self(Some((open, thread))))
     }
 }
 
-impl Drop for Control {
+impl Drop for Server {
     fn drop(&mut self) {
-        _ = self.vm.stop();
-        self.recorder.finish();
-        self.open = None;
-        for thread in self.threads.drain(..) {
+        if let Some((open, thread)) = self.0.take() {
+            drop(open);
             _ = thread.join();
         }
     }
 }
 
-fn accept(listener: &UnixListener, closed: &PipeReader, routes: Routes) {
-    let mut clients = Clients::new("control-client", move |request, client| {
-        routes.answer(request, client)
-    });
+fn accept(listener: UnixListener, closed: &PipeReader, mut clients: Clients<UnixStream>) {
     loop {
         let mut sources = [
             PollFd::new(closed, PollFlags::IN),
-            PollFd::new(listener, PollFlags::IN),
+            PollFd::new(&listener, PollFlags::IN),
         ];
         _ = poll(&mut sources, None);
         if !sources[0].revents().is_empty() {

@@ -1,4 +1,4 @@
-//! The socket's file, in a directory whose path may be of any length.
+//! A socket's file, in a directory whose path may be of any length.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
@@ -12,24 +12,29 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, 
 pub use stent_host::SocketFile;
 
 pub const NAME: &str = "control.sock";
+/// That of a destination whose guest has yet to arrive.
+pub const WAITING: &str = "waiting.sock";
 const BACKLOG: i32 = 64;
-/// How long the VM that has just ended in the same directory may take to write its record.
-const HANDOVER: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(10);
 
 /// `patience` counts only while the server's backlog is full.
-pub fn connect(directory: &Path, patience: Duration) -> io::Result<UnixStream> {
+pub fn connect(directory: &Path, name: &str, patience: Duration) -> io::Result<UnixStream> {
     let socket = new_socket()?;
     sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(patience))?;
-    with_address(directory, |address| net::connect(&socket, address))?;
+    with_address(directory, name, |address| net::connect(&socket, address))?;
     Ok(socket.into())
 }
 
-/// The listener never blocks.
-pub fn listen(directory: &Path) -> io::Result<(UnixListener, SocketFile)> {
-    let path = directory.join(NAME);
-    clear(directory, &path)?;
+/// The listener never blocks. One who has the name gets `patience` to give it up.
+pub fn listen(
+    directory: &Path,
+    name: &str,
+    patience: Duration,
+) -> io::Result<(UnixListener, SocketFile)> {
+    let path = directory.join(name);
+    clear(directory, name, patience)?;
     let socket = new_socket()?;
-    let bind = || with_address(directory, |address| net::bind(&socket, address));
+    let bind = || with_address(directory, name, |address| net::bind(&socket, address));
     let file = SocketFile::create(&socket, &path, bind)?;
     net::listen(&socket, BACKLOG)?;
     let listener = UnixListener::from(socket);
@@ -38,19 +43,19 @@ pub fn listen(directory: &Path) -> io::Result<(UnixListener, SocketFile)> {
 }
 
 /// Removes a socket that no one listens on, and nothing else.
-fn clear(directory: &Path, path: &Path) -> io::Result<()> {
-    let start = Instant::now();
+fn clear(directory: &Path, name: &str, patience: Duration) -> io::Result<()> {
+    let (path, start) = (&directory.join(name), Instant::now());
     while let Ok(file) = fs::symlink_metadata(path) {
         if !file.file_type().is_socket() {
             return Err(io::Error::other("another kind of file has its name"));
         }
-        match connect(directory, HANDOVER).map_err(|error| error.kind()) {
+        match connect(directory, name, POLL).map_err(|error| error.kind()) {
             // Another user's socket can't be tried, but the VM has the directory's lock.
             Err(io::ErrorKind::ConnectionRefused | io::ErrorKind::PermissionDenied) => {
                 return fs::remove_file(path);
             }
-            _ if start.elapsed() > HANDOVER => return Err(io::ErrorKind::AddrInUse.into()),
-            _ => thread::sleep(Duration::from_millis(10)),
+            _ if start.elapsed() > patience => return Err(io::ErrorKind::AddrInUse.into()),
+            _ => thread::sleep(POLL),
         }
     }
     Ok(())
@@ -64,12 +69,13 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
 /// An address holds 108 bytes, so a longer path goes through a descriptor of the directory.
 fn with_address(
     directory: &Path,
+    name: &str,
     action: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
 ) -> rustix::io::Result<()> {
-    if let Ok(address) = SocketAddrUnix::new(directory.join(NAME)) {
+    if let Ok(address) = SocketAddrUnix::new(directory.join(name)) {
         return action(&address);
     }
     let handle = rustix::fs::open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let short = format!("/proc/self/fd/{}/{NAME}", handle.as_raw_fd());
+    let short = format!("/proc/self/fd/{}/{name}", handle.as_raw_fd());
     action(&SocketAddrUnix::new(short)?)
 }

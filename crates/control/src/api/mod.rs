@@ -2,11 +2,15 @@
 //!
 //! The descriptions here are also those of the OpenAPI document.
 
+mod convert;
 mod event;
+mod job;
 mod problem;
 mod status;
 
+pub(crate) use convert::timestamp;
 pub use event::{Event, Happening};
+pub use job::{Job, JobKind, JobResult, JobState};
 pub use problem::{Code, Problem};
 pub use status::{
     Access, Crash, End, Exits, Pause, PauseReason, Reason, State, Status, Stuck, Unclaimed,
@@ -17,6 +21,7 @@ pub use crate::routes::backup::{BackedUp, Backup, Consistency, Freeze};
 pub use crate::routes::balloon::Balloon;
 pub use crate::routes::drives::{Drive, Drives};
 pub use crate::routes::dump::{Dump, Dumped};
+pub use crate::routes::incoming::Incoming;
 pub use crate::routes::keys::{Keys, MAX_KEYS};
 pub use crate::routes::long::Progress;
 pub use crate::routes::migrate::{Migrate, Migrated, Whereabouts};

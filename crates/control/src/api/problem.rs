@@ -24,7 +24,7 @@ pub enum Code {
     BadRequest,
     /// 400: the keyboard has no such key.
     UnknownKey,
-    /// 404: no such route.
+    /// 404: no such route or job.
     NotFound,
     /// 405: the route takes another method.
     MethodNotAllowed,
@@ -56,7 +56,7 @@ pub enum Code {
     HeadersTooLarge,
     /// 500: the host lacks or refused something.
     HostFailed,
-    /// 503: 32 requests are being worked on, or 16 clients follow the events.
+    /// 503: 32 requests are being worked on, or 16 clients follow the events or a job.
     TooManyClients,
     /// A client takes a word that it doesn't know for this one.
     #[serde(other)]

@@ -3,12 +3,22 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Job;
+
 /// A run of a VM, so far or in full. Times are RFC 3339, in UTC.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Status {
     /// Whether the guest runs.
     pub state: State,
+    /// That of the VM's directory. An older stent leaves it empty.
+    #[serde(default)]
+    pub name: String,
+    /// What the guest knows its machine by, if the settings have one.
+    pub uuid: Option<String>,
+    /// Each network card's address, in the order of the settings.
+    #[serde(default)]
+    pub mac_addresses: Vec<String>,
     /// The process that runs or ran the VM.
     pub pid: u32,
     /// That process's version.
@@ -43,6 +53,8 @@ pub struct Status {
     /// What has been waiting for ten seconds or more, the likeliest cause first.
     #[serde(default)]
     pub stuck: Vec<Stuck>,
+    /// The job that is under way, if any.
+    pub job: Option<Job>,
     /// How the VM ended, if it has.
     pub end: Option<End>,
 }
@@ -59,7 +71,7 @@ pub struct Stuck {
     pub disk: Option<String>,
 }
 
-/// Whether a guest runs. In any state but `stopped`, the VM holds its files.
+/// Whether a guest runs. In any state but `stopped` and `waiting`, the VM holds its files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -68,6 +80,8 @@ pub enum State {
     Stopped,
     /// The guest waits to be resumed.
     Paused,
+    /// A destination waits for the guest. Only `stent status` says this, beside an `incoming` object.
+    Waiting,
     /// The guest runs. A client takes a word that it doesn't know for this one.
     #[serde(other)]
     Running,

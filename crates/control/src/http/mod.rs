@@ -17,7 +17,7 @@ use serde::Serialize;
 
 pub use clients::{Clients, MAX_CLIENTS};
 pub use request::Request;
-pub use response::{Incoming, Response};
+pub use response::{Response, ResponseBody};
 
 pub const JSON: &str = "application/json";
 pub const JSON_LINES: &str = "application/x-ndjson";

@@ -85,13 +85,13 @@ impl From<Problem> for Response {
 }
 
 /// A success whose head has been read.
-pub struct Incoming<S = Timed<Arc<UnixStream>>> {
+pub struct ResponseBody<S = Timed<Arc<UnixStream>>> {
     stream: BufReader<S>,
     length: usize,
     has_lines: bool,
 }
 
-impl<S: Read> Incoming<S> {
+impl<S: Read> ResponseBody<S> {
     pub fn read(stream: S) -> io::Result<Result<Self, Problem>> {
         let (mut stream, mut bytes) = (BufReader::new(stream), Vec::new());
         let mut limited = (&mut stream).take(MAX_HEAD as u64);

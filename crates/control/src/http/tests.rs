@@ -92,7 +92,7 @@ fn left_by_an_ending_server(delay: Duration, body: usize) -> io::Result<Vec<u8>>
     clients.admit(theirs);
     begun.recv().unwrap();
     drop(clients);
-    Incoming::read(ours)?.unwrap().rest()
+    ResponseBody::read(ours)?.unwrap().rest()
 }
 
 #[test]
@@ -128,7 +128,7 @@ proptest! {
     fn a_truncated_response_is_never_a_success(body: Vec<u8>, cut: prop::sample::Index) {
         let mut bytes = Vec::new();
         Response::content("image/png", body.clone()).write(&mut bytes).unwrap();
-        let read = |bytes| Incoming::read(bytes).and_then(|incoming| incoming.unwrap().rest());
+        let read = |bytes| ResponseBody::read(bytes).and_then(|incoming| incoming.unwrap().rest());
         prop_assert_eq!(read(&bytes[..]).unwrap(), body);
         prop_assert!(read(&bytes[..cut.index(bytes.len())]).is_err());
     }

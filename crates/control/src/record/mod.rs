@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use recorder::Recorder;
 
-use crate::api::{End, PauseReason, Reason, State, Status, Unclaimed};
+use crate::api::{End, Job, JobState, PauseReason, Reason, State, Status, Unclaimed};
 
 pub const RECORD: &str = "last-run.json";
 /// The screen shortly after the latest crash.
@@ -31,6 +31,9 @@ pub struct Record {
     pub arguments: Vec<String>,
     pub status: Status,
     pub unclaimed: Unclaimed,
+    /// The latest, with those of earlier runs.
+    #[serde(default)]
+    pub jobs: Vec<Job>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +50,11 @@ impl Record {
     /// The record of a VM that is known not to run. Gives `None` for one that never has.
     pub fn of_stopped(directory: &Path) -> Result<Option<Self>, RecordError> {
         let mut record = Self::load(directory)?;
-        if let Some(Record { status, .. }) = &mut record {
+        if let Some(Record { status, jobs, .. }) = &mut record {
+            for job in jobs.iter_mut().filter(|job| job.state == JobState::Running) {
+                job.state = JobState::Unknown;
+            }
+            status.job = None;
             let reason = status.pause.take().map(|pause| pause.reason);
             let unsettled = matches!(
                 reason,

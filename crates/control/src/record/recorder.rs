@@ -3,56 +3,73 @@
 use std::iter;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use stent_vmm::{Event, Exit};
+use stent_vmm::{Event, Exit, Vm};
 
 use super::crash_camera::CrashCamera;
 use super::{CRASH_SCREEN, LAST_SCREEN, RECORD, Record, VERSION, replace};
+use crate::api::{Job, Status, Unclaimed};
 use crate::http::to_json;
 use crate::socket::SocketFile;
-use crate::subject::Subject;
 
 /// The least time between writes, however fast a guest crashes or reboots.
 const TICK: Duration = Duration::from_millis(500);
 /// The directory's storage may hang.
 const FINISH_PATIENCE: Duration = Duration::from_secs(10);
+/// A job outlasts its VM by a moment, unless its files hang.
+const JOB_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_EVENTS_PER_TICK: usize = 1024;
 
 pub struct Recorder {
-    subject: Arc<Subject>,
+    vm: Arc<Vm>,
     directory: PathBuf,
     arguments: Vec<String>,
+    /// A save or a migration ends a run, and the next may begin before anyone has asked how.
+    earlier_jobs: Vec<Job>,
     /// `None` once the run is over, as the directory may then be another's.
-    tenancy: Mutex<Option<Tenancy>>,
+    files: Mutex<Option<OwnFiles>>,
     is_finished: Mutex<bool>,
     finished: Condvar,
 }
 
-struct Tenancy {
+/// This run's hold on the socket and the record.
+struct OwnFiles {
     /// The next run waits for it to go.
     _socket: Option<SocketFile>,
     has_warned: bool,
 }
 
+struct Wakeup(SyncSender<()>);
+
+impl Wake for Wakeup {
+    fn wake(self: Arc<Self>) {
+        _ = self.0.try_send(());
+    }
+}
+
 impl Recorder {
     /// Replaces what an earlier run left.
     pub fn new(
-        subject: Arc<Subject>,
+        vm: Arc<Vm>,
         directory: PathBuf,
         arguments: Vec<String>,
         socket: Option<SocketFile>,
     ) -> Self {
-        let tenancy = Tenancy {
+        let files = OwnFiles {
             has_warned: socket.is_none(),
             _socket: socket,
         };
+        let earlier = Record::of_stopped(&directory).ok().flatten();
         let recorder = Self {
-            subject,
+            vm,
+            earlier_jobs: earlier.map(|record| record.jobs).unwrap_or_default(),
             directory,
             arguments,
-            tenancy: Mutex::new(Some(tenancy)),
+            files: Mutex::new(Some(files)),
             is_finished: Mutex::default(),
             finished: Condvar::new(),
         };
@@ -60,18 +77,34 @@ impl Recorder {
         recorder
     }
 
-    /// Reads the VM's events until it ends.
+    /// The latest jobs, the oldest first.
+    pub fn jobs(&self) -> Vec<Job> {
+        let mut jobs = self.earlier_jobs.clone();
+        jobs.extend(self.vm.jobs().iter().map(Job::from));
+        jobs.split_off(jobs.len().saturating_sub(stent_vmm::Job::KEPT))
+    }
+
+    /// Follows the VM's events and jobs until it ends.
     pub fn follow(&self) {
-        let vm = &self.subject.vm;
+        let (vm, (wakeup, wakeups)) = (&self.vm, mpsc::sync_channel(1));
         let (mut camera, mut events) = (CrashCamera::default(), vm.events());
+        let waker = Waker::from(Arc::new(Wakeup(wakeup)));
+        let mut next_event = || match events.poll_next(&mut Context::from_waker(&waker)) {
+            Poll::Ready(notice) => notice,
+            Poll::Pending => None,
+        };
+        vm.wake_on_job_change(&waker);
+        if !vm.jobs().is_empty() {
+            waker.wake_by_ref();
+        }
         loop {
-            let patience = match camera.is_active() {
-                true => Duration::ZERO,
-                false => Duration::MAX,
-            };
-            let first = events.next_timeout(patience);
-            let rest = iter::from_fn(|| events.next_timeout(Duration::ZERO));
-            let mut crashed = false;
+            let first = next_event();
+            match first.is_none() && !camera.is_active() {
+                true => _ = wakeups.recv(),
+                false => _ = wakeups.try_recv(),
+            }
+            vm.wake_on_job_change(&waker);
+            let (rest, mut crashed) = (iter::from_fn(&mut next_event), false);
             for notice in first.into_iter().chain(rest).take(MAX_EVENTS_PER_TICK) {
                 match notice.event {
                     Event::Crashed(_) => {
@@ -88,7 +121,7 @@ impl Recorder {
                 None if crashed && !camera.is_active() => self.save(&[(CRASH_SCREEN, None)]),
                 None => self.save(&[]),
             }
-            if self.subject.ends_within(TICK) {
+            if vm.wait_timeout(TICK) != Ok(None) {
                 return self.finish();
             }
         }
@@ -96,19 +129,22 @@ impl Recorder {
 
     /// Waits for the VM to end, writes how it did, and removes the socket. Any thread may.
     pub fn finish(&self) {
-        let vm = &self.subject.vm;
+        let vm = &self.vm;
         let outcome = vm.wait();
-        let mut guard = self.tenancy.lock();
-        let Some(mut tenancy) = guard.take() else {
+        if let Some(job) = vm.jobs().last() {
+            _ = job.wait_timeout(JOB_PATIENCE);
+        }
+        let mut guard = self.files.lock();
+        let Some(mut files) = guard.take() else {
             return;
         };
         if matches!(outcome, Ok(Exit::PoweredOff | Exit::Migrated)) {
-            self.write(&mut tenancy, &[(CRASH_SCREEN, None), (LAST_SCREEN, None)]);
+            self.write(&mut files, &[(CRASH_SCREEN, None), (LAST_SCREEN, None)]);
         } else {
             let picture = vm.screenshot().ok();
-            self.write(&mut tenancy, &[(LAST_SCREEN, picture.as_deref())]);
+            self.write(&mut files, &[(LAST_SCREEN, picture.as_deref())]);
         }
-        drop(tenancy);
+        drop(files);
         *self.is_finished.lock() = true;
         self.finished.notify_all();
     }
@@ -120,21 +156,22 @@ impl Recorder {
     }
 
     fn save(&self, pictures: &[(&str, Option<&[u8]>)]) {
-        if let Some(tenancy) = &mut *self.tenancy.lock() {
-            self.write(tenancy, pictures);
+        if let Some(files) = &mut *self.files.lock() {
+            self.write(files, pictures);
         }
     }
 
-    fn write(&self, tenancy: &mut Tenancy, pictures: &[(&str, Option<&[u8]>)]) {
+    fn write(&self, files: &mut OwnFiles, pictures: &[(&str, Option<&[u8]>)]) {
         let record = to_json(&Record {
             version: VERSION,
             arguments: self.arguments.clone(),
-            status: self.subject.status(),
-            unclaimed: self.subject.unclaimed(),
+            status: Status::of(&self.vm),
+            unclaimed: Unclaimed::of(&self.vm),
+            jobs: self.jobs(),
         });
         for &(name, contents) in pictures.iter().chain(&[(RECORD, Some(&record[..]))]) {
             if let Err(error) = replace(&self.directory, name, contents)
-                && !std::mem::replace(&mut tenancy.has_warned, true)
+                && !std::mem::replace(&mut files.has_warned, true)
             {
                 tracing::warn!(
                     "cannot update {}: {error}; `stent status` and `stent report` need a directory \

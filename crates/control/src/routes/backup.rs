@@ -3,12 +3,11 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Route};
-use crate::api::{Problem, Progress};
+use super::Route;
+use crate::api::{Job, Progress, timestamp};
 use crate::{Client, ClientError};
 
 /// Where a backup goes, and how it is taken.
@@ -82,36 +81,57 @@ pub enum Consistency {
 pub const BACKUP: Route<Backup, BackedUp> = Route::post(
     "/v1/backup",
     "Backs up the disks, the UEFI variables and the TPM at one instant, while the guest runs.",
-    back_up,
+    |call, Backup { directory, freeze }| {
+        let (vm, directory) = (call.vm(), call.absolute(&directory)?);
+        Ok(vm.backup(directory, freeze.into(), call.progress())?.into())
+    },
 )
 .long();
 
-fn back_up(call: &Call<'_>, request: Backup) -> Result<BackedUp, Problem> {
-    let freeze = match request.freeze {
-        Freeze::Auto => stent_vmm::Freeze::Auto,
-        Freeze::Required => stent_vmm::Freeze::Required,
-        Freeze::Off => stent_vmm::Freeze::Off,
-    };
-    let directory = call.absolute(&request.directory)?;
-    let backup = call.vm().backup(directory, freeze, call.progress())?;
-    Ok(BackedUp {
-        taken_at: format!(
-            "{:.3}",
-            Timestamp::try_from(backup.time).unwrap_or_default()
-        ),
-        consistency: match backup.consistency {
-            stent_vmm::Consistency::Frozen => Consistency::Frozen,
-            _ => Consistency::Crash,
-        },
-        frozen_file_systems: backup.frozen_file_systems,
-        frozen_milliseconds: backup.frozen_for.as_millis() as u64,
-        disks: backup.disks,
-        bytes: backup.bytes,
-        notes: backup.notes,
-    })
+pub const START: Route<Backup, Job> = Route::post(
+    "/v1/jobs/backup",
+    "Starts a backup that goes on without its client.",
+    |call, Backup { directory, freeze }| {
+        let directory = call.absolute(&directory)?;
+        Ok(Job::from(
+            &call.vm().start_backup(directory, freeze.into())?,
+        ))
+    },
+);
+
+impl From<Freeze> for stent_vmm::Freeze {
+    fn from(freeze: Freeze) -> Self {
+        match freeze {
+            Freeze::Auto => Self::Auto,
+            Freeze::Required => Self::Required,
+            Freeze::Off => Self::Off,
+        }
+    }
+}
+
+impl From<stent_vmm::Backup> for BackedUp {
+    fn from(backup: stent_vmm::Backup) -> Self {
+        Self {
+            taken_at: timestamp(backup.time, 3),
+            consistency: match backup.consistency {
+                stent_vmm::Consistency::Frozen => Consistency::Frozen,
+                _ => Consistency::Crash,
+            },
+            frozen_file_systems: backup.frozen_file_systems,
+            frozen_milliseconds: backup.frozen_for.as_millis() as u64,
+            disks: backup.disks,
+            bytes: backup.bytes,
+            notes: backup.notes,
+        }
+    }
 }
 
 impl Client {
+    /// Starts a [`Client::backup`] that goes on without this client.
+    pub fn start_backup(&self, backup: &Backup) -> Result<Job, ClientError> {
+        self.call(&START, backup)
+    }
+
     /// Backs up the VM while it runs. If `progress` breaks, nothing is kept.
     pub fn backup(
         &self,

@@ -4,42 +4,80 @@ use std::ops::ControlFlow;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use stent_vmm::{Progress, Vm};
 
 use super::Routes;
 use super::long::Reporter;
+use crate::MAX_CLIENTS;
 use crate::api::{Code, Problem, Status};
 use crate::http::Request;
+
+/// The other connections stay free for requests.
+const MAX_FOLLOWERS: usize = MAX_CLIENTS / 2;
 
 pub struct Call<'a> {
     pub routes: &'a Routes,
     pub request: &'a Request,
+    /// From the path, if the route has one there.
+    pub id: &'a str,
     pub client: &'a UnixStream,
     reporter: Arc<Reporter>,
 }
 
 impl<'a> Call<'a> {
-    pub fn new(routes: &'a Routes, request: &'a Request, client: &'a Arc<UnixStream>) -> Self {
+    pub fn new(
+        routes: &'a Routes,
+        request: &'a Request,
+        id: &'a str,
+        client: &'a Arc<UnixStream>,
+    ) -> Self {
         Self {
             routes,
             request,
+            id,
             client,
             reporter: Arc::new(Reporter::new(client.clone(), request.accepts_lines)),
         }
     }
 
     pub fn vm(&self) -> &Vm {
-        &self.routes.subject.vm
+        &self.routes.vm
     }
 
-    /// If the VM has ended, it first waits until the directory is free for another.
-    pub fn status(&self) -> Status {
-        if self.routes.subject.has_ended() {
+    pub fn has_ended(&self) -> bool {
+        self.vm().wait_timeout(Duration::ZERO) != Ok(None)
+    }
+
+    /// If the VM has ended, waits until the directory is free for another.
+    pub fn wait_if_ended(&self) {
+        if self.has_ended() {
             self.routes.recorder.wait_for_the_finish();
         }
-        self.routes.subject.status()
+    }
+
+    pub fn status(&self) -> Status {
+        self.wait_if_ended();
+        Status::of(self.vm())
+    }
+
+    /// For an answer that only watches, for as long as its client likes.
+    pub fn as_follower<T>(
+        &self,
+        follow: impl FnOnce() -> Result<T, Problem>,
+    ) -> Result<T, Problem> {
+        let followers = &self.routes.followers;
+        let outcome = match followers.fetch_add(1, Ordering::Relaxed) {
+            ..MAX_FOLLOWERS => follow(),
+            _ => Err(Code::TooManyClients.because(format_args!(
+                "{MAX_FOLLOWERS} clients already follow the events or a job; end one"
+            ))),
+        };
+        followers.fetch_sub(1, Ordering::Relaxed);
+        outcome
     }
 
     /// The callback for a long route's work. It never blocks, and breaks if the client cancels.

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Route};
-use crate::api::{Problem, Progress};
+use super::Route;
+use crate::api::{Job, Progress};
 use crate::{Client, ClientError};
 
 /// Where to dump a guest.
@@ -38,24 +38,39 @@ pub struct Dumped {
     pub written_bytes: u64,
 }
 
+impl Dumped {
+    pub(crate) fn new(path: PathBuf, dump: &stent_vmm::Dump) -> Self {
+        Self {
+            path,
+            file_bytes: dump.file_bytes,
+            written_bytes: dump.written_bytes,
+        }
+    }
+}
+
 pub const DUMP: Route<Dump, Dumped> = Route::post(
     "/v1/dump",
     "Writes the guest's memory and registers as an ELF core. The guest is paused meanwhile, and \
      then goes on as it was.",
-    dump,
+    |call, Dump { path }| {
+        let dump = call.vm().dump(call.absolute(&path)?, call.progress())?;
+        Ok(Dumped::new(path, &dump))
+    },
 )
 .long();
 
-fn dump(call: &Call<'_>, Dump { path }: Dump) -> Result<Dumped, Problem> {
-    let dump = call.vm().dump(call.absolute(&path)?, call.progress())?;
-    Ok(Dumped {
-        path,
-        file_bytes: dump.file_bytes,
-        written_bytes: dump.written_bytes,
-    })
-}
+pub const START: Route<Dump, Job> = Route::post(
+    "/v1/jobs/dump",
+    "Starts a dump that goes on without its client.",
+    |call, Dump { path }| Ok(Job::from(&call.vm().start_dump(call.absolute(&path)?)?)),
+);
 
 impl Client {
+    /// Starts a [`Client::dump`] that goes on without this client.
+    pub fn start_dump(&self, dump: &Dump) -> Result<Job, ClientError> {
+        self.call(&START, dump)
+    }
+
     /// Writes the guest's memory and registers as an ELF core.
     pub fn dump(
         &self,

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -14,26 +13,13 @@ use serde_json::{Value, json};
 use super::route::{Head, Reply};
 use super::{Call, Route};
 use crate::api::{Code, Event, Problem};
-use crate::http::{Incoming, JSON_LINES, PATIENCE, Response, Timed, to_line};
-use crate::{Client, ClientError, MAX_CLIENTS, subject};
-
-/// The other connections stay free for requests.
-const MAX_FOLLOWERS: usize = MAX_CLIENTS / 2;
+use crate::http::{JSON_LINES, PATIENCE, Response, ResponseBody, Timed, to_line};
+use crate::{Client, ClientError};
 
 pub const EVENTS: Route<(), Streamed> = Route::get(
     "/v1/events",
     "Streams the VM's events, a line each. It starts with the last 256, and ends when the VM does.",
-    |call, ()| {
-        let followers = &call.routes.followers;
-        let outcome = match followers.fetch_add(1, Ordering::Relaxed) {
-            ..MAX_FOLLOWERS => stream(call),
-            _ => Err(Code::TooManyClients.because(format_args!(
-                "{MAX_FOLLOWERS} clients already follow the events; end one"
-            ))),
-        };
-        followers.fetch_sub(1, Ordering::Relaxed);
-        outcome
-    },
+    |call, ()| call.as_follower(|| stream(call)),
 );
 
 /// The response has gone out.
@@ -49,44 +35,44 @@ impl Reply for Streamed {
     }
 }
 
-struct Bell(OwnedFd);
+struct EventFd(OwnedFd);
 
-impl Wake for Bell {
+impl Wake for EventFd {
     fn wake(self: Arc<Self>) {
         _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 }
 
 fn stream(call: &Call<'_>) -> Result<Streamed, Problem> {
-    let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| {
+    let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| {
         let remedy = "raise the limit on open files";
         Code::HostFailed.because(format_args!("cannot follow the events: {error}; {remedy}"))
     })?;
     // A client that leaves or stops reading is no one's problem.
-    _ = forward(call, &Arc::new(Bell(bell)));
+    _ = forward(call, &Arc::new(EventFd(wakeup)));
     Ok(Streamed)
 }
 
-fn forward(call: &Call<'_>, bell: &Arc<Bell>) -> io::Result<()> {
+fn forward(call: &Call<'_>, wakeup: &Arc<EventFd>) -> io::Result<()> {
     let client = || Timed::new(call.client, PATIENCE);
     Response::lines().write(&mut client())?;
-    let (mut events, waker) = (call.vm().events(), Waker::from(bell.clone()));
+    let (mut events, waker) = (call.vm().events(), Waker::from(wakeup.clone()));
     loop {
         match events.poll_next(&mut Context::from_waker(&waker)) {
             Poll::Ready(Some(notice)) => {
-                client().write_all(&to_line(&subject::event(call.vm(), notice)))?
+                client().write_all(&to_line(&Event::of(call.vm(), notice)))?
             }
             Poll::Ready(None) => return Ok(()),
             Poll::Pending => {
                 let mut sources = [
                     PollFd::new(call.client, PollFlags::empty()),
-                    PollFd::new(&bell.0, PollFlags::IN),
+                    PollFd::new(&wakeup.0, PollFlags::IN),
                 ];
                 _ = poll(&mut sources, None);
                 if !sources[0].revents().is_empty() {
                     return Ok(());
                 }
-                _ = rustix::io::read(&bell.0, &mut [0; 8]);
+                _ = rustix::io::read(&wakeup.0, &mut [0; 8]);
             }
         }
     }
@@ -96,17 +82,17 @@ fn forward(call: &Call<'_>, bell: &Arc<Bell>) -> io::Result<()> {
 pub struct Events {
     client: Client,
     /// Gone after an error.
-    incoming: Option<Incoming>,
+    body: Option<ResponseBody>,
 }
 
 impl Iterator for Events {
     type Item = Result<Event, ClientError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let line = self.incoming.as_mut()?.line().transpose()?;
+        let line = self.body.as_mut()?.line().transpose()?;
         let line = line.map_err(|error| self.client.lost(error));
         let event = line.and_then(|line| self.client.parse(&line));
-        Some(event.inspect_err(|_| self.incoming = None))
+        Some(event.inspect_err(|_| self.body = None))
     }
 }
 
@@ -116,7 +102,7 @@ impl Client {
         let stream = self.send(&EVENTS, &())?;
         Ok(Events {
             client: self.clone(),
-            incoming: Some(self.receive(Timed::new(stream, Duration::MAX))?),
+            body: Some(self.receive(Timed::new(stream, Duration::MAX))?),
         })
     }
 }

@@ -35,6 +35,16 @@ pub struct Progress {
     pub total: u64,
 }
 
+impl From<stent_vmm::Progress> for Progress {
+    fn from(progress: stent_vmm::Progress) -> Self {
+        Self {
+            step: progress.step.into(),
+            done: progress.done,
+            total: progress.total,
+        }
+    }
+}
+
 /// A line of a long route's response. The last is a `result` or a `problem`.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -71,11 +81,7 @@ impl Reporter {
             if last_line.replace(Instant::now()).is_none() {
                 _ = Response::lines().write(&mut bytes);
             }
-            bytes.extend(to_line(&Line::<()>::Progress(Progress {
-                step: progress.step.into(),
-                done: progress.done,
-                total: progress.total,
-            })));
+            bytes.extend(to_line(&Line::<()>::Progress(progress.into())));
             // A Unix socket takes so few bytes whole or not at all, so a slow reader misses lines.
             _ = send(
                 &self.client,
@@ -105,13 +111,13 @@ impl Client {
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Answer, ClientError> {
         let stream = self.send(route, body)?;
-        let mut incoming = self.receive(Timed::new(stream.clone(), Duration::MAX))?;
-        if !incoming.has_lines() {
-            return self.parse(&self.rest(incoming)?);
+        let mut response = self.receive(Timed::new(stream.clone(), Duration::MAX))?;
+        if !response.has_lines() {
+            return self.parse(&self.rest(response)?);
         }
         let mut cancelled = false;
         loop {
-            let line = incoming
+            let line = response
                 .line()
                 .and_then(|line| line.ok_or(io::ErrorKind::UnexpectedEof.into()));
             match self.parse(&line.map_err(|error| self.lost(error))?)? {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use stent_vmm::{Credentials, Migration, MigrationAddress, Settlement};
 
 use super::{Call, Route};
-use crate::api::{Code, Problem, Progress};
+use crate::api::{Code, Job, Problem, Progress};
 use crate::{Client, ClientError};
 
 /// Where the guest is to go, and how.
@@ -58,6 +58,22 @@ pub struct Migrated {
     pub throttle_percent: u32,
 }
 
+/// JSON has no NaN.
+impl Eq for Migrated {}
+
+impl From<stent_vmm::Migrated> for Migrated {
+    fn from(moved: stent_vmm::Migrated) -> Self {
+        let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
+        Self {
+            duration_ms: milliseconds(moved.duration),
+            downtime_ms: milliseconds(moved.downtime),
+            bytes: moved.bytes,
+            rounds: moved.rounds,
+            throttle_percent: moved.throttle_percent,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settle {
@@ -83,9 +99,25 @@ pub const MIGRATE: Route<Migrate, Migrated> = Route::post(
     "/v1/migrate",
     "Moves the running guest to a VM that waits for it. This VM has then ended. After a refusal \
      the guest stays here, unless the error is `unsettled`. Hanging up cancels it.",
-    migrate,
+    |call, asked| {
+        let moved = (call.vm()).migrate(migration(call, asked)?, call.progress())?;
+        // The destination may be waiting for this socket's name.
+        call.wait_if_ended();
+        Ok(moved.into())
+    },
 )
 .long();
+
+pub const START: Route<Migrate, Job> = Route::post(
+    "/v1/jobs/migrate",
+    "Starts a migration that goes on without its client. Once the VM has ended, last-run.json has \
+     the job.",
+    |call, asked| {
+        Ok(Job::from(
+            &call.vm().start_migration(migration(call, asked)?)?,
+        ))
+    },
+);
 
 pub const CANCEL: Route<(), ()> = Route::post(
     "/v1/migrate/cancel",
@@ -107,12 +139,12 @@ pub const SETTLE: Route<Settle, ()> = Route::post(
             Whereabouts::Here => Settlement::Here,
             Whereabouts::There => Settlement::There,
         })?;
-        call.status();
+        call.wait_if_ended();
         Ok(())
     },
 );
 
-fn migrate(call: &Call<'_>, asked: Migrate) -> Result<Migrated, Problem> {
+fn migration(call: &Call<'_>, asked: Migrate) -> Result<Migration, Problem> {
     let address: MigrationAddress = asked.to.parse()?;
     if let Some(path) = address.path() {
         call.absolute(path)?;
@@ -127,20 +159,15 @@ fn migrate(call: &Call<'_>, asked: Migrate) -> Result<Migrated, Problem> {
     if let Some(timeout) = asked.timeout_ms {
         migration = migration.timeout(Duration::from_millis(timeout));
     }
-    let moved = call.vm().migrate(migration, call.progress())?;
-    // The destination may be waiting for this socket's name.
-    call.status();
-    let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
-    Ok(Migrated {
-        duration_ms: milliseconds(moved.duration),
-        downtime_ms: milliseconds(moved.downtime),
-        bytes: moved.bytes,
-        rounds: moved.rounds,
-        throttle_percent: moved.throttle_percent,
-    })
+    Ok(migration)
 }
 
 impl Client {
+    /// Starts a [`Client::migrate`] that goes on without this client.
+    pub fn start_migration(&self, migrate: &Migrate) -> Result<Job, ClientError> {
+        self.call(&START, migrate)
+    }
+
     /// Moves the guest, and returns once this VM has ended. `progress` can call it off.
     pub fn migrate(
         &self,

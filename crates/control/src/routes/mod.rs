@@ -9,6 +9,8 @@ mod call;
 pub mod drives;
 pub mod dump;
 mod events;
+pub mod incoming;
+mod jobs;
 pub mod keys;
 pub mod long;
 pub mod migrate;
@@ -23,6 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
+use stent_vmm::Vm;
 
 use call::Call;
 pub use events::Events;
@@ -32,7 +35,6 @@ pub use route::Route;
 use crate::api::Code;
 use crate::http::{Request, Response};
 use crate::record::Recorder;
-use crate::subject::Subject;
 
 const TABLE: &[&dyn AnyRoute] = &[
     &observe::STATUS,
@@ -65,12 +67,22 @@ const TABLE: &[&dyn AnyRoute] = &[
     &migrate::MIGRATE,
     &migrate::CANCEL,
     &migrate::SETTLE,
+    &incoming::INCOMING,
+    &incoming::STOP,
+    &jobs::JOBS,
+    &backup::START,
+    &save::START,
+    &dump::START,
+    &migrate::START,
+    &jobs::JOB,
+    &jobs::FOLLOW,
+    &jobs::CANCEL,
     &openapi::OPENAPI,
 ];
 
 /// What all of a VM's requests share.
 pub struct Routes {
-    subject: Arc<Subject>,
+    vm: Arc<Vm>,
     recorder: Arc<Recorder>,
     /// Typing can take long, and those who queued for it would use up the connections.
     keyboard: Mutex<()>,
@@ -78,9 +90,9 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn new(subject: Arc<Subject>, recorder: Arc<Recorder>) -> Self {
+    pub fn new(vm: Arc<Vm>, recorder: Arc<Recorder>) -> Self {
         Self {
-            subject,
+            vm,
             recorder,
             keyboard: Mutex::default(),
             followers: AtomicUsize::new(0),
@@ -88,11 +100,14 @@ impl Routes {
     }
 
     pub fn answer(&self, request: &Request, client: &Arc<UnixStream>) -> Response {
-        let at_path = || TABLE.iter().filter(|it| it.head().path == request.path);
-        if let Some(route) = at_path().find(|it| it.head().method == request.method) {
-            return route.answer(&Call::new(self, request, client));
+        for route in TABLE.iter().filter(|it| it.head().method == request.method) {
+            if let Some(id) = route.head().id_in(&request.path) {
+                return route.answer(&Call::new(self, request, id, client));
+            }
         }
-        let methods = Vec::from_iter(at_path().map(|it| it.head().method)).join(", ");
+        let heads = TABLE.iter().map(|it| it.head());
+        let at_path = heads.filter(|head| head.id_in(&request.path).is_some());
+        let methods = Vec::from_iter(at_path.map(|head| head.method)).join(", ");
         if methods.is_empty() {
             let message = "there is no such route; GET /v1/openapi.json lists them";
             return Code::NotFound.because(message).into();

@@ -18,7 +18,7 @@ pub const STATUS: Route<(), Status> = Route::get("/v1/status", "Describes the VM
 pub const UNCLAIMED: Route<(), Unclaimed> = Route::get(
     "/v1/unclaimed",
     "Lists what the guest has looked for and the machine lacks.",
-    |call, ()| Ok(call.routes.subject.unclaimed()),
+    |call, ()| Ok(Unclaimed::of(call.vm())),
 );
 
 pub const SCREENSHOT: Route<(), Png> = Route::get(

@@ -3,12 +3,15 @@
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
+use super::route::ID;
 use super::{Route, TABLE};
 use crate::api::Problem;
 use crate::http::JSON;
 
 const LONG: &str = "With `Accept: application/x-ndjson` it reports progress. Hanging up, or \
                     sending the byte 0x18, calls it off.";
+const FOLLOWING: &str = "With `Accept: application/x-ndjson` it reports progress. Hanging up leaves \
+                         the job alone, and so does the byte 0x18, which gets the answer at once.";
 
 pub const OPENAPI: Route<(), Value> =
     Route::get("/v1/openapi.json", "Gives this document.", |_, ()| {
@@ -30,6 +33,7 @@ fn document() -> Value {
         let name = head
             .path
             .trim_start_matches("/v1")
+            .replace(ID, "id")
             .replace(['/', '-', '.'], "_");
         operation["operationId"] = json!(format!("{method}{name}"));
         operation["summary"] = json!(
@@ -39,9 +43,15 @@ fn document() -> Value {
                 .map(|it| it.trim_end_matches('.'))
         );
         operation["description"] = match head.is_long {
+            true if method == "get" => json!(format!("{} {FOLLOWING}", head.description)),
             true => json!(format!("{} {LONG}", head.description)),
             false => json!(head.description),
         };
+        if head.path.contains(ID) {
+            operation["parameters"] = json!([
+                { "name": "id", "in": "path", "required": true, "schema": { "type": "string" } }
+            ]);
+        }
         if let Some(body) = route.body(&mut schemas) {
             operation["requestBody"] = body;
         }
@@ -54,7 +64,7 @@ fn document() -> Value {
             responses["200"] = json!({ "description": "The answer.", "content": content });
         }
         responses["default"] = json!({ "$ref": "#/components/responses/Refusal" });
-        paths[head.path][method] = operation;
+        paths[&*head.path][method] = operation;
     }
     json!({
         "openapi": "3.1.0",

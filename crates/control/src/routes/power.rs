@@ -80,9 +80,7 @@ fn stop(call: &Call<'_>, stop: Stop) -> Result<Status, Problem> {
             false => ControlFlow::Continue(()),
         });
     match outcome {
-        Err(stuck) if stuck.kind() == ErrorKind::Busy && !call.routes.subject.has_ended() => {
-            Err(stuck.into())
-        }
+        Err(stuck) if stuck.kind() == ErrorKind::Busy && !call.has_ended() => Err(stuck.into()),
         _ => Ok(call.status()),
     }
 }

@@ -1,13 +1,19 @@
 //! A route, with the types of its body and its reply.
 
+use std::borrow::Cow;
+
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Call, long};
+use crate::ClientError;
 use crate::api::{Code, Problem};
-use crate::http::{JSON, JSON_LINES, Response};
+use crate::http::{JSON, JSON_LINES, Request, Response};
+
+/// Stands for one segment of a path, which the handler gets as [`Call::id`].
+pub const ID: &str = "{id}";
 
 /// `()` stands for no body, and for no reply.
 pub struct Route<Body, Answer> {
@@ -19,11 +25,26 @@ type Handler<Body, Answer> = fn(&Call<'_>, Body) -> Result<Answer, Problem>;
 
 pub struct Head {
     pub method: &'static str,
-    pub path: &'static str,
+    pub path: Cow<'static, str>,
     /// For the OpenAPI document: a sentence on what it does, and any more after that.
     pub description: &'static str,
     /// Whether it reports progress, and can be called off.
     pub is_long: bool,
+}
+
+impl Head {
+    /// If the path is this route's, gives the id that it has, if any.
+    pub fn id_in<'p>(&self, path: &'p str) -> Option<&'p str> {
+        let Some((before, after)) = self.path.split_once(ID) else {
+            return (self.path == path).then_some("");
+        };
+        let id = path.strip_prefix(before)?.strip_suffix(after)?;
+        (!id.is_empty() && !id.contains('/')).then_some(id)
+    }
+
+    pub fn is_for(&self, request: &Request) -> bool {
+        self.method == request.method && self.id_in(&request.path).is_some()
+    }
 }
 
 impl<Answer> Route<(), Answer> {
@@ -46,7 +67,7 @@ impl<Body, Answer> Route<Body, Answer> {
     ) -> Self {
         let head = Head {
             method: "POST",
-            path,
+            path: Cow::Borrowed(path),
             description,
             is_long: false,
         };
@@ -57,6 +78,25 @@ impl<Body, Answer> Route<Body, Answer> {
     pub const fn long(mut self) -> Self {
         self.head.is_long = true;
         self
+    }
+
+    pub fn with_id(mut self, id: &str) -> Self {
+        self.head.path = self.head.path.replace(ID, id).into();
+        self
+    }
+
+    pub fn request(&self, body: &Body) -> Result<Request, ClientError>
+    where
+        Body: Serialize,
+    {
+        let body = serde_json::to_vec(body);
+        let body = body.map_err(|error| ClientError::Unsendable(error.to_string()))?;
+        Ok(Request {
+            method: self.head.method.into(),
+            path: self.head.path.to_string(),
+            accepts_lines: self.head.is_long,
+            body: if body == b"null" { Vec::new() } else { body },
+        })
     }
 }
 

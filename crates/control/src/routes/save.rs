@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use stent_vmm::AfterSave;
 
 use super::{Call, Route};
-use crate::api::{Problem, Progress};
+use crate::api::{Job, Problem, Progress};
 use crate::{Client, ClientError};
 
 /// Where to save a VM.
@@ -29,6 +29,13 @@ impl Save {
         Self {
             path: path.into(),
             keep_running: false,
+        }
+    }
+
+    fn after(&self) -> AfterSave {
+        match self.keep_running {
+            true => AfterSave::Continue,
+            false => AfterSave::Stop,
         }
     }
 }
@@ -53,14 +60,19 @@ pub const SAVE: Route<Save, Saved> = Route::post(
 )
 .long();
 
+pub const START: Route<Save, Job> = Route::post(
+    "/v1/jobs/save",
+    "Starts a save that goes on without its client. If that ends the VM, last-run.json has the job.",
+    |call, save| {
+        let path = call.absolute(&save.path)?;
+        Ok(Job::from(&call.vm().start_save(path, save.after())?))
+    },
+);
+
 fn save(call: &Call<'_>, save: Save) -> Result<Saved, Problem> {
-    let after = match save.keep_running {
-        true => AfterSave::Continue,
-        false => AfterSave::Stop,
-    };
-    let snapshot = (call.vm()).save(call.absolute(&save.path)?, after, call.progress())?;
+    let snapshot = (call.vm()).save(call.absolute(&save.path)?, save.after(), call.progress())?;
     // This frees the directory for the restore.
-    call.status();
+    call.wait_if_ended();
     Ok(Saved {
         path: save.path,
         file_bytes: snapshot.file_bytes(),
@@ -69,6 +81,11 @@ fn save(call: &Call<'_>, save: Save) -> Result<Saved, Problem> {
 }
 
 impl Client {
+    /// Starts a [`Client::save`] that goes on without this client.
+    pub fn start_save(&self, save: &Save) -> Result<Job, ClientError> {
+        self.call(&START, save)
+    }
+
     /// Writes all of the guest but its disks to a snapshot.
     pub fn save(
         &self,
