@@ -29,6 +29,7 @@ mod sandbox;
 mod save;
 mod screenshot;
 mod settings;
+mod signals;
 mod status;
 mod stop;
 mod svg;

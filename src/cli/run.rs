@@ -2,12 +2,11 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::task::{Context, Poll};
 use std::{fs, io, thread};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
 use stent::{Exit, Progress, Vm};
 
 use crate::control;
@@ -18,13 +17,11 @@ use crate::progress::Bar;
 use crate::sandbox;
 use crate::save;
 use crate::settings::Settings;
+use crate::signals::Signals;
 use crate::systemd;
 use crate::terminal::{self, Keyboard};
 
 const LAST_USUAL_DESCRIPTOR: i32 = 1023;
-/// How often systemd hears that a long start goes on, and how long that then has.
-const EXTENSION_INTERVAL: Duration = Duration::from_secs(10);
-const EXTENSION: Duration = Duration::from_secs(600);
 
 /// Run a VM until its guest powers off
 ///
@@ -93,17 +90,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         tracing::info!("{}", terminal::HELP);
     }
 
-    let listening = signals.handle();
-    let exit = thread::scope(|scope| {
-        spawn(scope, "events", || {
-            vm.events().for_each(|notice| systemd::show(&notice.event));
-            listening.close();
-        })?;
-        systemd::ready();
-        obey(&mut signals, &vm, scope);
-        Ok::<_, Failure>(vm.wait()?)
-    });
-    match exit? {
+    systemd::ready();
+    thread::scope(|scope| attend(&mut signals, &vm, scope));
+    match vm.wait()? {
         Exit::Stopped => Err(Failure::new(
             Status::Forced,
             "the power was cut before the guest had shut down",
@@ -122,50 +111,45 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 
 /// Shows a long start, which any of the `signals` calls off. Other starts make no bar.
 fn follow_start(signals: &mut Signals) -> impl FnMut(Progress) -> ControlFlow<()> {
-    let (mut bar, mut extended) = (None, Instant::now());
+    let (mut bar, mut starting) = (None, systemd::still_starting());
     move |now| {
         (bar.get_or_insert_with(Bar::of_bytes)).show(now.step, now.done, now.total);
-        if extended.elapsed() >= EXTENSION_INTERVAL {
-            systemd::still_starting(EXTENSION);
-            extended = Instant::now();
-        }
-        match signals.pending().next() {
+        starting();
+        match signals.take() {
             Some(_) => ControlFlow::Break(()),
             None => ControlFlow::Continue(()),
         }
     }
 }
 
-fn obey<'scope>(signals: &mut Signals, vm: &'scope Vm, scope: &'scope thread::Scope<'scope, '_>) {
-    let mut shutting_down = false;
-    for signal in signals.forever() {
-        if signal == SIGQUIT || signal == SIGINT && shutting_down {
-            _ = vm.stop();
-        } else if std::mem::replace(&mut shutting_down, true) {
-            vm.press_power_button();
-        } else {
-            tracing::info!(
-                "asking the guest to shut down within {} s; SIGINT or SIGQUIT now cuts the power",
-                vm.stop_timeout().as_secs()
-            );
-            systemd::stopping(vm.stop_timeout());
-            if spawn(scope, "shutdown", || _ = vm.shutdown(vm.stop_timeout())).is_err() {
-                _ = vm.shutdown(vm.stop_timeout());
-            }
+/// Obeys signals and tells systemd of events, until the VM ends.
+fn attend<'scope>(signals: &mut Signals, vm: &'scope Vm, scope: &'scope thread::Scope<'scope, '_>) {
+    let (mut events, waker, mut shutting_down) = (vm.events(), signals.waker(), false);
+    loop {
+        match signals.take() {
+            Some(signal) if signal == SIGQUIT || signal == SIGINT && shutting_down => _ = vm.stop(),
+            Some(_) if std::mem::replace(&mut shutting_down, true) => vm.press_power_button(),
+            Some(_) => shut_down(vm, scope),
+            None => match events.poll_next(&mut Context::from_waker(&waker)) {
+                Poll::Ready(Some(notice)) => systemd::show(&notice.event),
+                Poll::Ready(None) => return,
+                Poll::Pending => signals.wait(),
+            },
         }
     }
 }
 
-fn spawn<'scope>(
-    scope: &'scope thread::Scope<'scope, '_>,
-    name: &str,
-    work: impl FnOnce() + Send + 'scope,
-) -> Result<(), Failure> {
-    let thread = thread::Builder::new().name(name.into());
-    thread
-        .spawn_scoped(scope, work)
-        .map(drop)
-        .map_err(set_up_failure)
+fn shut_down<'scope>(vm: &'scope Vm, scope: &'scope thread::Scope<'scope, '_>) {
+    tracing::info!(
+        "asking the guest to shut down within {} s; SIGINT or SIGQUIT now cuts the power",
+        vm.stop_timeout().as_secs()
+    );
+    systemd::stopping(vm.stop_timeout());
+    let work = || _ = vm.shutdown(vm.stop_timeout());
+    let thread = thread::Builder::new().name("shutdown".into());
+    if thread.spawn_scoped(scope, work).is_err() {
+        work();
+    }
 }
 
 /// Whoever started us with SIGHUP ignored means the VM to outlast their login.

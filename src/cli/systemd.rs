@@ -1,6 +1,6 @@
 //! Telling systemd how we are (sd_notify(3)). Without it, these do nothing.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 use stent::Event;
@@ -8,6 +8,9 @@ use stent_host::text::printable;
 
 /// For the disks to close after the power is cut.
 const CLOSING: Duration = Duration::from_secs(30);
+/// How often systemd hears that a long start goes on, and how long that then has.
+const EXTENSION_INTERVAL: Duration = Duration::from_secs(10);
+const EXTENSION: Duration = Duration::from_secs(600);
 
 fn tell(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {
@@ -19,10 +22,16 @@ pub fn ready() {
     tell(&[NotifyState::Ready]);
 }
 
-/// Keeps systemd from giving up on a start that is still making progress.
-pub fn still_starting(time: Duration) {
-    let extension = format!("EXTEND_TIMEOUT_USEC={}", time.as_micros());
-    tell(&[NotifyState::Custom(&extension)]);
+/// Each call of the result keeps systemd from giving up on a start that goes on.
+pub fn still_starting() -> impl FnMut() {
+    let mut extended = Instant::now();
+    move || {
+        if extended.elapsed() >= EXTENSION_INTERVAL {
+            let extension = format!("EXTEND_TIMEOUT_USEC={}", EXTENSION.as_micros());
+            tell(&[NotifyState::Custom(&extension)]);
+            extended = Instant::now();
+        }
+    }
 }
 
 /// Keeps systemd from killing us before the VM's own deadline.
@@ -33,12 +42,16 @@ pub fn stopping(timeout: Duration) {
 }
 
 /// For `systemctl status`.
+pub fn status(text: &str) {
+    tell(&[NotifyState::Status(&printable(text))]);
+}
+
 pub fn show(event: &Event) {
-    let status = match event {
+    let text = match event {
         Event::Paused(pause) => format!("Paused, as {pause}"),
         Event::Crashed(crash) => format!("The guest crashed with {crash}"),
         Event::Resumed | Event::Rebooted => "Running".into(),
         _ => return,
     };
-    tell(&[NotifyState::Status(&printable(&status))]);
+    status(&text);
 }

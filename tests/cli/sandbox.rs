@@ -1,6 +1,7 @@
 //! Which of the command's threads are confined, as the kernel tells it.
 
 use std::collections::BTreeMap;
+use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
 use stent_testkit::Thread;
@@ -21,8 +22,14 @@ fn ours(key: &str) -> String {
 
 fn start(mut command: Command) -> Running {
     command.env_remove("STENT_SANDBOX");
+    // It tells systemd once it has started all its threads.
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("notify");
+    let systemd = UnixDatagram::bind(&path).unwrap();
+    systemd.set_nonblocking(true).unwrap();
+    command.env("NOTIFY_SOCKET", path);
     let (stent, _console) = Running::ready(command);
-    wait_until(|| field(stent.id(), "Pid").contains_key("events"));
+    wait_until(|| systemd.recv(&mut [0; 64]).is_ok());
     stent
 }
 

@@ -5,11 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use signal_hook::iterator::Signals;
 use stent::{Config, Credentials, Incoming, MigrationAddress, Vm};
 
 use crate::failure::Failure;
 use crate::progress::Bar;
+use crate::signals::Signals;
+use crate::systemd;
 
 const SOURCE_POLL: Duration = Duration::from_millis(20);
 const SOURCE_PATIENCE: Duration = Duration::from_secs(5);
@@ -37,17 +38,20 @@ impl Arguments {
         let incoming = Incoming::listen(address, credentials)?;
         let address = incoming.address().unwrap_or(address);
         tracing::info!("waiting for the guest at {address}");
-        let (mut bar, mut signalled) = (None, None);
-        let vm = incoming.receive(config, |now| {
+        systemd::status(&format!("Waiting for the guest at {address}"));
+        let (mut bar, mut signalled, mut starting) = (None, None, systemd::still_starting());
+        let vm = stent::control::receive(incoming, config, |now| {
+            starting();
             if now.total > 0 {
                 let bar = bar.get_or_insert_with(Bar::of_bytes);
                 bar.show(now.step, now.done, now.total);
             }
-            signalled = signalled.or(signals.pending().next());
+            signalled = signalled.or(signals.take());
             signalled.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
         })?;
+        systemd::status("Running");
         wait_for_the_socket(&vm, || {
-            signalled = signalled.or(signals.pending().next());
+            signalled = signalled.or(signals.take());
             signalled.is_some()
         });
         // It came too late to cancel, so it is for the guest.
