@@ -139,7 +139,8 @@ monitor() {
     [ ! -e "$unsettled_file" ] || refuse "$OCF_ERR_GENERIC" "a migration's outcome is unknown"
 }
 
-# Whether it is this node's process that answers on the control socket.
+# Whether it is this node's process that answers on the control socket. One that still waits for its
+# guest is only a `destination_pid`.
 is_serving() {
     status=$("$stent" status "$directory" --json 2>/dev/null) &&
         printf '%s\n' "$status" | grep -q "\"pid\": *$pid,"

@@ -9,6 +9,7 @@ use stent::control::api::{self, BackedUp, Backup, Consistency};
 
 use crate::control::Target;
 use crate::failure::Failure;
+use crate::jobs;
 use crate::output;
 use crate::progress::Bar;
 use crate::status::row;
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Whether the guest's agent freezes its file systems
     #[arg(long, value_enum, default_value_t = Freeze::Auto)]
     freeze: Freeze,
+    /// Print the job's id and return at once. `stent jobs` follows or cancels it
+    #[arg(long)]
+    detach: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -50,6 +54,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         Freeze::Required => api::Freeze::Required,
         Freeze::Off => api::Freeze::Off,
     };
+    if arguments.detach {
+        return jobs::print_id(&client.start_backup(&backup)?, arguments.json);
+    }
     let mut bar = Bar::of_bytes();
     let got = client.backup(&backup, move |progress| {
         bar.show(&progress.step, progress.done, progress.total);
@@ -63,7 +70,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     output::print(text.as_bytes())
 }
 
-fn describe(got: &BackedUp) -> String {
+pub fn describe(got: &BackedUp) -> String {
     let consistency = match got.consistency {
         Consistency::Frozen => format!(
             "frozen ({} of the guest's file systems, for {} ms)",

@@ -9,6 +9,7 @@ use stent::control::api::Dump;
 
 use crate::control::Question;
 use crate::failure::{Failure, Status};
+use crate::jobs;
 use crate::progress::Bar;
 
 /// Write a guest's memory and registers to a file, for a debugger
@@ -22,15 +23,22 @@ pub struct Arguments {
     question: Question,
     /// The file to make, which must not exist
     file: PathBuf,
+    /// Print the job's id and return at once. `stent jobs` follows or cancels it
+    #[arg(long)]
+    detach: bool,
 }
 
-pub fn run(Arguments { question, file }: Arguments) -> Result<(), Failure> {
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    let (question, file) = (arguments.question, arguments.file);
     let client = question.target.client()?;
     let path = path::absolute(&file).ok().filter(|_| file != *"-");
     let path = path.ok_or_else(|| {
         let message = format_args!("cannot dump to {file:?}; name a file");
         Failure::new(Status::Usage, message)
     })?;
+    if arguments.detach {
+        return jobs::print_id(&client.start_dump(&Dump::to(path))?, question.json);
+    }
     let mut bar = Bar::of_bytes();
     let dumped = client.dump(&Dump::to(path), move |now| {
         bar.show(&now.step, now.done, now.total);

@@ -15,6 +15,7 @@ mod dump;
 mod events;
 mod failure;
 mod generate;
+mod jobs;
 mod keys;
 mod log;
 mod metrics;
@@ -60,6 +61,7 @@ enum Command {
     Button(buttons::Button),
     Save(save::Arguments),
     Events(events::Arguments),
+    Jobs(jobs::Arguments),
     Migrate(migrate::Arguments),
     Screenshot(screenshot::Arguments),
     Dump(dump::Arguments),
@@ -105,6 +107,7 @@ fn main() -> ExitCode {
         Command::Button(button) => buttons::run(button),
         Command::Save(arguments) => save::run(arguments),
         Command::Events(arguments) => events::run(arguments),
+        Command::Jobs(arguments) => jobs::run(arguments),
         Command::Migrate(arguments) => migrate::run(arguments),
         Command::Screenshot(arguments) => screenshot::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),

@@ -10,6 +10,7 @@ use stent::control::api::Save;
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
+use crate::jobs;
 use crate::output;
 use crate::progress::Bar;
 
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Let the VM run on. Once it writes to a disk, the snapshot needs a copy of that from before
     #[arg(long)]
     keep_running: bool,
+    /// Print the job's id and return at once. `stent jobs` follows or cancels it
+    #[arg(long)]
+    detach: bool,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -38,8 +42,12 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         let message = format_args!("cannot save to {file:?}: {error}; check the path");
         Failure::new(Status::Usage, message)
     })?;
-    let (mut save, mut bar) = (Save::to(path), Bar::of_bytes());
+    let mut save = Save::to(path);
     save.keep_running = arguments.keep_running;
+    if arguments.detach {
+        return jobs::print_id(&client.start_save(&save)?, arguments.json);
+    }
+    let mut bar = Bar::of_bytes();
     let saved = client.save(&save, move |now| {
         bar.show(&now.step, now.done, now.total);
         ControlFlow::Continue(())

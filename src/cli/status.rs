@@ -8,11 +8,12 @@ use stent_host::text::printable;
 
 use crate::control::Question;
 use crate::failure::{Failure, Status};
-use crate::output;
+use crate::jobs;
 
 /// Show whether a VM is running, or how it last ended
 ///
-/// The exit status is 0 if it is running or paused, and 6 if it is not.
+/// The exit status is 0 if it is running or paused, and 6 if it is not. A destination that waits for
+/// its guest is shown too, but doesn't count as running.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -21,7 +22,14 @@ pub struct Arguments {
 
 pub fn run(Arguments { question }: Arguments) -> Result<(), Failure> {
     let client = question.target.client()?;
-    let (state, details) = match client.status() {
+    let answer = client.status();
+    let incoming = client
+        .incoming()
+        .inspect_err(|error| tracing::warn!("{error}"));
+    let incoming = incoming.ok().flatten();
+    // A source in the same directory comes first.
+    let is_waiting = incoming.is_some() && answer.is_err();
+    let (state, details) = match answer {
         Ok(status) => (status.state, Some(status)),
         Err(ClientError::NotRunning(_)) => {
             let last = client.last_status();
@@ -29,18 +37,25 @@ pub fn run(Arguments { question }: Arguments) -> Result<(), Failure> {
             (State::Stopped, last.ok().flatten())
         }
         Err(error @ ClientError::NoSocket(_)) => {
-            tracing::warn!("{error}");
+            if !is_waiting {
+                tracing::warn!("{error}");
+            }
             (State::Running, None)
         }
         Err(error) => return Err(error.into()),
     };
-    let text = match (details, question.json) {
-        (Some(status), true) => format!("{:#}\n", json!(status)),
-        (None, true) => format!("{:#}\n", json!({ "state": state })),
-        (Some(status), false) => describe(&status),
-        (None, false) => row("State", name(state)),
+    let (mut value, mut text) = match &details {
+        Some(status) => (json!(status), describe(status)),
+        None => (json!({ "state": state }), row("State", name(state))),
     };
-    output::print(text.as_bytes())?;
+    if is_waiting {
+        (value["state"], text) = (json!(State::Waiting), row("State", name(State::Waiting)));
+    }
+    if let Some(incoming) = incoming {
+        text += &describe_incoming(&incoming);
+        value["incoming"] = json!(incoming);
+    }
+    question.answer(value, text)?;
     match state {
         State::Stopped => Err(Failure::silent(Status::NotRunning)),
         _ => Ok(()),
@@ -54,6 +69,9 @@ pub fn describe(status: &api::Status) -> String {
         add("Paused", &pause.message);
     }
     (status.stuck.iter()).for_each(|stuck| add("Stuck", &stuck.message));
+    if let Some(job) = &status.job {
+        add("Job", &jobs::summary(job));
+    }
     match &status.end {
         Some(end) => {
             let at = end.at.as_ref().map(|at| format!("{at}, "));
@@ -71,6 +89,11 @@ pub fn describe(status: &api::Status) -> String {
     add("Reboots", &status.reboots.to_string());
     let crash = status.last_crash.as_ref().map(describe_crash);
     add("Last crash", &crash.unwrap_or_default());
+    if !status.name.is_empty() {
+        add("Name", &status.name);
+        add("UUID", status.uuid.as_deref().unwrap_or_default());
+        add("MAC addresses", &status.mac_addresses.join(", "));
+    }
     add("vCPUs", &status.vcpus.to_string());
     add("Memory", &Size::from_bytes(status.memory_bytes).to_string());
     add("Firmware", status.firmware.as_deref().unwrap_or_default());
@@ -82,6 +105,16 @@ pub fn describe(status: &api::Status) -> String {
     text
 }
 
+fn describe_incoming(incoming: &api::Incoming) -> String {
+    let (pid, since) = (incoming.destination_pid, &incoming.started_at);
+    let address = incoming.address.as_deref().unwrap_or("a given connection");
+    let progress = incoming.progress.as_ref().map(jobs::describe_progress);
+    row(
+        "Incoming",
+        &format!("at {address}, in process {pid}, since {since}"),
+    ) + &row("Progress", &progress.unwrap_or_default())
+}
+
 pub fn describe_crash(crash: &api::Crash) -> String {
     format!("stop code {} ({})", crash.code, crash.parameters.join(", "))
 }
@@ -90,6 +123,7 @@ fn name(state: State) -> &'static str {
     match state {
         State::Stopped => "not running",
         State::Paused => "paused",
+        State::Waiting => "waiting for a guest",
         _ => "running",
     }
 }

@@ -5,7 +5,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use stent::Timeout;
-use stent::control::api::{Reason, Stop};
+use stent::control::api::{Code, Reason, Stop};
+use stent::control::{Client, ClientError};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -15,7 +16,8 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 /// Shut a VM down, and wait until its files are free
 ///
 /// It presses the power button every five seconds, and asks the guest's agent too. At the timeout
-/// it cuts the power, and the exit status is then 1. Ctrl-C calls the cut off.
+/// it cuts the power, and the exit status is then 1. Ctrl-C calls the cut off. Where no guest runs,
+/// it ends a destination that waits for one.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -26,10 +28,42 @@ pub struct Arguments {
     /// Cut the power at once. What the guest has not written is lost
     #[arg(long)]
     force: bool,
+    /// End only a destination that waits for a guest, and not a source in the same directory
+    #[arg(long, conflicts_with_all = ["timeout", "force"])]
+    incoming: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = arguments.target.client()?;
+    if arguments.incoming {
+        let message =
+            "no destination waits for a guest there; start one with `stent run --incoming`";
+        let stopped = stop_destination(&client)?.then_some(());
+        return stopped.ok_or_else(|| Failure::new(Status::NotRunning, message));
+    }
+    if let Ok(Some(_)) = client.incoming()
+        && let Err(ClientError::NotRunning(_) | ClientError::NoSocket(_)) = client.status()
+    {
+        match stop_destination(&client) {
+            // Otherwise another host runs the guest, which is for the rest to explain.
+            Ok(true) if matches!(client.status(), Err(ClientError::NotRunning(_))) => return Ok(()),
+            // The guest has just arrived.
+            Err(ClientError::Refused(problem)) if problem.error == Code::Busy => {}
+            other => _ = other?,
+        }
+    }
+    stop_guest(&client, &arguments)
+}
+
+fn stop_destination(client: &Client) -> Result<bool, ClientError> {
+    let is_stopped = client.stop_incoming()?;
+    if is_stopped {
+        tracing::info!("the destination has ended, and the guest never ran there");
+    }
+    Ok(is_stopped)
+}
+
+fn stop_guest(client: &Client, arguments: &Arguments) -> Result<(), Failure> {
     let (mut timeout_seconds, force) = (0, arguments.force);
     let (waiting, done) = mpsc::channel();
     if !force {

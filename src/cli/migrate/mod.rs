@@ -16,6 +16,7 @@ use stent::{Migration, MigrationAddress};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
+use crate::jobs;
 use crate::output;
 use crate::progress::Bar;
 use crate::running::seconds;
@@ -45,6 +46,9 @@ pub struct Arguments {
     /// How long the destination may be silent [default: 15]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
+    /// Print the job's id and return at once. `stent jobs` follows or cancels it
+    #[arg(long, conflicts_with_all = ["cancel", "settle"])]
+    detach: bool,
     /// Print what it took as JSON
     #[arg(long)]
     json: bool,
@@ -101,6 +105,9 @@ fn migrate(client: &Client, to: &MigrationAddress, arguments: &Arguments) -> Res
     request.downtime_ms = Some(arguments.downtime);
     request.throttle = Some(!arguments.no_throttle);
     request.timeout_ms = arguments.timeout.map(|time| time.as_millis() as u64);
+    if arguments.detach {
+        return jobs::print_id(&client.start_migration(&request)?, arguments.json);
+    }
 
     // The command stays, to tell whether the cancel came in time.
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -120,7 +127,7 @@ fn migrate(client: &Client, to: &MigrationAddress, arguments: &Arguments) -> Res
     if arguments.json {
         return output::print(format!("{:#}\n", serde_json::json!(moved)).as_bytes());
     }
-    tracing::info!("the guest has moved to {to}{}", describe(&moved));
+    tracing::info!("the guest has moved to {to}: {}", describe(&moved));
     Ok(())
 }
 
@@ -133,13 +140,13 @@ fn explain(error: ClientError) -> Failure {
     failure
 }
 
-fn describe(moved: &Migrated) -> String {
+pub fn describe(moved: &Migrated) -> String {
     let slowed = match moved.throttle_percent {
         0 => String::new(),
         percent => format!(", after it had been slowed by {percent}%"),
     };
     format!(
-        ": {} in {:.1} s, and a pause of {:.1} ms{slowed}",
+        "{} in {:.1} s, and a pause of {:.1} ms{slowed}",
         HumanBytes(moved.bytes),
         moved.duration_ms / 1000.0,
         moved.downtime_ms

@@ -1,0 +1,130 @@
+//! `stent jobs`, and the `--detach` of the commands that start one.
+
+use std::ops::ControlFlow;
+
+use indicatif::HumanBytes;
+use serde_json::json;
+use stent::control::api::{Job, JobResult, JobState, Progress};
+use stent::control::{Client, ClientError};
+use stent_host::text::printable;
+
+use crate::control::Question;
+use crate::failure::{Failure, Status};
+use crate::progress::Bar;
+use crate::status::row;
+use crate::{backup, migrate, output};
+
+/// List, follow or cancel a VM's backups, saves, dumps and migrations
+///
+/// It has the latest 32, whoever began them, even after the VM has ended or started again.
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    question: Question,
+    /// The job to show, follow or cancel [default: list all, or follow or cancel the latest]
+    id: Option<String>,
+    /// Wait for the job, and exit as the command that waits for such work would. Ctrl-C leaves the
+    /// job running
+    #[arg(long, short)]
+    follow: bool,
+    /// Call the job off, and wait for it to end
+    #[arg(long, conflicts_with = "follow")]
+    cancel: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<(), Failure> {
+    let (question, waits) = (&arguments.question, arguments.follow || arguments.cancel);
+    let client = question.target.client()?;
+    let mut job = match &arguments.id {
+        Some(id) => client.job(id)?,
+        None if waits => client.jobs()?.pop().ok_or_else(|| {
+            let message = "the VM has had no job; start one, as with `stent backup --detach`";
+            Failure::new(Status::Usage, message)
+        })?,
+        None => {
+            let jobs = client.jobs()?;
+            let line =
+                |job: &Job| printable(&format!("{} {}", job.started_at, summary(job))) + "\n";
+            return question.answer(json!(jobs), jobs.iter().map(line).collect());
+        }
+    };
+    if arguments.cancel {
+        client.cancel_job(&job.id)?;
+    }
+    if waits {
+        job = follow(&client, &job.id)?;
+    }
+    question.answer(json!(job), describe(&job))?;
+    match (job.state, job.problem) {
+        _ if !waits => Ok(()),
+        (JobState::Cancelled, _) if arguments.cancel => Ok(()),
+        (JobState::Succeeded, _) if arguments.cancel => Err(Failure::new(
+            Status::Usage,
+            "the job was at its last step, and succeeded; undo it by hand if you need to",
+        )),
+        (JobState::Succeeded, _) => Ok(()),
+        (_, Some(problem)) => Err(ClientError::from(problem).into()),
+        (_, None) => Err(Failure::new(
+            Status::NotRunning,
+            format_args!("the VM left no word of the job's end; check {}", job.target),
+        )),
+    }
+}
+
+fn follow(client: &Client, id: &str) -> Result<Job, ClientError> {
+    let mut bar = Bar::of_bytes();
+    client.follow_job(id, |now| {
+        bar.show(&now.step, now.done, now.total);
+        ControlFlow::Continue(())
+    })
+}
+
+/// For a job that has just been started.
+pub fn print_id(job: &Job, as_json: bool) -> Result<(), Failure> {
+    let text = match as_json {
+        true => format!("{:#}\n", json!(job)),
+        false => printable(&job.id) + "\n",
+    };
+    output::print(text.as_bytes())
+}
+
+/// The API's word for a kind or a state.
+fn word(value: impl serde::Serialize) -> String {
+    json!(value).as_str().unwrap_or_default().into()
+}
+
+pub fn summary(job: &Job) -> String {
+    let (id, kind, target) = (&job.id, word(job.kind), &job.target);
+    let state = match (job.state, &job.progress) {
+        (JobState::Running, Some(progress)) => describe_progress(progress),
+        (state, _) => word(state),
+    };
+    format!("{id} {kind} to {target}: {state}")
+}
+
+pub fn describe_progress(
+    Progress {
+        step, done, total, ..
+    }: &Progress,
+) -> String {
+    match total {
+        0 => step.clone(),
+        _ => format!("{step}, {} of {}", HumanBytes(*done), HumanBytes(*total)),
+    }
+}
+
+fn describe(job: &Job) -> String {
+    let mut text = row("Job", &summary(job)) + &row("Started", &job.started_at);
+    text.extend(job.ended_at.iter().map(|at| row("Ended", at)));
+    text.extend(job.problem.iter().map(|it| row("Problem", &it.message)));
+    let size = |label, bytes| row(label, &HumanBytes(bytes).to_string());
+    text + &match &job.result {
+        Some(JobResult::Backup(got)) => {
+            backup::describe(got) + &String::from_iter(got.notes.iter().map(|it| row("Note", it)))
+        }
+        Some(JobResult::Save(saved)) => size("Saved", saved.file_bytes),
+        Some(JobResult::Dump(dumped)) => size("Dumped", dumped.written_bytes),
+        Some(JobResult::Migration(moved)) => row("Moved", &migrate::describe(moved)),
+        _ => String::new(),
+    }
+}
