@@ -47,6 +47,7 @@ fn the_served_document_is_the_manuals_and_real_answers_fit_it() {
             "x-ndjson",
             vec![json!({ "problem": lines(site.curl("/v1/backup", &streamed))[0] })],
         ),
+        ("jobs/get", "json", lines(site.curl("/v1/jobs", &[]))),
     ];
     site.curl("/v1/resume", &["-X", "POST"]);
     vm.power_off();
