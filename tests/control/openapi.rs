@@ -52,12 +52,6 @@ fn the_served_document_is_the_manuals_and_real_answers_fit_it() {
     site.curl("/v1/resume", &["-X", "POST"]);
     vm.power_off();
 
-    for (path, operations) in document["paths"].as_object().unwrap() {
-        for method in operations.as_object().unwrap().keys() {
-            let route = format!("`{} {path}`", method.to_uppercase());
-            assert!(MANUAL.contains(&route), "docs/api.md lacks {route}");
-        }
-    }
     let kept = fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/openapi.json")).unwrap();
     assert!(
         json(&kept) == document,
@@ -85,4 +79,11 @@ fn the_served_document_is_the_manuals_and_real_answers_fit_it() {
     instances[0]["vcpus"] = json!("many");
     fs::write(site.file("answers"), json!(instances).to_string()).unwrap();
     assert!(!validate.output().unwrap().status.success());
+
+    for (path, operations) in document["paths"].as_object().unwrap() {
+        for method in operations.as_object().unwrap().keys() {
+            let route = format!("`{} {path}`", method.to_uppercase());
+            assert!(MANUAL.contains(&route), "docs/api.md lacks {route}");
+        }
+    }
 }
