@@ -14,7 +14,7 @@ use landlock::{
 use crate::Role;
 
 /// An older kernel enforces the part that it knows.
-const NEWEST: ABI = ABI::V6;
+pub(crate) const NEWEST: ABI = ABI::V6;
 
 /// A rule names an inode, and procfs makes a new one for a directory that nobody holds open.
 pub(crate) type Readable = PathFd;
@@ -27,7 +27,7 @@ pub fn has_landlock() -> bool {
 
 pub(crate) fn close_off(role: Role) -> io::Result<Option<Readable>> {
     let readable = match role {
-        Role::Supervisor | Role::Launcher => return Ok(None),
+        Role::Files | Role::Supervisor | Role::Launcher => return Ok(None),
         // Without procfs, it goes without the scheduler's figures.
         Role::Monitor => PathFd::new("/proc/self/task").ok(),
         _ => None,

@@ -6,11 +6,10 @@ use std::io;
 
 use libc::sock_filter;
 
-use crate::program::{REFUSE, refusal_of, verdict};
-use crate::{Policy, Role};
+use crate::Policy;
+use crate::program::{AllowList, REFUSE, refusal_of, verdict};
 
-pub(crate) fn install(role: Role, policy: Policy) -> io::Result<()> {
-    let list = role.allow_list();
+pub(crate) fn install(list: &AllowList, policy: Policy) -> io::Result<()> {
     // Logging belongs to a whole filter, and of several the sternest counts.
     if let Some(call) = list.lacking {
         let others = [verdict(libc::SECCOMP_RET_ALLOW)];

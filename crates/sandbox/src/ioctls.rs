@@ -71,11 +71,11 @@ pub const RELEASE_LUN: &[u32] = &[0x4018_70C8, 0x4010_70CA];
 /// `IOC_PR_RESERVE` and `IOC_PR_PREEMPT_ABORT`.
 pub const RESERVE_LUN: &[u32] = &[0x4010_70C9, 0x4018_70CC];
 
-/// Opening a disk, setting up a socket, and a terminal's mode. `TIOCSTI`, which would type into the
-/// owner's shell, is not among them.
+pub const OPEN_DISK: &[u32] = &[BLKROGET, libc::BLKPBSZGET as u32];
+
+/// Setting up a socket, and a terminal's mode. `TIOCSTI`, which would type into the owner's shell,
+/// is not among them.
 pub const HOUSEKEEPING: &[u32] = &[
-    BLKROGET,
-    libc::BLKPBSZGET as u32,
     libc::FIONBIO as u32,
     libc::FIONREAD as u32,
     libc::TCGETS as u32,

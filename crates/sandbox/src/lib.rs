@@ -10,6 +10,7 @@ mod ioctls;
 mod launcher;
 mod program;
 mod role;
+mod scoped;
 mod speculation;
 mod threads;
 
@@ -18,6 +19,7 @@ use std::io;
 pub use files::has_landlock;
 pub use launcher::{Launcher, launch};
 pub use role::Role;
+pub use scoped::Rights;
 pub use speculation::Mitigation;
 pub use threads::{Batch, Thread, spawn, spawn_soon};
 
@@ -45,7 +47,7 @@ impl Policy {
         if self != Self::Allow {
             rustix::thread::set_no_new_privs(true)?;
             readable = files::close_off(role)?;
-            filter::install(role, self)?;
+            filter::install(&role.allow_list(), self)?;
         }
         Ok(Confinement {
             _readable: readable,

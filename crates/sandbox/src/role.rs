@@ -30,6 +30,8 @@ pub enum Role {
     Monitor,
     /// Carries bytes between descriptors that are open already, and can't reach the VM.
     Stream,
+    /// Reads and makes files outside a VM. It has no socket, and can't reach KVM.
+    Files,
     /// Opens files and sockets for the others. It can't start a program.
     Supervisor,
     /// Starts threads of the other roles, and so has all that they have.
@@ -37,7 +39,7 @@ pub enum Role {
 }
 
 impl Role {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Vcpu,
         Self::Disk,
         Self::Network,
@@ -46,6 +48,7 @@ impl Role {
         Self::Vnc,
         Self::Monitor,
         Self::Stream,
+        Self::Files,
         Self::Supervisor,
         Self::Launcher,
     ];
@@ -66,6 +69,7 @@ impl Role {
             Self::Vnc => &[interrupt, converse, accept, start_threads],
             Self::Monitor => &[converse, accept, read_figures],
             Self::Stream => &[converse, gather_and_scatter],
+            Self::Files => &[serve_disks, use_files, start_threads],
             Self::Supervisor => &[supervise],
             Self::Launcher => &[supervise, drive_ring, confine_threads],
         };
@@ -138,6 +142,30 @@ fn serve_disks(list: &mut AllowList) {
     list.allow(&[SYS_flock]);
 }
 
+fn use_files(list: &mut AllowList) {
+    list.allow(&[SYS_open, SYS_openat, SYS_getdents64, SYS_getcwd]);
+    list.allow(&[SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx]);
+    list.allow(&[SYS_statfs, SYS_fstatfs, SYS_fadvise64, SYS_fsync]);
+    list.allow(&[SYS_access, SYS_faccessat, SYS_faccessat2]);
+    list.allow(&[SYS_readlink, SYS_readlinkat, SYS_linkat]);
+    list.allow(&[SYS_unlink, SYS_unlinkat]);
+    list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);
+    list.allow(&[SYS_fchmod, SYS_fchown]);
+    let commands = [F_GETFL, F_SETFL, F_SETFD, F_DUPFD_CLOEXEC];
+    list.allow_requests(SYS_fcntl, 1, &commands.map(number));
+    list.allow_requests(SYS_ioctl, 1, ioctls::OPEN_DISK);
+    // A directory's lock names its host.
+    list.allow(&[SYS_uname, SYS_getuid, SYS_geteuid]);
+}
+
+/// Keeps other hosts from a disk, by its reservation or by asking lvmlockd.
+pub(crate) fn fence(list: &mut AllowList) {
+    converse(list);
+    list.allow_requests(SYS_ioctl, 1, ioctls::RESERVE_LUN);
+    list.allow_requests(SYS_socket, 0, &[number(AF_UNIX)]);
+    list.allow(&[SYS_connect]);
+}
+
 /// The ring has its own list of operations, and a thread can't make another.
 fn drive_ring(list: &mut AllowList) {
     list.allow(&[SYS_io_uring_enter]);
@@ -200,7 +228,8 @@ fn confine_threads(list: &mut AllowList) {
 
 fn supervise(list: &mut AllowList) {
     serve_disks(list);
-    converse(list);
+    use_files(list);
+    fence(list);
     accept(list);
     gather_and_scatter(list);
     share_doorbells(list);
@@ -210,26 +239,18 @@ fn supervise(list: &mut AllowList) {
     let (driver, kvm) = ioctls::OF_KVM;
     list.allow_if(SYS_ioctl, &[Has(1, driver, kvm)]);
     list.allow_requests(SYS_ioctl, 1, ioctls::HOUSEKEEPING);
-    list.allow_requests(SYS_ioctl, 1, ioctls::RESERVE_LUN);
     // A guest that is stuck is explained by trying another, which may be offered AMX.
     list.allow_if(SYS_arch_prctl, &[Is(0, ARCH_REQ_XCOMP_GUEST_PERM)]);
 
-    list.allow(&[SYS_open, SYS_openat, SYS_fcntl, SYS_dup3, SYS_getdents64]);
-    list.allow(&[SYS_stat, SYS_lstat, SYS_newfstatat, SYS_statx]);
-    list.allow(&[SYS_statfs, SYS_fstatfs, SYS_fadvise64, SYS_fsync]);
-    list.allow(&[SYS_access, SYS_faccessat, SYS_faccessat2, SYS_getcwd]);
-    list.allow(&[SYS_readlink, SYS_readlinkat, SYS_linkat]);
-    list.allow(&[SYS_symlink, SYS_symlinkat]);
-    list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink, SYS_unlinkat]);
-    list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);
-    list.allow(&[SYS_chmod, SYS_fchmod, SYS_fchmodat, SYS_fchown]);
+    list.allow(&[SYS_fcntl, SYS_dup3, SYS_symlink, SYS_symlinkat]);
+    list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_chmod, SYS_fchmodat]);
     list.allow(&[SYS_utimensat]);
 
     // Netlink takes a tap off its bridge, and the C library's resolver uses it too.
-    list.allow_requests(SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6].map(number));
+    list.allow_requests(SYS_socket, 0, &[AF_INET, AF_INET6].map(number));
     let route = [Is(0, number(AF_NETLINK)), Is(2, number(NETLINK_ROUTE))];
     list.allow_if(SYS_socket, &route);
-    list.allow(&[SYS_connect, SYS_bind, SYS_listen, SYS_sendto, SYS_sendmmsg]);
+    list.allow(&[SYS_bind, SYS_listen, SYS_sendto, SYS_sendmmsg]);
     list.allow(&[
         SYS_getsockopt,
         SYS_setsockopt,
@@ -243,6 +264,6 @@ fn supervise(list: &mut AllowList) {
 
     // To stop swtpm and passt.
     list.allow(&[SYS_kill, SYS_wait4, SYS_waitid]);
-    list.allow(&[SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid]);
-    list.allow(&[SYS_uname, SYS_sysinfo, SYS_rt_sigaction]);
+    list.allow(&[SYS_getgid, SYS_getegid]);
+    list.allow(&[SYS_sysinfo, SYS_rt_sigaction]);
 }

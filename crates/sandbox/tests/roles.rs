@@ -12,7 +12,7 @@ use std::sync::mpsc;
 use std::{env, thread};
 
 use libc::*;
-use stent_sandbox::{Batch, Launcher, Mitigation, Policy, Role};
+use stent_sandbox::{Batch, Launcher, Mitigation, Policy, Rights, Role};
 use stent_testkit::Thread;
 
 const KVM_CREATE_VM: c_long = 0xAE01;
@@ -21,11 +21,7 @@ const KVM_RUN: c_long = 0xAE80;
 const NOTHING: c_long = -2;
 
 fn within<T: Send>(role: Role, work: impl FnOnce() -> T + Send) -> T {
-    let confined = || {
-        let _confinement = Policy::Refuse.confine(role).unwrap();
-        work()
-    };
-    thread::scope(|scope| scope.spawn(confined).join().unwrap())
+    Policy::Refuse.run(role, work).unwrap()
 }
 
 fn is_refused(call: c_long, [a, b, c]: [c_long; 3]) -> bool {
@@ -83,7 +79,7 @@ fn a_request_is_open_only_to_the_roles_that_need_it() {
         (SYS_ioctl, [NOTHING, KVM_CREATE_VM, 0], &[Supervisor]),
         (SYS_io_uring_enter, [NOTHING; 3], &[Disk]),
         (SYS_connect, [NOTHING; 3], &[Supervisor]),
-        (SYS_unlink, [NOTHING; 3], &[Supervisor]),
+        (SYS_unlink, [NOTHING; 3], &[Files, Supervisor]),
     ];
     for (call, arguments, expected) in requests {
         let mut roles = Vec::from(Role::ALL);
@@ -94,7 +90,7 @@ fn a_request_is_open_only_to_the_roles_that_need_it() {
 }
 
 #[test]
-fn only_the_supervisor_opens_files_and_the_monitor_its_threads_figures() {
+fn only_some_roles_open_files_and_the_monitor_its_threads_figures() {
     if !stent_sandbox::has_landlock() {
         return stent_testkit::skip("this kernel has no Landlock");
     }
@@ -103,11 +99,67 @@ fn only_the_supervisor_opens_files_and_the_monitor_its_threads_figures() {
     let link = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
     for role in Role::ALL {
         let opens = |path: &str| within(role, || File::open(path).is_ok());
-        let opens_files = matches!(role, Role::Supervisor | Role::Launcher);
+        let opens_files = matches!(role, Role::Files | Role::Supervisor | Role::Launcher);
         assert_eq!(opens(file.path().to_str().unwrap()), opens_files);
         assert_eq!(opens(&link), opens_files);
         let reads_figures = opens_files || role == Role::Monitor;
         assert_eq!(opens("/proc/thread-self/stat"), reads_figures);
+    }
+}
+
+#[test]
+fn work_on_files_reads_anywhere_and_writes_only_where_it_may() {
+    if !stent_sandbox::has_landlock() {
+        return stent_testkit::skip("this kernel has no Landlock");
+    }
+    let [inside, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let [named, other, new] = ["named", "other", "new"].map(|name| outside.path().join(name));
+    for path in [&named, &other] {
+        fs::write(path, "old").unwrap();
+    }
+    let rights = Rights {
+        writable: &[inside.path(), &named, &new],
+        ..Rights::default()
+    };
+    let work = || {
+        fs::write(inside.path().join("copy"), fs::read(&other).unwrap()).unwrap();
+        fs::write(&named, "new").unwrap();
+        fs::write(&other, "new").unwrap_err();
+        fs::write(&new, "new").unwrap_err();
+        fs::remove_file(&named).unwrap_err();
+        fs::hard_link(&other, inside.path().join("link")).unwrap_err();
+    };
+    Policy::Refuse.run_on_files(rights, work).unwrap();
+    fs::write(&other, "the caller still may").unwrap();
+}
+
+#[test]
+fn work_on_files_has_a_unix_socket_only_for_fencing_and_never_the_network() {
+    for fencing in [false, true] {
+        let rights = Rights {
+            fencing,
+            ..Rights::default()
+        };
+        let refused = |family: c_int| is_refused(SYS_socket, [family.into(), NOTHING, 0]);
+        let work = || [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK].map(refused);
+        let found = Policy::Refuse.run_on_files(rights, work).unwrap();
+        assert_eq!(found, [!fencing, true, true, true]);
+    }
+}
+
+#[test]
+fn a_program_starts_only_on_a_launcher_and_inherits_no_filter() {
+    let ours = format!("Seccomp_filters:\t{}\n", status("Seccomp_filters"));
+    for launcher in [false, true] {
+        let rights = Rights {
+            launcher,
+            ..Rights::default()
+        };
+        let start = || Command::new("cat").arg("/proc/self/status").output();
+        let output = Policy::Refuse.run_on_files(rights, || stent_sandbox::launch(start));
+        let is_free =
+            (output.unwrap()).map(|it| String::from_utf8_lossy(&it.stdout).contains(&ours));
+        assert_eq!(is_free.ok(), launcher.then_some(true));
     }
 }
 
