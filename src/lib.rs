@@ -22,6 +22,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! What needs no running VM has a module of its own: [`create`] makes a VM's directory, [`image`]
+//! makes and converts disks, [`doctor`] checks a host, and [`cpu`] finds a processor that hosts share.
+//!
 //! The library never exits the process, prints or touches the terminal. It logs through the
 //! `tracing` crate, and takes over one signal: see
 //! [`ConfigBuilder::kick_signal`]. Turn the default `cli` feature off to leave out the command's
@@ -29,10 +32,10 @@
 
 #![warn(missing_docs)]
 
-#[doc(hidden)]
+pub mod cpu;
 pub mod create;
-#[doc(hidden)]
 pub mod doctor;
+pub mod image;
 
 pub use stent_vmm::{
     Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Certificate, CertificateUpdate, Config,

@@ -7,7 +7,7 @@ use serde_json::json;
 use stent::{Certificate, CertificateUpdate, Config};
 
 use crate::failure::{Failure, Status};
-use crate::{log, output};
+use crate::{log, output, sandbox};
 
 const BITLOCKER: &str = "BitLocker must be suspended first, or Windows will ask for its recovery \
     key at the next boot. In the guest, run `Suspend-BitLocker -MountPoint C: -RebootCount 1` and \
@@ -31,7 +31,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let config = Config::load(&arguments.directory)?;
+    let (config, _) = sandbox::choose(Config::load(&arguments.directory)?)?;
     let mut added = Vec::new();
     if let Some(update) = CertificateUpdate::prepare(&config)? {
         tracing::warn!("{BITLOCKER}");

@@ -1,4 +1,4 @@
-//! The sandbox of `stent run`, which covers the command's own threads too.
+//! Choosing a command's sandbox. That of `stent run` covers the command's own threads too.
 
 use std::env;
 
@@ -10,15 +10,22 @@ use crate::failure::{Failure, Status};
 
 const VARIABLE: &str = "STENT_SANDBOX";
 
-/// The settings come first, then the environment. Otherwise it is on.
-pub fn choose(config: Config) -> Result<(Config, Policy), Failure> {
-    let default = env::var_os(VARIABLE).filter(|text| !text.is_empty());
-    let sandbox = match (config.sandbox(), default) {
-        (Some(sandbox), _) => sandbox,
-        (_, Some(text)) => (text.to_string_lossy().parse())
-            .map_err(|error| Failure::new(Status::Usage, format_args!("{VARIABLE}: {error}")))?,
-        _ => Sandbox::On,
+/// For a command that has no VM's settings to go by: the environment's choice, or else on.
+pub fn default() -> Result<Sandbox, Failure> {
+    let Some(text) = env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(Sandbox::On);
     };
+    (text.to_string_lossy().parse())
+        .map_err(|error| Failure::new(Status::Usage, format_args!("{VARIABLE}: {error}")))
+}
+
+/// The settings come first.
+pub fn of(config: &Config) -> Result<Sandbox, Failure> {
+    config.sandbox().map_or_else(default, Ok)
+}
+
+pub fn choose(config: Config) -> Result<(Config, Policy), Failure> {
+    let sandbox = of(&config)?;
     Ok((
         config.into_builder().sandbox(sandbox).build(),
         sandbox_policy(sandbox),

@@ -9,9 +9,9 @@ use stent::{Backup, Verification};
 use stent_host::text::printable;
 
 use crate::failure::{Failure, Status};
-use crate::output;
 use crate::progress::Bar;
 use crate::status::row;
+use crate::{output, sandbox};
 
 /// Check that a backup is as it was made
 ///
@@ -29,7 +29,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let mut bar = Bar::of_bytes();
-    let found = Backup::verify(&arguments.backup, move |now| {
+    let found = Backup::verify_confined(&arguments.backup, sandbox::default()?, move |now| {
         bar.show(now.step, now.done, now.total);
         ControlFlow::Continue(())
     })?;

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use stent_block::{Format, Image, OpenOptions, SECTOR_SIZE};
-use stent_vmm::Explain;
+use stent_sandbox::Rights;
+use stent_vmm::{Explain, confined};
 
 use super::partitions::{self, Holds};
 use super::{Os, Report, Request};
@@ -32,7 +33,22 @@ pub(super) fn adopt(
             path.display()
         )));
     }
-    let image = Image::open(&path, &options).map_err(Explain::explain)?;
+    let rights = Rights {
+        writable: &[&path],
+        ..Rights::default()
+    };
+    confined(request.sandbox, rights, || {
+        examine(&path, &options, request, report)
+    })
+}
+
+fn examine(
+    path: &Path,
+    options: &OpenOptions,
+    request: &Request,
+    report: &mut Report,
+) -> Result<Adopted, Error> {
+    let image = Image::open(path, options).map_err(Explain::explain)?;
     let sector_size = partitions::sector_size(&image)?;
     let holds = partitions::check_boots(
         &image,
@@ -68,7 +84,7 @@ pub(super) fn adopt(
     Ok(Adopted {
         holds,
         is_4kn,
-        path,
+        path: path.into(),
         size: image.size(),
         keys,
     })

@@ -6,11 +6,12 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, Component, Path, PathBuf};
 
-use stent_vmm::FIRST_BOOT_MARKER;
+use stent_sandbox::Rights;
+use stent_vmm::{FIRST_BOOT_MARKER, Relay, confined, relay};
 
 use super::disc;
 use super::plan::Plan;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Progress, Sandbox};
 
 pub(super) const SETTINGS: &str = "vm.toml";
 /// The extension settles the format, whatever the guest writes.
@@ -85,11 +86,34 @@ impl Directory {
         &self,
         plan: &Plan,
         settings: &str,
-        mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+        sandbox: Sandbox,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let mut made = Made::default();
         made.directories(&self.path)
             .map_err(|error| self.explain("", error))?;
+        let rights = Rights {
+            writable: &[&self.path],
+            ..Rights::default()
+        };
+        relay(&mut progress, |relay| {
+            confined(sandbox, rights, || {
+                self.write(plan, settings, &mut made, &relay)
+            })
+        })?;
+        made.0.clear();
+        // Some file systems can't sync a directory.
+        _ = File::open(&self.path).and_then(|directory| directory.sync_all());
+        Ok(())
+    }
+
+    fn write(
+        &self,
+        plan: &Plan,
+        settings: &str,
+        made: &mut Made,
+        relay: &Relay,
+    ) -> Result<(), Error> {
         let mut write = |name, fill: &mut dyn FnMut(&mut File) -> io::Result<()>| {
             made.file(self.path.join(name), fill)
                 .map_err(|error| self.explain(name, error))
@@ -98,12 +122,11 @@ impl Directory {
             write(SYSTEM_DISK, &mut |file| file.set_len(size.bytes()))?;
         }
         if !plan.setup_files.is_empty() {
-            let mut go_on = |done, total| match progress(done, total) {
-                ControlFlow::Continue(()) => Ok(()),
-                ControlFlow::Break(()) => Err(io::Error::other(Error::new(
-                    ErrorKind::Cancelled,
-                    "it was called off, and no VM was made",
-                ))),
+            let mut go_on = |done, total| {
+                relay.tell("writing setup.iso", done, total).map_err(|_| {
+                    let message = "it was called off, and no VM was made";
+                    io::Error::other(Error::new(ErrorKind::Cancelled, message))
+                })
             };
             write(SETUP_DISC, &mut |file| {
                 disc::write(SETUP_LABEL, &plan.setup_files, file, &mut go_on)
@@ -116,11 +139,7 @@ impl Directory {
             write(FIRST_BOOT_MARKER, &mut |_| Ok(()))?;
         }
         // Last, as it is what makes the directory a VM.
-        write(SETTINGS, &mut |file| file.write_all(settings.as_bytes()))?;
-        made.0.clear();
-        // Some file systems can't sync a directory.
-        _ = File::open(&self.path).and_then(|directory| directory.sync_all());
-        Ok(())
+        write(SETTINGS, &mut |file| file.write_all(settings.as_bytes()))
     }
 
     fn explain(&self, file: &str, error: io::Error) -> Error {

@@ -4,6 +4,8 @@ use stent_cpu::{Plan, PlanError, Wishes};
 use stent_host::{
     Certificate, CompanionCommand, Firmware, FirmwareError, FirmwareRequest, Trusted,
 };
+use stent_sandbox::{Rights, launch};
+use stent_vmm::confined;
 
 use super::{Os, Report, Request};
 use crate::{Error, ErrorKind, Size};
@@ -48,7 +50,6 @@ pub(super) fn choose_firmware(
     request: &Request,
     report: &mut Report,
 ) -> Result<Option<Vec<u8>>, Error> {
-    let template = request.uefi_vars_template.as_deref();
     let kvm = stent_host::open_kvm()
         .inspect_err(|error| {
             report
@@ -56,6 +57,23 @@ pub(super) fn choose_firmware(
                 .push(format!("the VM can't run yet: {error}"))
         })
         .ok();
+    let check_kvm = |firmware: &Firmware| kvm.iter().try_for_each(|kvm| firmware.check_kvm(kvm));
+    let rights = Rights {
+        launcher: true,
+        ..Rights::default()
+    };
+    confined(request.sandbox, rights, || {
+        find_firmware(request, report, |firmware| launch(|| check_kvm(firmware)))
+    })
+}
+
+/// The template may come from anyone.
+fn find_firmware(
+    request: &Request,
+    report: &mut Report,
+    check_kvm: impl Fn(&Firmware) -> Result<(), FirmwareError>,
+) -> Result<Option<Vec<u8>>, Error> {
+    let template = request.uefi_vars_template.as_deref();
     let directories = stent_host::descriptor_directories();
     let check = |secure_boot| {
         let firmware = Firmware::find(&FirmwareRequest {
@@ -64,8 +82,7 @@ pub(super) fn choose_firmware(
             template,
             ..FirmwareRequest::default()
         })?;
-        kvm.iter().try_for_each(|kvm| firmware.check_kvm(kvm))?;
-        Ok(firmware)
+        check_kvm(&firmware).map(|()| firmware)
     };
     if request.os == Os::Windows || template.is_some() {
         let reason = match check(true) {

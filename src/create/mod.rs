@@ -1,6 +1,25 @@
-//! Makes a VM's directory: its settings, its disk and a disc for Windows Setup.
+//! Making a VM's directory, as `stent create` does: its settings, its disk and a disc for Windows
+//! Setup.
 //!
-//! Every input and the host are checked before the first file is written.
+//! Every input and the host are checked before the first file is written, and no file is ever
+//! overwritten. The remedy in a message names the command's flag for a field of [`Request`].
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//!
+//! use stent::create::{Os, Request};
+//! use stent::{Config, Sandbox, Vm};
+//!
+//! let mut request = Request::new("ehr1", Os::Windows);
+//! request.iso = Some("server-2025.iso".into());
+//! request.drivers = Some("virtio-win.iso".into());
+//! request.networks.push("bridge=br0".parse()?);
+//! request.sandbox = Sandbox::On;
+//! let report = request.create(|_| ControlFlow::Continue(()))?;
+//! assert!(report.warnings.is_empty(), "{:?}", report.warnings);
+//! let vm = Vm::start(Config::load("ehr1")?)?;
+//! # Ok::<(), stent::Error>(())
+//! ```
 
 mod added_files;
 mod adopt;
@@ -22,26 +41,36 @@ mod setup;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use crate::{Error, Size, Topology};
+use crate::{Error, Progress, Sandbox, Size, Topology};
 
 pub use network::Network;
 
 use directory::Directory;
 use plan::Plan;
 
+/// The guest, which decides the defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Os {
+    /// Windows 8, Server 2012 or later.
     Windows,
+    /// Any that boots by UEFI.
     Linux,
 }
 
-/// What the user asks for. Whatever is left out gets the default for `os`.
-#[derive(Debug)]
+/// A VM to make. Whatever is left out gets the default for `os`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Request {
+    /// Where the VM will keep its settings, disk and state.
     pub directory: PathBuf,
+    /// The guest.
     pub os: Os,
+    /// The installer's disc.
     pub iso: Option<PathBuf>,
+    /// `virtio-win.iso`, from which Windows gets its drivers and the guest agent.
     pub drivers: Option<PathBuf>,
+    /// An answer file, with which Windows Setup asks no questions.
     pub unattend: Option<PathBuf>,
     /// A directory whose contents go at the top of the disc for Setup.
     pub add_files: Option<PathBuf>,
@@ -49,15 +78,24 @@ pub struct Request {
     pub vbs: bool,
     /// An existing disk, in place of a new one of `disk_size`. `,format=` and `,backing=` may follow.
     pub disk: Option<PathBuf>,
+    /// By default 80G for Windows, and 20G for Linux.
     pub disk_size: Option<Size>,
+    /// By default two cores.
     pub cpus: Option<Topology>,
+    /// By default 4G for Windows, and 2G for Linux.
     pub memory: Option<Size>,
+    /// By default one card on passt, which forwards a free port to RDP or SSH.
     pub networks: Vec<Network>,
+    /// A UEFI variable store with the Secure Boot keys to start from.
     pub uefi_vars_template: Option<PathBuf>,
+    /// What confines the threads that read the files above. It is off by default, and is no setting
+    /// of the new VM.
+    pub sandbox: Sandbox,
 }
 
 /// What the user should know of a new VM.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Report {
     /// What was chosen, and why.
     pub notes: Vec<String>,
@@ -67,16 +105,37 @@ pub struct Report {
     pub remote_port: Option<u16>,
 }
 
-/// Makes the VM. On failure, nothing has changed.
-///
-/// `progress` gets the bytes of Setup's disc that are written and in all, and may call the work off.
-pub fn create(
-    request: &Request,
-    progress: impl FnMut(u64, u64) -> ControlFlow<()>,
-) -> Result<Report, Error> {
-    let directory = Directory::check(&request.directory)?;
-    let mut report = Report::default();
-    let plan = Plan::new(request, &directory, &mut report)?;
-    directory.fill(&plan, &settings::write(&plan), progress)?;
-    Ok(report)
+impl Request {
+    /// One with every default.
+    pub fn new(directory: impl Into<PathBuf>, os: Os) -> Self {
+        Self {
+            directory: directory.into(),
+            os,
+            iso: None,
+            drivers: None,
+            unattend: None,
+            add_files: None,
+            vbs: false,
+            disk: None,
+            disk_size: None,
+            cpus: None,
+            memory: None,
+            networks: Vec::new(),
+            uefi_vars_template: None,
+            sandbox: Sandbox::Off,
+        }
+    }
+
+    /// Makes the VM. After a failure, or if `progress` calls off the writing of Setup's disc, nothing
+    /// has changed.
+    pub fn create(
+        &self,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Report, Error> {
+        let directory = Directory::check(&self.directory)?;
+        let mut report = Report::default();
+        let plan = Plan::new(self, &directory, &mut report)?;
+        directory.fill(&plan, &settings::write(&plan), self.sandbox, progress)?;
+        Ok(report)
+    }
 }

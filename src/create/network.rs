@@ -18,7 +18,7 @@ const SSH: u16 = 22;
 const FIRST_PORT: u16 = 20000;
 const PORT_COUNT: u16 = 10000;
 
-/// A card as `stent run --net` takes it, or `none`.
+/// A new VM's network card. It parses from what `stent run --net` takes, or from `none`.
 #[derive(Clone, Debug)]
 pub struct Network(Option<Card>);
 

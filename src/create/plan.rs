@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use stent_block::SECTOR_SIZE;
+use stent_sandbox::Rights;
+use stent_vmm::confined;
 
 use super::adopt::adopt;
 use super::directory::{Directory, SETUP_DISC, SYSTEM_DISK};
@@ -57,7 +59,9 @@ impl Plan {
         let is_windows = request.os == Os::Windows;
         let adopted = (request.disk.as_deref()).map(|path| adopt(path, request, report));
         let adopted = adopted.transpose()?;
-        let setup = Setup::new(request, adopted.as_ref(), report)?;
+        let setup = confined(request.sandbox, Rights::default(), || {
+            Setup::new(request, adopted.as_ref(), report)
+        })?;
         let windows = setup.windows;
 
         let (default_memory, default_disk) = if is_windows { (4, 80) } else { (2, 20) };

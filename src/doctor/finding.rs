@@ -7,6 +7,7 @@ use serde::Serialize;
 /// From the most pressing to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(into = "String")]
+#[non_exhaustive]
 pub enum Verdict {
     /// Stock guests won't run.
     Fail,
@@ -16,7 +17,9 @@ pub enum Verdict {
     Note,
     /// What would decide it can't be read.
     Unknown,
+    /// There is nothing to do.
     Ok,
+    /// The check means nothing on this host.
     NotApplicable,
 }
 
@@ -39,12 +42,19 @@ impl From<Verdict> for String {
     }
 }
 
+/// What one check has to say. Its sentences are for people, and may change between releases.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Finding {
+    /// The check's name, such as `apicv`.
     pub check: &'static str,
+    /// How pressing it is.
     pub verdict: Verdict,
+    /// What was found.
     pub seen: String,
+    /// What that costs guests.
     pub cost: Option<String>,
+    /// What to do about it.
     pub remedy: Option<String>,
     /// The protection that the remedy gives up.
     pub weakens: Option<&'static str>,

@@ -3,6 +3,7 @@
 mod added_files;
 mod adopt;
 mod answers;
+mod confinement;
 mod host;
 mod media;
 mod ready;

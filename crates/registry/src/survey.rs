@@ -3,12 +3,12 @@
 //! Root asks other users' processes, so an answer is bounded in time and size, and its pid is the
 //! kernel's word rather than the VM's.
 
-use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fmt, fs};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -42,6 +42,51 @@ pub struct Running {
 pub struct Silent {
     pub pid: u32,
     pub reason: String,
+}
+
+impl Survey {
+    /// Of every VM that this user can see.
+    pub fn of_host(patience: Duration) -> Self {
+        survey(&crate::visible_directories(), patience)
+    }
+
+    /// The VMs that `wanted` means: a directory, or else a name or a pid.
+    pub fn find(&self, wanted: &Path) -> Result<Vec<&Running>, String> {
+        let those = |test: &dyn Fn(&Running) -> bool| {
+            let found = Vec::from_iter(self.running.iter().filter(|vm| test(vm)));
+            (!found.is_empty()).then_some(found)
+        };
+        let text = wanted.to_string_lossy();
+        let place = wanted.canonicalize().ok().map(|mut place| {
+            if place.ends_with("vm.toml") {
+                place.pop();
+            }
+            place.to_string_lossy().into_owned()
+        });
+        // A stopped VM's directory must not stand for a running VM elsewhere with the same name.
+        let is_a_vms = wanted.join("vm.toml").exists();
+        those(&|vm| place.is_some() && vm.snapshot.description.directory == place)
+        .or_else(|| those(&|vm| !is_a_vms && vm.snapshot.description.name == text))
+        .or_else(|| those(&|vm| text.parse() == Ok(vm.snapshot.pid)))
+        .ok_or_else(|| {
+            self.warn_of_silent();
+            format!(
+                "no running VM has the directory, name or pid `{text}`; `stent top --once` lists \
+                     yours, and root's lists everyone's"
+            )
+        })
+    }
+
+    pub fn warn_of_silent(&self) {
+        self.silent.iter().for_each(|it| tracing::warn!("{it}"));
+    }
+}
+
+impl fmt::Display for Silent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pid, reason } = self;
+        write!(formatter, "a VM of process {pid} is left out, as {reason}")
+    }
 }
 
 struct Entry {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod balloon;
+mod confined;
 mod console;
 mod description;
 mod directory;
@@ -29,6 +30,7 @@ mod vm;
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
 pub use balloon::Balloon;
+pub use confined::confined;
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use disk_stats::{DiskStats, RequestStats};
 pub use error::{Error, ErrorKind, Explain};
@@ -42,7 +44,7 @@ pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
 };
 pub use operations::snapshot::{AfterSave, Snapshot};
-pub use progress::Progress;
+pub use progress::{Progress, Relay, relay};
 pub use spec::{
     Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
     IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,

@@ -46,7 +46,7 @@ impl Progress {
 type Report = (Progress, Sender<ControlFlow<()>>);
 
 /// Carries progress from another thread to the callback of [`relay`].
-pub(crate) struct Relay(Sender<Report>);
+pub struct Relay(Sender<Report>);
 
 impl Relay {
     /// Like [`Progress::tell`]. It waits for the callback.
@@ -62,7 +62,7 @@ impl Relay {
 
 /// Runs `work`, which hands its [`Relay`] to the supervisor and waits, while `callback` stays on
 /// the caller's thread.
-pub(crate) fn relay<T: Send>(
+pub fn relay<T: Send>(
     callback: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     work: impl FnOnce(Relay) -> Result<T, Error> + Send,
 ) -> Result<T, Error> {

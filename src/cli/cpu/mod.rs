@@ -6,9 +6,9 @@ mod show;
 
 use std::fmt::Display;
 
-use stent_cpu::Dump;
+use stent::cpu::Host;
 
-use crate::failure::{Failure, Status};
+use crate::failure::Failure;
 use crate::output;
 
 /// List CPU models, find one that hosts share, and explain a VM's processor
@@ -40,7 +40,7 @@ struct Report {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let report = match arguments.command {
         Command::List => list::report(),
-        Command::Dump => return output::print((this_host()?.to_json() + "\n").as_bytes()),
+        Command::Dump => return output::print((Host::this()?.dump() + "\n").as_bytes()),
         Command::Baseline(arguments) => baseline::report(*arguments)?,
         Command::Show(arguments) => show::report(*arguments)?,
     };
@@ -49,11 +49,6 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         false => report.text,
     };
     output::print(text.as_bytes())
-}
-
-fn this_host() -> Result<Dump, Failure> {
-    let dump = stent_host::open_kvm().and_then(|kvm| stent_host::cpu_dump(&kvm));
-    dump.map_err(|error| Failure::new(Status::Host, error))
 }
 
 fn hex(bits: u64) -> String {

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use stent::create::{Network, Os, Request};
-use stent::{Size, Topology};
+use stent::{Progress, Size, Topology};
 use stent_host::text::printable;
 
 use crate::failure::Failure;
 use crate::progress::Bar;
+use crate::sandbox;
 
 /// Make a VM's directory, ready for `stent run`
 ///
@@ -66,25 +67,19 @@ enum Guest {
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let request = Request {
-        directory: arguments.directory,
-        os: match arguments.os {
-            Guest::Windows => Os::Windows,
-            Guest::Linux => Os::Linux,
-        },
-        iso: arguments.iso,
-        drivers: arguments.drivers,
-        unattend: arguments.unattend,
-        add_files: arguments.add_files,
-        vbs: arguments.vbs,
-        disk: arguments.disk,
-        disk_size: arguments.disk_size,
-        cpus: arguments.cpus,
-        memory: arguments.memory,
-        networks: arguments.net,
-        uefi_vars_template: arguments.uefi_vars_template,
+    let os = match arguments.os {
+        Guest::Windows => Os::Windows,
+        Guest::Linux => Os::Linux,
     };
-    let report = stent::create::create(&request, follow())?;
+    let mut request = Request::new(arguments.directory, os);
+    (request.iso, request.drivers) = (arguments.iso, arguments.drivers);
+    (request.unattend, request.add_files) = (arguments.unattend, arguments.add_files);
+    (request.disk, request.disk_size) = (arguments.disk, arguments.disk_size);
+    (request.cpus, request.memory) = (arguments.cpus, arguments.memory);
+    (request.vbs, request.networks) = (arguments.vbs, arguments.net);
+    request.uefi_vars_template = arguments.uefi_vars_template;
+    request.sandbox = sandbox::default()?;
+    let report = request.create(follow())?;
     for note in &report.notes {
         tracing::info!("note: {note}");
     }
@@ -97,12 +92,12 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 }
 
 /// Shows the writing of Setup's disc. Only then are there files for a signal to clear away.
-fn follow() -> impl FnMut(u64, u64) -> ControlFlow<()> {
+fn follow() -> impl FnMut(Progress) -> ControlFlow<()> {
     let mut started = None;
-    move |done, total| {
+    move |now| {
         let start = || (Bar::of_bytes(), Signals::new([SIGHUP, SIGINT, SIGTERM]));
         let (bar, signals) = started.get_or_insert_with(start);
-        bar.show("writing setup.iso", done, total);
+        bar.show(now.step, now.done, now.total);
         match signals
             .as_mut()
             .is_ok_and(|it| it.pending().next().is_some())
@@ -125,7 +120,7 @@ fn next_steps(request: &Request, remote_port: Option<u16>) -> String {
     if let Some(port) = remote_port {
         let service = match request.os {
             Os::Windows => "Remote Desktop",
-            Os::Linux => "SSH",
+            _ => "SSH",
         };
         text += &format!("\nOnce {service} is on in the guest, it is at 127.0.0.1:{port}.\n");
     }

@@ -5,13 +5,13 @@ use std::path::{self, Path, PathBuf};
 use serde_json::json;
 use stent::control::api::Drives;
 use stent::control::{Client, ClientError};
-use stent::{Config, Disk, Locked, Persistence, Size};
+use stent::{Config, Disk, Locked, Persistence, Sandbox, Size};
 
 use super::naming::{Kind, choose, describe, serial, table};
 use super::usage;
 use crate::control::Target;
 use crate::failure::{Failure, Status};
-use crate::output;
+use crate::{output, sandbox};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -172,7 +172,7 @@ impl Grow {
     fn run(&self) -> Result<Size, Failure> {
         let is_settings = self.owner.extension().is_some_and(|it| it == "toml");
         if !self.owner.is_dir() && !is_settings && self.disk.is_none() {
-            return self.grow_unused(&self.owner.to_string_lossy().parse()?);
+            return self.grow_unused(&self.owner.to_string_lossy().parse()?, sandbox::default()?);
         }
         let client = Client::new(&self.owner)?;
         let (drives, stopped) = drives(&client)?;
@@ -180,7 +180,7 @@ impl Grow {
         if let Some(config) = stopped {
             let mut disks = drives.drives.iter().zip(config.disks());
             if let Some((_, disk)) = disks.find(|(it, _)| *it == drive) {
-                return self.grow_unused(&disk);
+                return self.grow_unused(&disk, sandbox::of(&config)?);
             }
         }
         let size = self.new_size(drive.size_bytes.unwrap_or_default());
@@ -188,9 +188,9 @@ impl Grow {
         Ok(Size::from_bytes(grown.size_bytes.unwrap_or_default()))
     }
 
-    fn grow_unused(&self, disk: &Disk) -> Result<Size, Failure> {
-        match self.new_size(disk.grow(None)?.bytes()) {
-            Some(size) => Ok(disk.grow(Some(size))?),
+    fn grow_unused(&self, disk: &Disk, sandbox: Sandbox) -> Result<Size, Failure> {
+        match self.new_size(disk.grow_confined(None, sandbox)?.bytes()) {
+            Some(size) => Ok(disk.grow_confined(Some(size), sandbox)?),
             None => Err(usage("no size is given; add `--to SIZE` or `--by SIZE`")),
         }
     }

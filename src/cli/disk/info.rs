@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
-use stent_block::{Description, Format};
+use stent::image::{self, Description, Format};
 
 use crate::failure::Failure;
 use crate::output::print;
+use crate::sandbox;
 use crate::status::row;
 
 /// Check an image and describe it
@@ -26,14 +27,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    show(&arguments.image, arguments.format, arguments.json)
+    let image = image::describe(&arguments.image, arguments.format, sandbox::default()?)?;
+    show(&arguments.image, &image, arguments.json)
 }
 
-pub(super) fn show(path: &Path, format: Option<Format>, json: bool) -> Result<(), Failure> {
-    let image = Description::of(path, format).map_err(|it| super::cannot_open(it, "--format"))?;
+pub(super) fn show(path: &Path, image: &Description, json: bool) -> Result<(), Failure> {
     let text = match json {
-        true => format!("{:#}\n", to_json(path, &image)),
-        false => to_text(path, &image),
+        true => format!("{:#}\n", to_json(path, image)),
+        false => to_text(path, image),
     };
     print(text.as_bytes())
 }

@@ -1,13 +1,15 @@
 //! `stent disk create` and `stent disk convert`.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use stent::Size;
-use stent_block::{BackingFile, Format, Image, MakeError, NewImage, SECTOR_SIZE};
+use stent::image::{Format, NewImage, Source};
 
-use super::{cannot_open, info};
-use crate::failure::{Failure, Status};
+use super::info;
+use crate::failure::Failure;
 use crate::progress::Bar;
+use crate::sandbox;
 
 /// Make an empty, sparse image
 #[derive(clap::Args)]
@@ -69,63 +71,37 @@ struct Target {
 }
 
 impl Target {
-    fn new_image(&self, backing: Option<BackingFile>) -> NewImage {
-        NewImage {
-            format: self.format,
-            fixed: self.fixed,
-            cluster_size: self.cluster_size.map(Size::bytes),
-            sector_size: self.sector_size,
-            backing,
-            replace: self.force,
-        }
+    fn new_image(&self, path: PathBuf) -> Result<NewImage, Failure> {
+        let mut new = NewImage::new(path);
+        (new.format, new.fixed, new.force) = (self.format, self.fixed, self.force);
+        (new.cluster_size, new.sector_size) = (self.cluster_size, self.sector_size);
+        new.sandbox = sandbox::default()?;
+        Ok(new)
     }
 }
 
 pub fn create(arguments: Create) -> Result<(), Failure> {
-    let backing = arguments.backing.map(|name| BackingFile {
-        name,
-        format: arguments.backing_format,
-    });
-    let new = arguments.target.new_image(backing);
-    let format = (new.create(&arguments.image, arguments.size.map(Size::bytes)))
-        .map_err(|error| cannot_make(error, "--backing-format"))?;
-    if new.backing.is_some() {
+    let new = arguments.target.new_image(arguments.image)?;
+    let made = match arguments.backing {
+        Some(backing) => new.overlay(backing, arguments.backing_format, arguments.size)?,
+        None => new.create(arguments.size.expect("clap requires one or the other"))?,
+    };
+    if made.backing.is_some() {
         tracing::info!("note: a VM needs `backing=true` to use this disk");
     }
-    info::show(&arguments.image, Some(format), arguments.target.json)
+    info::show(&new.path, &made, arguments.target.json)
 }
 
 pub fn convert(arguments: Convert) -> Result<(), Failure> {
-    let source = Image::open_source(&arguments.source, arguments.from, arguments.backing)
-        .and_then(|image| image.check_backing().map(|()| image))
-        .map_err(|error| cannot_open(error, "--from"))?;
-    let (new, size) = (arguments.target.new_image(None), source.size());
-    let mut bar = Bar::of_bytes();
-    let format = (new.convert(&source, &arguments.image, |done| {
-        bar.show("Converting", done, size)
-    }))
-    .map_err(|error| cannot_make(error, "--format"))?;
-    drop(bar);
-    if let Some(sector) = source
-        .logical_block_size()
-        .filter(|&it| u64::from(it) > SECTOR_SIZE)
-        && (format != Format::Vhdx || new.sector_size.is_some_and(|it| it != sector))
-    {
-        tracing::warn!(
-            "the source has {sector}-byte sectors, which the copy doesn't record; give the disk \
-             `sector-size=4kn` in the VM's settings"
-        );
-    }
-    info::show(&arguments.image, Some(format), arguments.target.json)
-}
-
-fn cannot_make(error: MakeError, format_flag: &str) -> Failure {
-    match error {
-        MakeError::Open(error) => cannot_open(error, format_flag),
-        MakeError::Refused { .. } => Failure::new(Status::Usage, error),
-        MakeError::Io(error) if error.cause.kind() == std::io::ErrorKind::InvalidData => {
-            Failure::new(Status::Usage, error)
-        }
-        MakeError::Failed { .. } | MakeError::Io(_) => Failure::new(Status::Host, error),
-    }
+    let mut source = Source::new(arguments.source);
+    (source.format, source.backing) = (arguments.from, arguments.backing);
+    let (new, mut bar) = (
+        arguments.target.new_image(arguments.image)?,
+        Bar::of_bytes(),
+    );
+    let made = new.convert(&source, move |now| {
+        bar.show("Converting", now.done, now.total);
+        ControlFlow::Continue(())
+    })?;
+    info::show(&new.path, &made, arguments.target.json)
 }

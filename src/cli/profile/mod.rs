@@ -41,7 +41,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let output = &arguments.output;
     svg::check_output(output)?;
-    let survey = running::survey(PATIENCE);
+    let survey = Survey::of_host(PATIENCE);
     let vms = choose(&survey, &arguments.vms)?;
     let pids = BTreeSet::from_iter(vms.iter().map(|vm| vm.snapshot.pid));
     let subject = match vms[..] {
@@ -77,10 +77,11 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 fn choose<'a>(survey: &'a Survey, wanted: &[PathBuf]) -> Result<Vec<&'a Running>, Failure> {
     let mut vms = Vec::new();
     for wanted in wanted {
-        vms.extend(running::find(survey, wanted)?);
+        let found = survey.find(wanted);
+        vms.extend(found.map_err(|why| Failure::new(Status::NotRunning, why))?);
     }
     if wanted.is_empty() {
-        survey.silent.iter().for_each(running::warn_of);
+        survey.warn_of_silent();
         vms.extend(&survey.running);
     }
     vms.sort_by_key(|vm| &vm.entry);

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use stent_host::text::printable_lines;
+use stent_registry::Survey;
 
 use crate::failure::{Failure, Status};
 use crate::running::{self, PATIENCE};
@@ -51,10 +52,10 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 }
 
 fn print(arguments: &Arguments) -> io::Result<()> {
-    let mut earlier = running::survey(PATIENCE);
+    let mut earlier = Survey::of_host(PATIENCE);
     loop {
         thread::sleep(arguments.interval);
-        let later = running::survey(PATIENCE);
+        let later = Survey::of_host(PATIENCE);
         let mut frame = Frame::between(&earlier, &later);
         arguments.sort.apply(&mut frame);
         let text = match arguments.json {

@@ -7,8 +7,6 @@ use std::path::Path;
 use serde::Serialize;
 use stent_registry::{DiskQueue, LATENCY_BUCKETS, Running, Snapshot, Survey};
 
-use crate::running::describe_silence;
-
 #[derive(Default, Serialize)]
 pub struct Frame {
     pub vms: Vec<Vm>,
@@ -93,7 +91,7 @@ impl Frame {
         };
         Self {
             vms: later.running.iter().map(rates).collect(),
-            left_out: later.silent.iter().map(describe_silence).collect(),
+            left_out: later.silent.iter().map(ToString::to_string).collect(),
         }
     }
 }

@@ -11,10 +11,10 @@ use rustix::termios::{self, OptionalActions, Termios};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
+use stent_registry::Survey;
 
 use super::rates::Frame;
 use super::tables::{self, Order};
-use crate::running;
 
 /// To the alternate screen, with no cursor and no wrapping, and back.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
@@ -71,13 +71,13 @@ impl Screen {
             order,
             ..View::default()
         };
-        let mut earlier = running::survey(PATIENCE);
+        let mut earlier = Survey::of_host(PATIENCE);
         // The first frame comes soon, however long the interval.
         let mut due = Instant::now() + interval.min(PATIENCE);
         let mut frame = None;
         loop {
             if Instant::now() >= due {
-                let later = running::survey(PATIENCE);
+                let later = Survey::of_host(PATIENCE);
                 frame = Some(Frame::between(&earlier, &later));
                 (earlier, due) = (later, Instant::now() + interval);
             }

@@ -6,9 +6,8 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use super::{
-    Datapath, Facts, Finding, Guest, Observation, Probes, Processor, Verdict, VmFiles, examine,
-};
+use super::open_vswitch::Datapath;
+use super::{Facts, Finding, Guest, Observation, Probes, Processor, Verdict, VmFiles, examine};
 use proptest::prelude::*;
 use stent_cpu::HostFacts;
 use stent_host::Certificate;

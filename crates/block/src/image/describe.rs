@@ -9,22 +9,27 @@ use crate::{BackingFile, Format, OpenError, OpenOptions, SECTOR_SIZE};
 /// The unit of `st_blocks`.
 const STAT_BLOCK: u64 = 512;
 
-/// An image, as its headers have it.
-#[derive(Clone, Debug)]
+/// An image, as its headers have it. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Description {
+    /// How the file stores the disk.
     pub format: Format,
     /// Such as `dynamic` or `version 3`.
     pub variant: Option<&'static str>,
     /// Of the disk.
     pub size: u64,
+    /// Of the file or the device.
     pub file_length: u64,
     /// What the file takes on the host. A device doesn't tell.
     pub space_used: Option<u64>,
     /// The unit in which the image allocates.
     pub cluster_size: Option<u64>,
+    /// The logical one.
     pub sector_size: u32,
+    /// What a qcow2 overlay names. It has not been opened.
     pub backing: Option<BackingFile>,
-    /// Internal ones.
+    /// How many internal ones it has.
     pub snapshots: u32,
     /// Its last writer did not close it.
     pub is_unclean: bool,
@@ -35,6 +40,7 @@ pub struct Description {
 impl Description {
     /// Checks and describes an image, even one in use. Without `format`, the contents choose one
     /// unless the name says raw. That is safe, as no backing file is opened.
+    #[doc(hidden)]
     pub fn of(path: impl AsRef<Path>, format: Option<Format>) -> Result<Self, OpenError> {
         let open = |dormant| {
             let options = OpenOptions {

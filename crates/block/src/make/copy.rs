@@ -1,11 +1,11 @@
 //! Copying a disk's contents. A second thread reads and unpacks ahead of the one that writes.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
 use crate::host::is_zero;
-use crate::{Image, IoError};
+use crate::{Image, IoError, MakeError};
 
 const CHUNK_SIZE: u64 = 2 << 20;
 const CHUNKS_AHEAD: usize = 4;
@@ -27,8 +27,8 @@ pub(super) fn copy(
     source: &Image,
     target: &Image,
     gaps: Gaps,
-    mut progress: impl FnMut(u64),
-) -> Result<(), IoError> {
+    mut progress: impl FnMut(u64) -> ControlFlow<()>,
+) -> Result<(), MakeError> {
     let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
     let (returns, buffers) = mpsc::channel();
     let mut written = 0;
@@ -54,7 +54,9 @@ pub(super) fn copy(
                 written = offset + data.len() as u64;
                 target.write_at(offset, &bytes[data])?;
             }
-            progress(range.end);
+            if progress(range.end).is_break() {
+                return Err(MakeError::Cancelled);
+            }
             if !bytes.is_empty() {
                 _ = returns.send(bytes);
             }
@@ -62,7 +64,7 @@ pub(super) fn copy(
         Ok(())
     })?;
     close_gap(written..source.size())?;
-    target.flush()
+    Ok(target.flush()?)
 }
 
 /// Stops early if nobody is listening.

@@ -5,6 +5,7 @@ mod draft;
 
 use std::fmt::Display;
 use std::io;
+use std::ops::ControlFlow;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -46,6 +47,8 @@ pub enum MakeError {
     Refused { path: PathBuf, reason: String },
     #[error("cannot make {}: {cause}; {}", path.display(), remedy(cause))]
     Failed { path: PathBuf, cause: io::Error },
+    #[error("it was called off while converting")]
+    Cancelled,
     #[error(transparent)]
     Open(#[from] OpenError),
     #[error(transparent)]
@@ -111,12 +114,13 @@ impl NewImage {
     }
 
     /// Copies a disk, leaving out its zeros, and returns the copy's format. `progress` is told how
-    /// much of the disk is done. A device can be the target of a raw copy, with `replace`.
+    /// much of the disk is done, and may call the work off. A device can be the target of a raw copy,
+    /// with `replace`.
     pub fn convert(
         &self,
         source: &Image,
         path: &Path,
-        progress: impl FnMut(u64),
+        progress: impl FnMut(u64) -> ControlFlow<()>,
     ) -> Result<Format, MakeError> {
         let format = self.check(path)?;
         if self.backing.is_some() {
@@ -140,11 +144,9 @@ impl NewImage {
             };
             let target = Image::open(draft, &options)?;
             // The draft's name would mean nothing.
-            copy::copy(source, &target, copy::Gaps::Skip, progress).map_err(|error| {
-                match error.path == draft {
-                    true => failed(path, error.cause),
-                    false => error.into(),
-                }
+            copy::copy(source, &target, copy::Gaps::Skip, progress).map_err(|error| match error {
+                MakeError::Io(error) if error.path == draft => failed(path, error.cause),
+                other => other,
             })
         })?;
         Ok(format)
@@ -155,7 +157,7 @@ impl NewImage {
         source: &Image,
         path: &Path,
         format: Format,
-        progress: impl FnMut(u64),
+        progress: impl FnMut(u64) -> ControlFlow<()>,
     ) -> Result<(), MakeError> {
         if format != Format::Raw {
             return Err(refused(path, "a device takes only a raw copy; name a file"));
@@ -175,7 +177,7 @@ impl NewImage {
             let reason = format!("it has {size} bytes and the disk has {needed}; extend it");
             return Err(refused(path, reason));
         }
-        Ok(copy::copy(source, &target, copy::Gaps::Zero, progress)?)
+        copy::copy(source, &target, copy::Gaps::Zero, progress)
     }
 
     /// Returns the format, if it and the other wishes go together.

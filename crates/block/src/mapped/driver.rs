@@ -48,6 +48,7 @@ pub(crate) struct Layout {
 
 /// The file that holds whatever an image doesn't.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct BackingFile {
     /// Absolute, or relative to the image's directory.
     pub name: PathBuf,
@@ -56,6 +57,12 @@ pub struct BackingFile {
 }
 
 impl BackingFile {
+    #[doc(hidden)]
+    pub fn new(name: impl Into<PathBuf>, format: Option<Format>) -> Self {
+        let name = name.into();
+        Self { name, format }
+    }
+
     /// Whether QEMU would take the name's start for a protocol, as in `nbd:`.
     pub(crate) fn has_protocol(&self) -> bool {
         let mut name = self.name.as_os_str().as_encoded_bytes().iter();

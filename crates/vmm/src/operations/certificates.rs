@@ -3,20 +3,23 @@
 use std::path::{Path, PathBuf};
 
 use stent_host::{Certificate, Trusted};
+use stent_sandbox::Rights;
 
+use crate::confined::confined;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
 use crate::operations::backup;
-use crate::{Config, Error, firmware};
+use crate::{Config, Error, Sandbox, firmware};
 
 impl Config {
     /// Microsoft's certificates from 2023 that the VM's UEFI variables lack, although they trust
-    /// the expired ones from 2011. The VM may be running.
+    /// the expired ones from 2011. The VM may be running. They are read in its sandbox, if it has one.
     pub fn lacking_certificates(&self) -> Result<Vec<Certificate>, Error> {
-        match trusted(self)? {
+        let sandbox = self.sandbox().unwrap_or(Sandbox::Off);
+        confined(sandbox, Rights::default(), || match trusted(self)? {
             Some((_, trusted)) => Ok(trusted.lacking()),
             None => lacking_in_template(self),
-        }
+        })
     }
 }
 
@@ -32,8 +35,22 @@ pub struct CertificateUpdate {
 
 impl CertificateUpdate {
     /// Changes no file, and gives `None` if there is nothing to add. The certificates come from
-    /// the installed firmware, or else from `virt-fw-vars`.
+    /// the installed firmware, or else from `virt-fw-vars`. The variables are read in the VM's
+    /// sandbox, if it has one.
     pub fn prepare(config: &Config) -> Result<Option<Self>, Error> {
+        // Both are opened for writing, to be locked.
+        let store = firmware::store_path(config);
+        let writable = Vec::from_iter(store.as_deref().into_iter().chain(config.directory()));
+        let rights = Rights {
+            writable: &writable,
+            fencing: false,
+            launcher: true,
+        };
+        let sandbox = config.sandbox().unwrap_or(Sandbox::Off);
+        confined(sandbox, rights, || Self::read(config))
+    }
+
+    fn read(config: &Config) -> Result<Option<Self>, Error> {
         let Some((store, trusted)) = trusted(config)? else {
             return match lacking_in_template(config)?.is_empty() {
                 true => Ok(None),

@@ -249,7 +249,10 @@ fn a_copy_onto_a_device_also_writes_its_zeros() {
             replace,
             ..NewImage::default()
         };
-        new.convert(&source, &device.path, |so_far| done = so_far)
+        new.convert(&source, &device.path, |so_far| {
+            done = so_far;
+            std::ops::ControlFlow::Continue(())
+        })
     };
     assert!(convert(false).unwrap_err().to_string().contains("--force"));
     convert(true).unwrap();

@@ -70,7 +70,11 @@ fn finding_the_data_costs_what_the_data_does_in_every_format_and_chain() {
 
         let mut steps = 0;
         let copy = scratch.path(&format!("{name}.copy.qcow2"));
-        (NewImage::default().convert(&image, &copy, |_| steps += 1)).unwrap();
+        let count = |_| {
+            steps += 1;
+            std::ops::ControlFlow::Continue(())
+        };
+        NewImage::default().convert(&image, &copy, count).unwrap();
         assert!(steps < 300, "{name}: {steps} steps");
         let copy = Image::open(copy, &WRITABLE).unwrap();
         assert!(DATA_AT.iter().all(|&it| read(&copy, it, 4096) == [7; 4096]));

@@ -8,14 +8,16 @@ use std::path::Path;
 
 use rustix::fs::{Advice, SeekFrom};
 use rustix::io::Errno;
+use stent_sandbox::Rights;
 
 use super::capture::tpm_file;
 use super::checksum::{BLOCK, Checksum};
 use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
 use super::{Backup, PATIENCE};
+use crate::confined::confined;
 use crate::firmware::STORE_NAME;
 use crate::progress::{Relay, detached};
-use crate::{Config, Error, Progress, spec};
+use crate::{Config, Error, Progress, Sandbox, spec};
 
 const STEP: &str = "checking the backup";
 const STRIDE: u64 = 1 << 20;
@@ -81,27 +83,41 @@ impl Backup {
     /// ```
     pub fn verify(
         directory: impl AsRef<Path>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Verification, Error> {
+        Self::verify_confined(directory, Sandbox::Off, progress)
+    }
+
+    /// Like [`Backup::verify`], on a thread in the `sandbox` that can change no file. The backup's
+    /// own settings have no say in that.
+    pub fn verify_confined(
+        directory: impl AsRef<Path>,
+        sandbox: Sandbox,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Verification, Error> {
         let (place, directory) = (directory.as_ref(), directory.as_ref().to_owned());
         detached(place, PATIENCE, &mut progress, move |relay| {
-            let manifest = Manifest::of_unstarted(&directory)?;
-            let manifest = manifest.ok_or_else(|| no_backup(&directory))?;
-            let faults = check(&directory, manifest.files(), relay)?;
-            let files = manifest.files().iter().zip(faults);
-            let files = files.map(|(listed, fault)| VerifiedFile {
-                name: listed.file.clone(),
-                bytes: listed.bytes,
-                fault: fault.map(|it| it.to_string()),
-            });
-            let unlisted = (!manifest.has_checksums()).then(|| missing_unlisted(&directory));
-            Ok(Verification {
-                taken_at: manifest.taken_at.clone(),
-                has_checksums: manifest.has_checksums(),
-                files: files.chain(unlisted.into_iter().flatten()).collect(),
-            })
+            confined(sandbox, Rights::default(), || verify(&directory, relay))
         })
     }
+}
+
+fn verify(directory: &Path, relay: &Relay) -> Result<Verification, Error> {
+    let manifest = Manifest::of_unstarted(directory)?;
+    let manifest = manifest.ok_or_else(|| no_backup(directory))?;
+    let faults = check(directory, manifest.files(), relay)?;
+    let files = manifest.files().iter().zip(faults);
+    let files = files.map(|(listed, fault)| VerifiedFile {
+        name: listed.file.clone(),
+        bytes: listed.bytes,
+        fault: fault.map(|it| it.to_string()),
+    });
+    let unlisted = (!manifest.has_checksums()).then(|| missing_unlisted(directory));
+    Ok(Verification {
+        taken_at: manifest.taken_at.clone(),
+        has_checksums: manifest.has_checksums(),
+        files: files.chain(unlisted.into_iter().flatten()).collect(),
+    })
 }
 
 /// Version 1 lists only its disks, but its settings tell what else it must have.
