@@ -55,7 +55,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         .trust_disks(arguments.trust_disks)
         .take_over(arguments.take_over);
     let (mut config, policy) = sandbox::choose(config.build())?;
-    let snapshot = arguments.restore.open()?;
+    let snapshot = arguments.restore.open(sandbox::of(&config)?)?;
     let mut keyboard = None;
     if config.wants_stdio() {
         let serial;

@@ -32,8 +32,8 @@ pub fn choose(config: Config) -> Result<(Config, Policy), Failure> {
     ))
 }
 
-/// Confines the main thread, and so those that it starts. The VM must have started, or swtpm and
-/// passt would inherit this.
+/// Confines the main thread, and so those that it starts. The VM must have started, or its
+/// launcher would inherit this.
 pub fn enter(policy: Policy) -> Result<(), Failure> {
     let confined = policy.confine(Role::Supervisor);
     Ok(confined.map(drop).map_err(unconfined)?)

@@ -74,7 +74,8 @@ pub struct Restore {
 }
 
 impl Restore {
-    pub fn open(&self) -> Result<Option<Snapshot>, Failure> {
-        Ok(self.restore.as_ref().map(Snapshot::open).transpose()?)
+    pub fn open(&self, sandbox: stent::Sandbox) -> Result<Option<Snapshot>, Failure> {
+        let open = |path| stent_vmm::confined(sandbox, Default::default(), || Snapshot::open(path));
+        Ok(self.restore.as_ref().map(open).transpose()?)
     }
 }

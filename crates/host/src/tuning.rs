@@ -35,7 +35,7 @@ pub fn set_halt_poll(vm: &VmFd, nanoseconds: u32) -> io::Result<()> {
 }
 
 /// The instructions for waiting that a guest can be let run without an exit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct IdleExits(u32);
 
 impl IdleExits {

@@ -265,5 +265,5 @@ fn supervise(list: &mut AllowList) {
     // To stop swtpm and passt.
     list.allow(&[SYS_kill, SYS_wait4, SYS_waitid]);
     list.allow(&[SYS_getgid, SYS_getegid]);
-    list.allow(&[SYS_sysinfo, SYS_rt_sigaction]);
+    list.allow(&[SYS_sysinfo, SYS_rt_sigaction, SYS_sched_setaffinity]);
 }

@@ -3,7 +3,7 @@
 use stent_sandbox::Rights;
 
 use crate::spec::sandbox_policy;
-use crate::{Disk, Error, ErrorKind, Sandbox, Size};
+use crate::{Error, ErrorKind, Sandbox};
 
 /// Does `work` on a thread that can start no program, reach no network, and change only what
 /// `rights` names.
@@ -18,16 +18,4 @@ pub fn confined<T: Send>(
         let message = format_args!("cannot start a confined thread: {error}; {remedy}");
         Error::new(ErrorKind::Host, message)
     })?
-}
-
-impl Disk {
-    /// Like [`Disk::grow`], on a thread in the `sandbox` that can change no other file.
-    pub fn grow_confined(&self, size: Option<Size>, sandbox: Sandbox) -> Result<Size, Error> {
-        let rights = Rights {
-            writable: &[&self.0.path],
-            fencing: true,
-            launcher: false,
-        };
-        confined(sandbox, rights, || self.grow(size))
-    }
 }

@@ -57,6 +57,11 @@ impl Error {
         Self::new(ErrorKind::Ended, "the VM has ended; start it again")
     }
 
+    pub(crate) fn panicked() -> Self {
+        let message = "stent has hit a bug of its own; please report the panic message";
+        Self::new(ErrorKind::Host, message)
+    }
+
     /// A file that a setting names did not open.
     pub(crate) fn unreadable(role: &str, path: &Path, error: &io::Error) -> Self {
         let remedy = match error.kind() {

@@ -1,25 +1,21 @@
 //! From a configuration to a running VM. The `stent` crate re-exports what users may rely on.
 
 mod agent;
-mod balloon;
+mod carry;
 mod confined;
-mod console;
-mod description;
 mod directory;
-mod disk_stats;
 mod error;
 mod event;
 mod files;
-mod firmware;
+mod instance;
 mod jobs;
-mod keyboard;
 mod kvm;
+mod lifecycle;
 mod machine;
-mod monitor;
 mod operations;
-mod placement;
+mod plan;
 mod progress;
-mod shutdown;
+mod resources;
 mod spec;
 mod stuck;
 mod supervisor;
@@ -29,22 +25,22 @@ mod vm;
 #[doc(hidden)]
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
-pub use balloon::Balloon;
 pub use confined::confined;
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
-pub use disk_stats::{DiskStats, RequestStats};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
 pub use files::decode_text;
 pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
-pub use machine::{DriveInfo, Locked, Persistence, cpu_plan, unconfined};
 pub use operations::backup::{Freeze, Verification, VerifiedFile};
 pub use operations::certificates::CertificateUpdate;
+pub use operations::drives::{Locked, Persistence};
 pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
 };
 pub use operations::snapshot::{AfterSave, Snapshot};
+pub use plan::DriveInfo;
 pub use progress::{Progress, Relay, relay};
+pub use resources::cpu_plan;
 pub use spec::{
     Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
     IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,
@@ -55,5 +51,6 @@ pub use stent_cpu::{
 };
 pub use stent_host::Certificate;
 pub use stuck::Stuck;
+pub use supervisor::unconfined;
 pub use vcpu::{Space, Unclaimed, enter_kernel, explain_fatal_memory_errors};
-pub use vm::{Stats, Vm};
+pub use vm::{Balloon, DiskStats, RequestStats, Stats, Vm};

@@ -1,7 +1,7 @@
 //! How long work tells its caller where it is, and is called off.
 
 use std::ops::ControlFlow;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -45,18 +45,29 @@ impl Progress {
 /// Progress, and where the callback's answer goes.
 type Report = (Progress, Sender<ControlFlow<()>>);
 
-/// Carries progress from another thread to the callback of [`relay`].
+/// Carries progress from another thread to a callback.
 pub struct Relay(Sender<Report>);
 
 impl Relay {
     /// Like [`Progress::tell`]. It waits for the callback.
     pub fn tell(&self, step: &'static str, done: u64, total: u64) -> Result<(), Error> {
-        let mut forward = |progress| {
-            let (answer, answered) = mpsc::channel();
-            _ = self.0.send((progress, answer));
-            answered.recv().unwrap_or(ControlFlow::Break(()))
-        };
-        Progress::tell(&mut forward, step, done, total)
+        Progress::tell(&mut |now| self.forward(now), step, done, total)
+    }
+
+    /// Stands in for the callback.
+    pub fn forward(&self, progress: Progress) -> ControlFlow<()> {
+        let (answer, answered) = mpsc::channel();
+        _ = self.0.send((progress, answer));
+        answered.recv().unwrap_or(ControlFlow::Break(()))
+    }
+
+    /// With what passes its progress to `callback`, until the relay is dropped.
+    pub(crate) fn to(
+        callback: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    ) -> (Self, impl FnOnce()) {
+        let (sender, reports) = mpsc::channel::<Report>();
+        let answer = move |(progress, answer): Report| _ = answer.send(callback(progress));
+        (Self(sender), move || reports.into_iter().for_each(answer))
     }
 }
 
@@ -66,12 +77,8 @@ pub fn relay<T: Send>(
     callback: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     work: impl FnOnce(Relay) -> Result<T, Error> + Send,
 ) -> Result<T, Error> {
-    let attend = |reports: Receiver<Report>| {
-        for (progress, answer) in reports {
-            _ = answer.send(callback(progress));
-        }
-    };
-    beside("relay", |sender| work(Relay(sender)), attend)
+    let (relay, attend) = Relay::to(callback);
+    beside("relay", || work(relay), attend)
 }
 
 /// Like [`relay`], for work on files that may hang. The work is given up, and its thread left
@@ -125,25 +132,21 @@ pub(crate) fn detached<T: Send + 'static>(
         // It was past its last step.
         (Ok(Ok(value)), _) => Ok(value),
         (_, Some(error)) | (Ok(Err(error)), None) => Err(error),
-        (Err(_), None) => Err(crate::supervisor::panicked()),
+        (Err(_), None) => Err(Error::panicked()),
     }
 }
 
-/// Runs `work` on a thread of this `name`, while the caller's thread `attend`s to what it sends.
-/// The channel closes when the work drops its end.
-pub(crate) fn beside<M: Send, T: Send>(
+/// Runs `work` on a thread of this `name`, while the caller's thread `attend`s to it.
+pub(crate) fn beside<T: Send>(
     name: &str,
-    work: impl FnOnce(Sender<M>) -> Result<T, Error> + Send,
-    attend: impl FnOnce(Receiver<M>),
+    work: impl FnOnce() -> Result<T, Error> + Send,
+    attend: impl FnOnce(),
 ) -> Result<T, Error> {
     thread::scope(|scope| {
-        let (sender, receiver) = mpsc::channel();
         let thread = thread::Builder::new().name(name.into());
-        let thread = thread.spawn_scoped(scope, || work(sender));
+        let thread = thread.spawn_scoped(scope, work);
         let thread = thread.map_err(Error::host("start a thread"))?;
-        attend(receiver);
-        thread
-            .join()
-            .unwrap_or_else(|_| Err(crate::supervisor::panicked()))
+        attend();
+        thread.join().unwrap_or_else(|_| Err(Error::panicked()))
     })
 }

@@ -12,7 +12,6 @@ use stent_block::OVERDUE;
 use stent_devices::Activity;
 
 use crate::jobs::Jobs;
-use crate::{Error, ErrorKind, Vm};
 
 /// Work that has not moved for ten seconds or more.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,25 +70,5 @@ impl Pulses {
 
     pub fn supervisor_is_overdue(&self) -> bool {
         (self.supervisor.lock()).is_some_and(|since| since.elapsed() >= OVERDUE)
-    }
-}
-
-impl Vm {
-    /// What has been waiting for ten seconds or more: a disk's requests, a backup, a save, a
-    /// migration, or a change such as a pause. It answers at once, whatever hangs.
-    pub fn stuck(&self) -> Vec<Stuck> {
-        self.events.pulses.stuck(&self.panel.activity)
-    }
-
-    /// Fails if the supervisor can't take a request. `outcome` says what becomes of this one.
-    pub(crate) fn check_supervisor(&self, outcome: &str) -> Result<(), Error> {
-        let stuck = self.stuck().into_iter().next();
-        match stuck.filter(|_| self.events.pulses.supervisor_is_overdue()) {
-            Some(stuck) => Err(Error::new(
-                ErrorKind::Busy,
-                format_args!("{outcome}, as {stuck}; check the host's storage"),
-            )),
-            None => Ok(()),
-        }
     }
 }

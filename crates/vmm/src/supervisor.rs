@@ -1,118 +1,210 @@
-//! The thread that owns a machine: it builds it, does what is asked of it, and takes it apart.
+//! The thread that owns an instance: it builds it, does what is asked of it, and takes it apart.
+//!
+//! It confines itself before it reads anything. What its role forbids, its launcher does for it.
 
+use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
 
-use stent_sandbox::Batch;
+use stent_sandbox::{Launcher, Mitigation, Policy, Role};
 
 use crate::event::Events;
-use crate::machine::{Arrival, Machine, Panel, unconfined};
-use crate::spec::Config;
+use crate::instance::{Context, Instance, Overview};
+use crate::lifecycle::{Halt, Inbox, Request};
+use crate::spec::Spec;
+use crate::stuck::Pulses;
 use crate::vcpu::Halter;
-use crate::{Error, ErrorKind, Event, Exit};
+use crate::{Config, Error, ErrorKind, Event, Exit};
 
-type Job = Box<dyn FnOnce(&mut Machine) + Send>;
+/// A request, or a step of an operation. They run in order, while the guest runs on.
+type Step = Box<dyn FnOnce(&mut Instance) + Send>;
 
-/// Work for the supervisor, which it does in order while the guest runs on.
+/// The way to a supervisor.
 #[derive(Clone)]
-pub(crate) struct Inbox(Sender<Job>);
+pub(crate) struct Queue(Sender<Step>);
 
-impl Inbox {
-    /// Returns at once. If the VM ends first, the job is dropped.
-    pub fn post(&self, job: impl FnOnce(&mut Machine) + Send + 'static) {
-        _ = self.0.send(Box::new(job));
-    }
-
-    /// Has the supervisor look at why the vCPUs have halted.
-    pub fn wake(&self) {
-        self.post(|_| {});
+impl Queue {
+    /// Returns at once. If the VM ends first, the step is dropped.
+    pub fn push(&self, step: impl FnOnce(&mut Instance) + Send + 'static) {
+        _ = self.0.send(Box::new(step));
     }
 
     /// Waits for the result, so none of the VM's own threads may ask.
     pub fn ask<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
+        step: impl FnOnce(&mut Instance) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (answer, answered) = mpsc::channel();
-        self.post(move |machine| _ = answer.send(job(machine)));
+        self.push(move |instance| _ = answer.send(step(instance)));
         answered.recv().unwrap_or_else(|_| Err(Error::ended()))
     }
 }
 
-/// Builds the machine on the new thread, so that the caller's own is never pinned.
-pub(crate) fn spawn(
-    settings: Config,
-    events: Arc<Events>,
-    arrival: Option<Arrival>,
-) -> Result<(JoinHandle<()>, Arc<Halter>, Panel), Error> {
-    let (report, built) = mpsc::channel();
-    let (inbox, jobs) = mpsc::channel();
-    let supervise = move || {
-        let machine = match start(&settings, &events, Inbox(inbox), arrival) {
-            Ok((machine, panel)) => {
-                _ = report.send(Ok((machine.halter(), panel)));
-                machine
+impl Inbox for Queue {
+    fn post(&self, request: Request) {
+        self.push(|instance| _ = instance.apply(request));
+    }
+
+    fn delegate(&self, work: Box<dyn FnOnce() + Send>) {
+        self.push(|_| work());
+    }
+}
+
+/// All that the owner of a VM that has started has of it.
+#[derive(Clone)]
+pub(crate) struct Supervisor {
+    pub queue: Queue,
+    pub halter: Arc<Halter>,
+    pub events: Arc<Events>,
+    pub pulses: Arc<Pulses>,
+    pub overview: Arc<Overview>,
+    /// When the guest began to run.
+    pub started: (Instant, SystemTime),
+}
+
+pub(crate) struct Starting {
+    thread: JoinHandle<()>,
+    started: Receiver<Result<Supervisor, Error>>,
+}
+
+impl Starting {
+    /// Runs `start` on the new thread, so that the caller's own is neither pinned nor confined.
+    pub fn spawn(
+        config: Config,
+        start: impl FnOnce(Config, &Context) -> Result<Instance, Error> + Send + 'static,
+    ) -> Result<Self, Error> {
+        let (report, started) = mpsc::channel();
+        let supervise = move || {
+            if let Err(error) = supervise(config, start, &report) {
+                _ = report.send(Err(error));
             }
-            Err(error) => return drop(report.send(Err(error))),
         };
-        // The settings may hold the serial port's descriptors.
-        drop(settings);
-        // The machine is gone, and its files closed, before anyone hears of the end.
-        let run = AssertUnwindSafe(|| run(machine, jobs, &events));
-        let outcome = panic::catch_unwind(run).unwrap_or_else(|_| Err(panicked()));
-        events.pulses.set_supervisor_busy(false);
-        events.post(Event::Ended(outcome));
-    };
-    let thread = thread::Builder::new().name("supervisor".into());
-    let thread = thread
-        .spawn(supervise)
-        .map_err(Error::host("start a thread"))?;
-    match built.recv().unwrap_or_else(|_| Err(panicked())) {
-        Ok((halter, panel)) => Ok((thread, halter, panel)),
-        Err(error) => {
-            _ = thread.join();
-            Err(error)
+        let thread = thread::Builder::new()
+            .name("supervisor".into())
+            .spawn(supervise);
+        let thread = thread.map_err(Error::host("start a thread"))?;
+        Ok(Self { thread, started })
+    }
+
+    pub fn wait(self) -> Result<(Supervisor, JoinHandle<()>), Error> {
+        match self
+            .started
+            .recv()
+            .unwrap_or_else(|_| Err(Error::panicked()))
+        {
+            Ok(supervisor) => Ok((supervisor, self.thread)),
+            Err(error) => Err(error).inspect_err(|_| _ = self.thread.join()),
         }
     }
 }
 
-fn start(
-    settings: &Config,
-    events: &Arc<Events>,
-    inbox: Inbox,
-    arrival: Option<Arrival>,
-) -> Result<(Machine, Panel), Error> {
-    let (blueprint, fill) = arrival.map(|it| (it.blueprint, it.fill)).unzip();
-    // A guest that boots needs no device at first. One that arrives needs them all.
-    let batch = blueprint.is_none().then(Batch::open);
-    let (mut machine, panel) = Machine::build(settings, events, inbox, blueprint.as_ref())?;
-    // While a failure still leaves every file as it was.
-    batch.iter().try_for_each(Batch::wait).map_err(unconfined)?;
-    machine.admit(settings, fill)?;
-    if let Some(batch) = batch {
-        machine.threads.enter();
-        batch.close().map_err(unconfined)?;
-    }
-    panel.settings.refresh(&machine);
-    Ok((machine, panel))
+fn supervise(
+    config: Config,
+    start: impl FnOnce(Config, &Context) -> Result<Instance, Error>,
+    report: &Sender<Result<Supervisor, Error>>,
+) -> Result<(), Error> {
+    let (mut launcher, note) = confine(&config.spec)?;
+    let (queue, steps) = mpsc::channel();
+    let (queue, events, pulses) = (
+        Queue(queue),
+        Arc::<Events>::default(),
+        Arc::<Pulses>::default(),
+    );
+    let context = Context {
+        inbox: Arc::new(queue.clone()),
+        events: events.clone(),
+        pulses: pulses.clone(),
+        note,
+    };
+    let instance = start(config, &context)?;
+    _ = report.send(Ok(Supervisor {
+        queue,
+        halter: instance.machine.threads.halter.clone(),
+        events,
+        pulses,
+        overview: instance.overview.clone(),
+        started: (Instant::now(), SystemTime::now()),
+    }));
+    // The instance is gone, and its files closed, before anyone hears of the end.
+    let run = AssertUnwindSafe(|| run(instance, steps, &context.pulses, &mut launcher));
+    let outcome = panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::panicked()));
+    context.pulses.set_supervisor_busy(false);
+    context.events.post(Event::Ended(outcome));
+    Ok(())
 }
 
-pub(crate) fn panicked() -> Error {
-    let message = "stent has hit a bug of its own; please report the panic message";
-    Error::new(ErrorKind::Host, message)
-}
-
-fn run(mut machine: Machine, jobs: Receiver<Job>, events: &Events) -> Result<Exit, Error> {
+fn run(
+    mut instance: Instance,
+    steps: Receiver<Step>,
+    pulses: &Pulses,
+    launcher: &mut Launcher,
+) -> Result<Exit, Error> {
     loop {
-        if let Some(outcome) = machine.proceed() {
+        if let Some(outcome) = instance.proceed() {
             return outcome;
         }
-        machine.confine_supervisor()?;
-        events.pulses.set_supervisor_busy(false);
-        let job = jobs.recv().map_err(|_| panicked())?;
-        events.pulses.set_supervisor_busy(true);
-        job(&mut machine);
+        instance.attend();
+        if !instance.may_run_a_program()
+            && let Err(error) = launcher.forgo_programs()
+        {
+            instance.halt(Halt::Failure(unconfined(error)));
+        }
+        pulses.set_supervisor_busy(false);
+        let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        let step = steps.recv_timeout(instance.deadline().map_or(Duration::MAX, left));
+        pulses.set_supervisor_busy(true);
+        step.into_iter().for_each(|step| step(&mut instance));
     }
+}
+
+/// It may also give a note for the VM's owner.
+fn confine(spec: &Spec) -> Result<(Launcher, Option<String>), Error> {
+    let mitigations = [
+        (
+            spec.force_ssbd,
+            Mitigation::Ssbd,
+            "ssbd",
+            "spec_store_bypass_disable",
+        ),
+        (
+            spec.force_stibp,
+            Mitigation::Stibp,
+            "stibp",
+            "spectre_v2_user",
+        ),
+    ];
+    for (_, mitigation, name, option) in mitigations.into_iter().filter(|it| it.0) {
+        mitigation.force().map_err(|error| {
+            let remedy = format!("boot it with `{option}=prctl`, or drop `force-{name}`");
+            let name = name.to_uppercase();
+            let message = format_args!("this host won't force {name}: {error}; {remedy}");
+            Error::new(ErrorKind::Host, message)
+        })?;
+    }
+    let policy = spec.policy();
+    let note = (policy != Policy::Allow && !stent_sandbox::has_landlock()).then(|| {
+        "This kernel has no Landlock, so the sandbox is seccomp alone; it takes Linux 5.13, with \
+         `landlock` in its `lsm=` list."
+            .into()
+    });
+    let launcher = Launcher::start(policy).map_err(unconfined)?;
+    drop(policy.confine(Role::Supervisor).map_err(unconfined)?);
+    Ok((launcher, note))
+}
+
+/// Words a failure to confine a thread.
+pub fn unconfined(error: io::Error) -> Error {
+    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM)) {
+        return Error::host("start a thread")(error);
+    }
+    Error::new(
+        ErrorKind::Host,
+        format_args!(
+            "cannot confine the VM's threads: {error}; let this process use seccomp and Landlock, \
+             or set `sandbox` to `off`"
+        ),
+    )
 }

@@ -23,7 +23,7 @@ const SUITES: &[(&str, &[&str])] = &[
             "timers::",
         ],
     ),
-    ("stent_vmm", &["vcpu::state::", "machine::processor::"]),
+    ("stent_vmm", &["vcpu::state::", "operations::admit::"]),
     ("lab", &["bench::bare_metal", "enlightenments::"]),
 ];
 const LEFT_OUT: &[&str] = &[

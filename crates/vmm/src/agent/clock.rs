@@ -5,9 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use stent_sandbox::Role;
 
-use super::{Agent, Line, RETRY};
-use crate::supervisor::Inbox;
+use super::{AgentChannel, RETRY};
 use crate::{Error, ErrorKind};
 
 /// For an agent that has yet to start, or whose guest is frozen.
@@ -15,17 +15,15 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(crate) struct ClockSetter {
-    line: Line,
-    inbox: Inbox,
+    channel: AgentChannel,
     /// When the latest request that is still open came. While there is one, a thread works on it.
     wanted: Arc<Mutex<Option<Instant>>>,
 }
 
 impl ClockSetter {
-    pub fn new(line: &Line, inbox: &Inbox) -> Self {
+    pub fn new(channel: AgentChannel) -> Self {
         Self {
-            line: line.clone(),
-            inbox: inbox.clone(),
+            channel,
             wanted: Arc::default(),
         }
     }
@@ -36,24 +34,17 @@ impl ClockSetter {
             return;
         }
         let this = self.clone();
-        // In a job, so that the thread inherits the supervisor's confinement.
-        self.inbox.post(move |_| {
-            let (thread, worker) = (thread::Builder::new(), this.clone());
-            if let Err(error) = thread
-                .name("guest-clock".into())
-                .spawn(move || worker.work())
-            {
-                *this.wanted.lock() = None;
-                give_up(&Error::host("start a thread")(error));
-            }
-        });
+        if let Err(error) = stent_sandbox::spawn("guest-clock", Role::Stream, move || this.work()) {
+            *self.wanted.lock() = None;
+            give_up(&Error::host("start a thread")(error));
+        }
     }
 
     fn work(&self) {
         let mut pause = RETRY;
         loop {
             let request = *self.wanted.lock();
-            let outcome = Agent { line: &self.line }.set_clock();
+            let outcome = self.channel.agent().set_clock();
             let mut wanted = self.wanted.lock();
             let has_patience = wanted.is_some_and(|since| since.elapsed() < PATIENCE);
             match outcome {

@@ -18,7 +18,7 @@ use stent_devices::virtio::serial::Channel;
 pub(crate) use clock::ClockSetter;
 pub use interfaces::{Address, Interface};
 
-use crate::{Error, ErrorKind, Vm};
+use crate::{Error, ErrorKind};
 use protocol::Exchange;
 
 /// For an agent to answer at all.
@@ -30,11 +30,15 @@ const RETRY: Duration = Duration::from_millis(100);
 
 /// The way to a VM's agent. The lock keeps two callers' exchanges apart.
 #[derive(Clone)]
-pub(crate) struct Line(Arc<Mutex<Weak<Channel>>>);
+pub(crate) struct AgentChannel(Arc<Mutex<Weak<Channel>>>);
 
-impl Line {
+impl AgentChannel {
     pub fn new(channel: &Arc<Channel>) -> Self {
         Self(Arc::new(Mutex::new(Arc::downgrade(channel))))
+    }
+
+    pub fn agent(&self) -> Agent<'_> {
+        Agent { channel: self }
     }
 }
 
@@ -50,17 +54,7 @@ impl Line {
 /// ```
 #[derive(Clone, Copy)]
 pub struct Agent<'a> {
-    line: &'a Line,
-}
-
-impl Vm {
-    /// The guest's agent. It is an error unless the VM has the `agent` setting.
-    pub fn agent(&self) -> Result<Agent<'_>, Error> {
-        let line = self.panel.agent.as_ref().ok_or_else(|| {
-            Error::config("the VM has no channel for a guest agent; set `agent`, and restart it")
-        })?;
-        Ok(Agent { line })
-    }
+    channel: &'a AgentChannel,
 }
 
 impl Agent<'_> {
@@ -162,7 +156,7 @@ impl Agent<'_> {
 
     /// The same without any waiting. It returns whether the request is on its way.
     pub(crate) fn try_shutdown(&self) -> bool {
-        let channel = self.line.0.try_lock();
+        let channel = self.channel.0.try_lock();
         let upgraded = channel.as_ref().and_then(|channel| channel.upgrade());
         upgraded.is_some_and(|it| {
             Exchange::begin(&it)
@@ -196,7 +190,7 @@ impl Agent<'_> {
     }
 
     fn with_channel<T>(&self, work: impl FnOnce(&Channel) -> Result<T, Error>) -> Result<T, Error> {
-        let turn = self.line.0.lock();
+        let turn = self.channel.0.lock();
         work(&*turn.upgrade().ok_or_else(Error::ended)?)
     }
 }

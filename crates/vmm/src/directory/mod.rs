@@ -1,5 +1,6 @@
 //! A VM's directory.
 
+mod generation;
 pub(crate) mod leftovers;
 mod lock;
 mod whereabouts;
@@ -8,11 +9,12 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+pub(crate) use generation::Generation;
 pub use lock::directory_is_in_use;
 pub(crate) use whereabouts::SavedGuest;
 
 use crate::Error;
-use crate::spec::Config;
+use crate::spec::StartOptions;
 use lock::{Arriving, Running};
 
 /// While a file of this name is in its directory, the VM's next boot answers "press any key".
@@ -30,8 +32,8 @@ pub(crate) struct VmDirectory {
 }
 
 impl VmDirectory {
-    /// Locks it, unless the guest has yet to arrive. If the start then fails, no file has changed.
-    pub fn open(name: &Path, settings: &Config) -> Result<Self, Error> {
+    /// Locks it, unless it `is_awaited` from another VM. If the start then fails, no file has changed.
+    pub fn open(name: &Path, is_awaited: bool) -> Result<Self, Error> {
         let handle = File::open(name);
         let mut this = Self {
             handle: handle.map_err(|error| Error::unreadable("VM's directory", name, &error))?,
@@ -40,7 +42,7 @@ impl VmDirectory {
             arriving: None,
             has_handed_over: false,
         };
-        match settings.is_incoming() {
+        match is_awaited {
             true => this.arriving = Arriving::mark(&this.path()),
             false => this.acquire()?,
         }
@@ -78,12 +80,10 @@ impl VmDirectory {
     }
 
     /// Refuses a start that would spoil a guest which is saved, or which lives elsewhere.
-    pub fn check_start(&self, settings: &Config, is_restoring: bool) -> Result<(), Error> {
-        let has_run_here = (self.running.as_ref()).is_some_and(|lock| !lock.is_new());
-        match settings.is_incoming() {
-            true => Ok(()),
-            false => whereabouts::check(&self.name, settings, is_restoring, has_run_here),
-        }
+    pub fn check_start(&self, start: &StartOptions, is_restoring: bool) -> Result<(), Error> {
+        self.running.as_ref().map_or(Ok(()), |lock| {
+            whereabouts::check(&self.name, start, is_restoring, !lock.is_new())
+        })
     }
 
     /// A guest is about to run here.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::files::{sync_directory_of, write_whole};
-use crate::spec::Config;
+use crate::spec::StartOptions;
 use crate::{Error, ErrorKind};
 
 const SAVED: &str = "saved.json";
@@ -115,7 +115,7 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 /// The caller has the directory's lock.
 pub(super) fn check(
     directory: &Path,
-    settings: &Config,
+    start: &StartOptions,
     is_restoring: bool,
     has_run_here: bool,
 ) -> Result<(), Error> {
@@ -127,13 +127,13 @@ pub(super) fn check(
     let last_end = (!has_run_here).then(last_end).flatten();
     let has = |file, reason| directory.join(file).exists() || last_end.as_deref() == Some(reason);
     let name = directory.display();
-    if has(MIGRATED, "migrated") && !settings.start.take_over {
+    if has(MIGRATED, "migrated") && !start.take_over {
         Err(Error::config(format_args!(
             "the guest has migrated away from {name}, so it may be running elsewhere, and the UEFI \
              variables and TPM here may be stale; start it where it last ran, or migrate it back. \
              If that host is gone for good, pass `--take-over`"
         )))
-    } else if has(SAVED, "saved") && !is_restoring && !settings.start.discard_save {
+    } else if has(SAVED, "saved") && !is_restoring && !start.discard_save {
         Err(Error::config(format_args!(
             "the VM in {name} was saved, and booting it would spoil the snapshot; {RESUME_BY_HAND}"
         )))

@@ -8,7 +8,6 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{Crash, Event, Exit, Notice, Pause};
 use crate::Error;
-use crate::stuck::Pulses;
 
 /// How many events are kept for a reader that is behind.
 pub(super) const BACKLOG: usize = 256;
@@ -17,7 +16,6 @@ pub(super) const BACKLOG: usize = 256;
 pub(crate) struct Events {
     history: Mutex<History>,
     changed: Condvar,
-    pub pulses: Pulses,
 }
 
 #[derive(Default)]

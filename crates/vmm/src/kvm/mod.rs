@@ -28,9 +28,6 @@ pub(crate) const SERVED_BY_KVM: [std::ops::Range<u64>; 3] = [
     KVM_IDENTITY_MAP..KVM_TSS + 0x3000,
 ];
 
-/// With the 2 GiB of low RAM, what fits in one slot of `KVM_MEM_MAX_NR_PAGES`.
-pub(crate) const MAX_RAM: u64 = 8 << 40;
-
 pub(crate) fn create_vm(kvm: &Kvm) -> Result<Arc<VmFd>, Error> {
     let vm = loop {
         match kvm.create_vm() {

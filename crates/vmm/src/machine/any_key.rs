@@ -16,7 +16,7 @@ use stent_devices::time::{Clock, Timer};
 use stent_devices::uart::Console;
 use stent_devices::{Device, Platform};
 
-use crate::supervisor::Inbox;
+use crate::lifecycle::Inbox;
 
 const LOADER_STARTS: &[u8] = b"BdsDxe: starting Boot";
 const PAUSE: Duration = Duration::from_millis(300);
@@ -37,7 +37,7 @@ pub(super) struct AnyKey {
     keyboard: Arc<I8042>,
     /// Removed with the first press, so that a start which got nowhere doesn't count as a boot.
     marker: PathBuf,
-    inbox: Inbox,
+    inbox: Arc<dyn Inbox>,
     stage: Mutex<Stage>,
     clock: Arc<dyn Clock>,
     timer: Box<dyn Timer>,
@@ -49,7 +49,7 @@ impl AnyKey {
         console: Arc<dyn Console>,
         keyboard: Arc<I8042>,
         marker: PathBuf,
-        inbox: Inbox,
+        inbox: Arc<dyn Inbox>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
@@ -79,7 +79,7 @@ impl AnyKey {
         drop(stage);
         if left == PRESSES {
             let marker = self.marker.clone();
-            self.inbox.post(move |_| remove(&marker));
+            self.inbox.delegate(Box::new(move || remove(&marker)));
         }
         self.keyboard.key(ENTER, true);
         self.keyboard.key(ENTER, false);

@@ -1,4 +1,4 @@
-//! All of a paused machine but its memory, as bytes.
+//! A paused machine as others take it: its outline, its memory, and the rest as bytes.
 //!
 //! A key or a timer can still raise a line while the parts are read. So the controllers are read
 //! before the vCPUs that they interrupt, and the devices last. A restored device raises its lines
@@ -14,20 +14,23 @@ use serde::{Deserialize, Serialize};
 use stent_boot::acpi::GENERATION_ID_GPE;
 use stent_boot::firmware::GENERATION_ID_ADDRESS;
 use stent_cpu::Plan;
+use stent_devices::chipset::Chipset;
+use stent_devices::fw_cfg::FwCfg;
+use stent_devices::memory::HostMemory;
 use stent_devices::registers::value_of;
 use stent_devices::state::{self, Saved, StateError};
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::Machine;
-use super::blueprint::{Blueprint, unfit};
 use super::clocks::Readings;
 use crate::kvm::SavedControllers;
+use crate::plan::{Blueprint, RegionOutline, unfit};
 use crate::vcpu::{SavedVcpu, Vcpu, msrs, tsc};
 use crate::{Error, ErrorKind};
 
 /// Snapshots hold it, so a new field needs a default.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct MachineState {
     controllers: SavedControllers,
     vcpus: Vec<SavedVcpu>,
     devices: BTreeMap<String, Saved>,
@@ -36,14 +39,25 @@ pub(crate) struct State {
     generation_id_address: Option<u64>,
 }
 
+/// Memory that a machine's captured state leaves out.
+#[derive(Clone, Debug)]
+pub(crate) struct Region {
+    pub name: String,
+    /// Nothing for a device's own memory, which may move, and whose writes no dirty log sees.
+    pub ram_address: Option<u64>,
+    pub memory: Arc<HostMemory>,
+    /// A copy from any time will do.
+    pub is_constant: bool,
+}
+
 /// What saving and restoring need of a machine's making.
-pub(super) struct Handles {
+pub(super) struct VcpuFacts {
     msrs: Arc<[u32]>,
     pub tsc_khz: u32,
     pub vmx_capabilities: Vec<(u32, u64)>,
 }
 
-impl Handles {
+impl VcpuFacts {
     /// Gives the new `vcpus` the blueprint's TSC rate and VMX capabilities.
     pub fn new(
         kvm: &Kvm,
@@ -81,11 +95,61 @@ fn refused(part: impl Display, cause: impl Display) -> Error {
 }
 
 impl Machine {
+    /// Without what only its owner knows.
+    pub fn blueprint(&self) -> Blueprint {
+        let outline = |region: Region| RegionOutline {
+            name: region.name,
+            bytes: region.memory.size() as u64,
+        };
+        let ram = self.description.layout.ram();
+        Blueprint {
+            processor: self.processor.carry(),
+            tsc_khz: self.vcpu_facts.tsc_khz,
+            vmx_capabilities: self.vcpu_facts.vmx_capabilities.clone(),
+            memory_bytes: ram.iter().map(|range| range.end - range.start).sum(),
+            regions: self.regions().into_iter().map(outline).collect(),
+            devices: self.devices.saved().map(|(outline, _)| outline).collect(),
+            uuid: self.description.identity.uuid,
+            generation_id: self.description.generation_id.unwrap_or_default(),
+            configured_generation_id: None,
+            carried: None,
+        }
+    }
+
+    /// RAM by address, and then the devices' memory.
+    pub fn regions(&self) -> Vec<Region> {
+        let ram = self.platform.memory.iter().map(|region| Region {
+            name: format!("RAM at {:#x}", region.start_addr().0),
+            ram_address: Some(region.start_addr().0),
+            memory: region.get_mmap().bitmap().host_memory().clone(),
+            is_constant: false,
+        });
+        let of_devices = self.devices.saved().flat_map(|(_, it)| it.memories());
+        let of_devices = of_devices.map(|it| Region {
+            name: it.name.into(),
+            ram_address: None,
+            memory: it.memory,
+            is_constant: it.is_constant,
+        });
+        ram.chain(of_devices).collect()
+    }
+
+    /// Readies a new machine for [`Machine::apply`]: its devices are still, and its regions zeros.
+    pub fn clear(&self) {
+        self.devices.quiesce();
+        for Region { memory, .. } in self.regions().iter().filter(|it| it.is_constant) {
+            memory.bytes().copy_from(&vec![0u8; memory.size()]);
+        }
+    }
+
     /// The machine must be paused, and can go on afterwards.
     pub fn capture(&mut self) -> Result<Vec<u8>, Error> {
         let controllers = self.controllers.save();
         let controllers = controllers.map_err(Error::host("read the interrupt controllers"))?;
-        let (msrs, is_nesting) = (self.kvm.msrs.clone(), self.plan.nesting().is_some());
+        let (msrs, is_nesting) = (
+            self.vcpu_facts.msrs.clone(),
+            self.processor.nesting().is_some(),
+        );
         let vcpus = self
             .threads
             .on_each(move |_, vcpu| vcpu.save(&msrs, is_nesting))?;
@@ -102,14 +166,14 @@ impl Machine {
                 .map_err(|error| failed(&outline.name, error))?;
             devices.insert(outline.name, saved);
         }
-        let state = State {
+        let state = MachineState {
             controllers,
             vcpus: vcpus.map_err(Error::host("read a vCPU"))?,
             devices,
             // Last, so that no time in the rest lies ahead of them.
             clocks: (self.clocks.read(&self.threads.vcpus))
                 .map_err(Error::host("read the clocks"))?,
-            generation_id_address: self.boot.as_ref().and_then(|it| it.generation_id_address),
+            generation_id_address: self.generation_id_address,
         };
         Ok(Saved::of(&state).map_err(|error| failed("state", error))?.0)
     }
@@ -117,7 +181,8 @@ impl Machine {
     /// The machine must be new from a blueprint, with its memory filled. It must not run after an
     /// error. The TPM and the UEFI variables come last, as only they change files.
     pub fn apply(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        let mut state: State = state::decode(bytes).map_err(|error| refused("state", error))?;
+        let mut state: MachineState =
+            state::decode(bytes).map_err(|error| refused("state", error))?;
         let mut devices = Vec::new();
         for (outline, device) in self.devices.saved() {
             let saved = state.devices.remove(&outline.name);
@@ -139,8 +204,9 @@ impl Machine {
             outcome.map_err(|error| refused(format_args!("vCPU {index}"), error))?;
         }
         // A blueprint of version 1 lacks them.
-        self.kvm.vmx_capabilities = msrs::vmx_capabilities(&self.threads.vcpus[0], &self.kvm.msrs)
-            .map_err(Error::host("read a vCPU"))?;
+        self.vcpu_facts.vmx_capabilities =
+            msrs::vmx_capabilities(&self.threads.vcpus[0], &self.vcpu_facts.msrs)
+                .map_err(Error::host("read a vCPU"))?;
         if self.description.smm {
             self.threads.assume_call_into_smm();
         }
@@ -151,9 +217,7 @@ impl Machine {
                 .restore(&saved)
                 .map_err(|error| refused(name, error))?;
         }
-        if let Some(boot) = &mut self.boot {
-            boot.generation_id_address = state.generation_id_address;
-        }
+        self.generation_id_address = state.generation_id_address;
         Ok(())
     }
 
@@ -161,18 +225,19 @@ impl Machine {
     pub fn announce_generation(&self) {
         let from_firmware = || {
             self.devices
-                .fw_cfg
-                .as_ref()?
+                .find::<FwCfg>()?
                 .contents(GENERATION_ID_ADDRESS)
         };
-        let address = match &self.boot {
-            Some(boot) => boot.generation_id_address,
+        let address = match self.kernel {
+            Some(_) => self.generation_id_address,
             None => from_firmware().map(|bytes| value_of(&bytes)),
         };
         // Firmware that has yet to place the id will read the new one.
         if let (Some(address @ 1..), Some(id)) = (address, self.description.generation_id) {
             _ = self.platform.memory.write_slice(&id, GuestAddress(address));
-            self.devices.chipset.raise_event(GENERATION_ID_GPE);
+            self.devices
+                .fixed::<Chipset>()
+                .raise_event(GENERATION_ID_GPE);
         }
     }
 }

@@ -3,6 +3,10 @@
 //! Hyper-V's reference time stands still, and Windows can hang if it jumps. So for a guest with
 //! enlightenments all clocks but the RTC stand still, and its agent then sets the time of day. A
 //! guest on KVM's clock is told of the gap instead, and its clocks count it.
+//!
+//! No clock goes back. A deadline that has passed fires at once, and a periodic timer drops the ticks
+//! that it missed, except the RTC without an HPET. The PIT and the APIC's countdown count a pause,
+//! but not a save.
 
 use std::io;
 use std::sync::Arc;
@@ -44,7 +48,7 @@ fn since_1970() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-pub(super) struct Clocks {
+pub(crate) struct Clocks {
     vm: Arc<VmFd>,
     devices: Arc<HostClock>,
     can_stand_still: bool,
@@ -75,7 +79,7 @@ impl Clocks {
     }
 
     /// As the guest would find them. The `vcpus` are out, here and below.
-    pub fn read(&self, vcpus: &[Vcpu]) -> io::Result<Readings> {
+    pub(super) fn read(&self, vcpus: &[Vcpu]) -> io::Result<Readings> {
         if let Some(standstill) = &self.standstill {
             return Ok(standstill.start.clone());
         }
@@ -101,6 +105,11 @@ impl Clocks {
             start,
             counts_if_brief: true,
         });
+    }
+
+    /// Through the guest's agent, if it has one.
+    pub fn set_time_of_day(&self) {
+        self.setter.iter().for_each(ClockSetter::request);
     }
 
     /// For a stop that the VM's owner has asked for, however brief.
@@ -132,7 +141,7 @@ impl Clocks {
     }
 
     /// For a new machine, whose guest comes from elsewhere and has yet to [go on](Self::go_on).
-    pub fn restore(&mut self, vcpus: &[Vcpu], mut saved: Readings) -> io::Result<()> {
+    pub(super) fn restore(&mut self, vcpus: &[Vcpu], mut saved: Readings) -> io::Result<()> {
         if saved.devices > LONGEST_LIFE {
             return Err(io::Error::other("it has an impossible time"));
         }

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use stent_host::{Certificate, Trusted};
 use stent_sandbox::Rights;
 
+use super::backup;
 use crate::confined::confined;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
-use crate::operations::backup;
-use crate::{Config, Error, Sandbox, firmware};
+use crate::resources::store_path;
+use crate::{Config, Error, Sandbox};
 
 impl Config {
     /// Microsoft's certificates from 2023 that the VM's UEFI variables lack, although they trust
@@ -39,7 +40,7 @@ impl CertificateUpdate {
     /// sandbox, if it has one.
     pub fn prepare(config: &Config) -> Result<Option<Self>, Error> {
         // Both are opened for writing, to be locked.
-        let store = firmware::store_path(config);
+        let store = store_path(config);
         let writable = Vec::from_iter(store.as_deref().into_iter().chain(config.directory()));
         let rights = Rights {
             writable: &writable,
@@ -86,8 +87,8 @@ impl CertificateUpdate {
 }
 
 /// Gives nothing for a VM that has no store, as before its first start.
-fn trusted(settings: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
-    let store = firmware::store_path(settings).filter(|_| settings.spec.kernel.is_none());
+fn trusted(config: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
+    let store = store_path(config).filter(|_| config.spec.kernel.is_none());
     let Some(store) = store.filter(|path| !matches!(path.try_exists(), Ok(false))) else {
         return Ok(None);
     };
@@ -96,17 +97,17 @@ fn trusted(settings: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
 }
 
 /// A VM's first start copies a template of the user's as it is.
-fn lacking_in_template(settings: &Config) -> Result<Vec<Certificate>, Error> {
-    match (settings.spec.uefi_vars_template.as_ref()).filter(|_| settings.spec.kernel.is_none()) {
+fn lacking_in_template(config: &Config) -> Result<Vec<Certificate>, Error> {
+    match (config.spec.uefi_vars_template.as_ref()).filter(|_| config.spec.kernel.is_none()) {
         Some(template) => Ok(Trusted::read(template).map_err(Explain::explain)?.lacking()),
         None => Ok(Vec::new()),
     }
 }
 
 /// Refuses a directory whose store is not the one that its guest will next boot with.
-fn lock(name: &Path, settings: &Config) -> Result<VmDirectory, Error> {
-    let directory = VmDirectory::open(name, settings)?;
-    let may_start = |is_restoring| directory.check_start(settings, is_restoring).is_ok();
+fn lock(name: &Path, config: &Config) -> Result<VmDirectory, Error> {
+    let directory = VmDirectory::open(name, false)?;
+    let may_start = |is_restoring| directory.check_start(&config.start, is_restoring).is_ok();
     let reason = if !may_start(true) {
         "has migrated away; update it where it last ran"
     } else if !may_start(false) {

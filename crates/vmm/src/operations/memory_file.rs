@@ -41,9 +41,11 @@ impl Purpose {
             StorageFull | QuotaExceeded | FileTooLarge => {
                 (ErrorKind::Host, "make room for its memory")
             }
-            NotFound | NotADirectory | InvalidInput | InvalidFilename => {
-                (ErrorKind::Config, "check the path")
-            }
+            NotFound | NotADirectory => (
+                ErrorKind::Config,
+                "check the path, and create its directory first",
+            ),
+            InvalidInput | InvalidFilename => (ErrorKind::Config, "check the path"),
             AlreadyExists => (ErrorKind::Config, "name another file"),
             PermissionDenied | ReadOnlyFilesystem => (
                 ErrorKind::Config,
@@ -78,15 +80,7 @@ impl MemoryFile {
         let path = path::absolute(path).map_err(|error| purpose.unwritable(path, &error))?;
         let (place, directory) = (path.clone(), vm.directory().map(Path::to_owned));
         let create = move |_: &Relay| Self::beside(place, directory.as_deref(), purpose);
-        let mut unless_ending = |now| match vm.is_ending() {
-            true => ControlFlow::Break(()),
-            false => progress(now),
-        };
-        let created = progress::detached(&path, PATIENCE, &mut unless_ending, create);
-        created.map_err(|error| match vm.is_ending() {
-            true => Error::ended(),
-            false => error,
-        })
+        write_unless(|| vm.is_ending(), &path, progress, create)
     }
 
     /// `directory` is the VM's.
@@ -165,6 +159,21 @@ impl MemoryFile {
         sync_directory_of(&self.path).map_err(failed)?;
         Ok(file)
     }
+}
+
+/// Does `work` on the file at `path`, and gives it up if that hangs or the VM `is_ending`.
+pub(crate) fn write_unless<T: Send + 'static>(
+    is_ending: impl Fn() -> bool,
+    path: &Path,
+    progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    work: impl FnOnce(&Relay) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let mut tell = |now| match is_ending() || progress(now).is_break() || is_ending() {
+        true => ControlFlow::Break(()),
+        false => ControlFlow::Continue(()),
+    };
+    let outcome = progress::detached(path, PATIENCE, &mut tell, work);
+    outcome.map_err(|error| if is_ending() { Error::ended() } else { error })
 }
 
 pub(crate) fn size_of_all(regions: &[Region]) -> u64 {

@@ -1,9 +1,13 @@
-//! What can be done with a VM. Each operation adds its own methods to [`Vm`](crate::Vm).
+//! What can be done with a VM. Each operation adds its own methods to [`Vm`](crate::Vm), and does on
+//! the supervisor only the steps that need the machine.
 
+mod admit;
 mod background;
 pub(crate) mod backup;
 pub(crate) mod certificates;
-pub(crate) mod dump;
+pub(crate) mod drives;
+mod dump;
 mod memory_file;
 pub(crate) mod migration;
 pub(crate) mod snapshot;
+mod start;

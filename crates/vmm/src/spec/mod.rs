@@ -76,8 +76,6 @@ pub(crate) struct StartOptions {
     pub take_over: bool,
     pub discard_save: bool,
     pub trust_disks: bool,
-    /// Set while the guest, and so its files, are still another VM's.
-    pub predecessor: Option<crate::machine::Holdings>,
 }
 
 impl Config {
@@ -135,10 +133,6 @@ impl Config {
         }
     }
 
-    pub(crate) fn is_incoming(&self) -> bool {
-        self.start.predecessor.is_some()
-    }
-
     /// A copy to keep while the VM runs. Its paths are absolute, and it holds nothing open.
     pub(crate) fn lasting(&self) -> Self {
         let mut copy = self.clone();
@@ -146,8 +140,7 @@ impl Config {
             copy.spec.serial = SerialSpec::Stdio;
         }
         copy.descriptors = Descriptors::default();
-        let start = &mut copy.start;
-        (start.predecessor, start.take_over, start.trust_disks) = (None, false, false);
+        (copy.start.take_over, copy.start.trust_disks) = (false, false);
         copy.spec
             .map_paths(|_, path| path::absolute(&path).unwrap_or(path));
         copy

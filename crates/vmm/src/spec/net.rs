@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 use stent_devices::virtio::net::MacAddress;
-use stent_host::{Conflict, Forward, Port, VLAN_IDS};
+use stent_host::{Forward, VLAN_IDS};
 
 use super::value::{each_parsed, some_parsed};
 use super::{DescriptorId, Descriptors, options};
@@ -36,11 +36,6 @@ pub(crate) struct NetSpec {
     pub forward: Vec<Forward>,
     #[serde(skip)]
     pub open_tap: Option<DescriptorId>,
-    /// The bridge's port that a guest which arrives has left.
-    #[serde(skip)]
-    pub earlier_port: Option<Port>,
-    #[serde(skip)]
-    pub conflict: Conflict,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -190,8 +190,6 @@ fn net(net: &NetSpec) -> Table {
         queues,
         forward,
         open_tap: _,
-        earlier_port: _,
-        conflict: _,
     } = net;
     table([
         ("tap", text(tap)),

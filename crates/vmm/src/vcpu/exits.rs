@@ -11,8 +11,9 @@ use stent_devices::{LogLimit, Platform};
 
 use super::run_page::{Brake, Exit};
 use super::smm::SmmCalls;
-use super::{Halt, Halter, Space, Vcpu, poison};
+use super::{Halter, Space, Vcpu, poison};
 use crate::event::Events;
+use crate::lifecycle::Halt;
 use crate::{Crash, Error, Event, UnknownMsrs};
 
 const HV_STATUS_INVALID_HYPERCALL_CODE: u64 = 2;

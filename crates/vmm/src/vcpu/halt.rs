@@ -16,46 +16,14 @@ use rustix::thread::CpuSet;
 use stent_devices::{Power, PowerRequest};
 use stent_sandbox::Role;
 
-use super::KickSignal;
 use super::run_page::Brake;
-use crate::supervisor::Inbox;
-use crate::{Error, Pause, placement};
-
-/// Why the vCPUs left the guest.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Halt {
-    Reset,
-    TripleFault,
-    /// The VM's owner wants it gone.
-    Stop,
-    PowerOff,
-    Saved,
-    Migrated,
-    /// KVM could not run the guest on. The words say where and why.
-    Stuck(String),
-    Failure(Error),
-}
-
-impl Halt {
-    pub fn is_reboot(&self) -> bool {
-        matches!(self, Self::Reset | Self::TripleFault)
-    }
-
-    /// Of several reasons at once, the weightiest counts.
-    fn weight(&self) -> u8 {
-        match self {
-            Self::Reset | Self::TripleFault => 0,
-            Self::Stop => 1,
-            Self::PowerOff | Self::Saved | Self::Migrated => 2,
-            Self::Stuck(_) | Self::Failure(_) => 3,
-        }
-    }
-}
+use super::signal::KickSignal;
+use crate::lifecycle::{Halt, Inbox, Request};
 
 pub(crate) struct Halter {
     signal: KickSignal,
-    pub inbox: Inbox,
-    state: Mutex<State>,
+    pub inbox: Arc<dyn Inbox>,
+    state: Mutex<Halting>,
     /// How often the devices have retried or dropped the disk requests that they held.
     retries: AtomicU64,
     /// Each request for a pause holds a clone while it waits in the inbox.
@@ -63,13 +31,13 @@ pub(crate) struct Halter {
 }
 
 #[derive(Default)]
-struct State {
+struct Halting {
     reason: Option<Halt>,
     threads: Vec<(JoinHandle<()>, Brake)>,
 }
 
 impl Halter {
-    pub fn new(signal: KickSignal, inbox: Inbox) -> Self {
+    pub fn new(signal: KickSignal, inbox: Arc<dyn Inbox>) -> Self {
         Self {
             signal,
             inbox,
@@ -84,11 +52,9 @@ impl Halter {
         let mut state = self.state.lock();
         self.kick(&state);
         if state.reason.is_none() {
-            self.inbox.wake();
+            self.inbox.post(Request::Halted);
         }
-        if (state.reason.as_ref()).is_none_or(|other| other.weight() < reason.weight()) {
-            state.reason = Some(reason);
-        }
+        reason.record(&mut state.reason);
     }
 
     /// Brings the vCPUs out for no reason of the machine's.
@@ -96,7 +62,7 @@ impl Halter {
         self.kick(&self.state.lock());
     }
 
-    fn kick(&self, state: &State) {
+    fn kick(&self, state: &Halting) {
         for (thread, brake) in &state.threads {
             // The brake stops a thread that is about to enter the guest, and the signal one inside.
             brake.set(true);
@@ -145,6 +111,10 @@ impl Halter {
         self.retries.fetch_add(1, SeqCst);
     }
 
+    pub fn attempt(&self) -> u64 {
+        self.retries.load(SeqCst)
+    }
+
     pub(super) fn spawn(
         &self,
         name: String,
@@ -160,10 +130,9 @@ impl Halter {
         Ok(())
     }
 
-    /// Keeps each vCPU's thread on its list of host CPUs.
-    pub fn pin(&self, lists: &[Vec<usize>]) -> io::Result<()> {
-        for ((thread, _), cpus) in self.state.lock().threads.iter().zip(lists) {
-            let set = placement::cpu_set(cpus);
+    /// Keeps each vCPU's thread on its set of host CPUs.
+    pub fn pin(&self, sets: impl Iterator<Item = CpuSet>) -> io::Result<()> {
+        for ((thread, _), set) in self.state.lock().threads.iter().zip(sets) {
             let (thread, set) = (thread.as_pthread_t(), std::ptr::from_ref(&set).cast());
             // SAFETY: We hold the thread's handle, and the set is a `cpu_set_t` of this size.
             match unsafe { libc::pthread_setaffinity_np(thread, size_of::<CpuSet>(), set) } {
@@ -191,49 +160,10 @@ impl Power for Halter {
     }
 
     fn pause_for_disk(&self, serial: &str, cause: &str) {
-        let (serial, cause) = (serial.into(), cause.into());
-        let retries = self.retries.load(SeqCst);
-        self.inbox.post(move |machine| {
-            let is_held = machine.halter().retries.load(SeqCst) == retries;
-            // Of many failures at once, the first is told.
-            if is_held && matches!(machine.paused(), None | Some(Pause::Requested)) {
-                let pause = Pause::Disk { serial, cause };
-                tracing::warn!("the VM is pausing, as {pause}");
-                if let Ok(earlier) = machine.pause(pause) {
-                    machine.resolve_conflicts(earlier);
-                }
-            }
+        self.inbox.post(Request::DiskFailed {
+            serial: serial.into(),
+            cause: cause.into(),
+            attempt: self.attempt(),
         });
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use stent_guests::TEST_GUEST;
-
-    use super::*;
-    use crate::{Config, Serial, Vm};
-
-    #[test]
-    fn a_disk_failure_pauses_nothing_once_its_request_has_been_retried() {
-        if !stent_testkit::require_kvm() {
-            return;
-        }
-        let kernel = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&kernel, TEST_GUEST).unwrap();
-        let config = Config::builder().kernel(kernel.path()).cmdline("echo");
-        let vm = Vm::start(config.serial(Serial::file("/dev/null")).build()).unwrap();
-        for is_retried in [true, false] {
-            let fail = vm.ask(move |machine| {
-                machine.halter().pause_for_disk("records", "no space");
-                match is_retried {
-                    true => machine.while_still(|_| ()),
-                    false => Ok(()),
-                }
-            });
-            fail.unwrap();
-            let paused = vm.ask(|machine| Ok(machine.paused())).unwrap();
-            assert_eq!(paused.is_none(), is_retried);
-        }
     }
 }

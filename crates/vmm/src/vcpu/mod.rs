@@ -27,7 +27,7 @@ use stent_cpu::Plan;
 
 pub(crate) use counters::Counters;
 pub use entry::enter_kernel;
-pub(crate) use halt::{Halt, Halter};
+pub(crate) use halt::Halter;
 pub use poison::explain_fatal_memory_errors;
 pub(crate) use registers::Registers;
 pub(crate) use saved::SavedVcpu;

@@ -9,9 +9,9 @@ use stent_devices::Platform;
 
 use super::exits::ExitHandler;
 use super::smm::SmmCalls;
-use super::{Halt, Halter, Vcpu, poison};
+use super::{Halter, Vcpu, poison};
 use crate::event::Events;
-use crate::supervisor::panicked;
+use crate::lifecycle::Halt;
 use crate::{Error, UnknownMsrs};
 
 /// What a thread does with its vCPU instead of running it.
@@ -57,7 +57,8 @@ impl Threads {
                         }
                         None => handler.run(&mut vcpu, &halter),
                     });
-                    if let Err(error) = panic::catch_unwind(run).unwrap_or_else(|_| Err(panicked()))
+                    if let Err(error) =
+                        panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::panicked()))
                     {
                         halter.halt(Halt::Failure(error));
                     }
@@ -111,7 +112,9 @@ impl Threads {
         }
         self.take_back();
         let answers = answers.iter().map(Receiver::recv);
-        answers.collect::<Result<_, _>>().map_err(|_| panicked())
+        answers
+            .collect::<Result<_, _>>()
+            .map_err(|_| Error::panicked())
     }
 
     fn take_back(&mut self) {

@@ -6,41 +6,18 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use stent_block::CopyHandle;
+use stent_devices::flash::Flash;
 use stent_devices::storage::Sectors;
 use stent_host::Swtpm;
 use toml::Table;
 
-use crate::firmware::STORE_NAME;
-use crate::machine::Machine;
+use crate::instance::Instance;
 use crate::progress::detached;
-use crate::spec::Config;
+use crate::resources::{STORE_NAME, TPM_DIRECTORY, Tpm};
 use crate::{Error, Pause};
 
 /// The guest stands still while its TPM's state is read.
 const TPM_PATIENCE: Duration = Duration::from_secs(5);
-const TPM_DIRECTORY: &str = "tpm";
-
-/// What a machine keeps for its backups. Dropping it lets go of the disks that one is copying.
-pub(crate) struct Sources {
-    /// What the directory was called at the start.
-    directory: Option<PathBuf>,
-    copy: Option<CopyHandle>,
-}
-
-impl Sources {
-    pub fn new(settings: &Config) -> Self {
-        Self {
-            directory: settings.directory.clone(),
-            copy: None,
-        }
-    }
-}
-
-impl Drop for Sources {
-    fn drop(&mut self) {
-        self.copy.iter().for_each(CopyHandle::close);
-    }
-}
 
 /// The VM's directory, which may have been renamed since the start.
 #[derive(Clone)]
@@ -51,9 +28,9 @@ pub(super) struct Home {
 
 impl Home {
     /// This touches no storage.
-    pub fn of(machine: &Machine) -> Option<Self> {
-        let was = machine.backups.directory.clone()?;
-        let link = PathBuf::from_iter(machine.directory()?.path().components());
+    pub fn of(instance: &Instance) -> Option<Self> {
+        let was = instance.overview.directory.clone()?;
+        let link = PathBuf::from_iter(instance.resources.directory.as_ref()?.path().components());
         let is = fs::read_link(link).unwrap_or_else(|_| was.clone());
         Some(Self { was, is })
     }
@@ -80,26 +57,36 @@ pub(super) struct Disk {
 
 impl Capture {
     /// The machine must stand still. This reads no disk, and doesn't touch the destination.
-    pub fn take(machine: &mut Machine, copy: CopyHandle) -> Result<Self, Error> {
+    pub fn take(instance: &mut Instance, copy: CopyHandle) -> Result<Self, Error> {
         let mut this = Self {
             time: SystemTime::now(),
             disks: Vec::new(),
             notes: Vec::new(),
-            settings: machine.running_settings()?,
+            settings: instance.config().spec.to_table()?,
             state_files: Vec::new(),
         };
-        let variables = machine.uefi_variables();
+        // As the guest has them now, whatever has become of their file.
+        let variables = instance
+            .machine
+            .devices
+            .find::<Flash>()
+            .map(|it| it.variables());
         (this.state_files).extend(variables.map(|bytes| (STORE_NAME.into(), bytes)));
-        if let Some(bytes) = read_tpm(machine)? {
+        if let Some(bytes) = read_tpm(instance)? {
             this.state_files.push((tpm_file(), bytes));
         }
-        if let Some(Pause::Disk { serial, cause }) = machine.paused() {
+        if let Some(Pause::Disk { serial, cause }) = instance.lifecycle.pause() {
             this.notes.push(format!(
                 "The VM is paused, as the disk {serial} failed ({cause}). The backup lacks the \
                  writes that are waiting for that."
             ));
         }
-        for drive in machine.drives().iter().filter(|it| !it.unit.is_cdrom()) {
+        for drive in instance
+            .resources
+            .drives
+            .iter()
+            .filter(|it| !it.unit.is_cdrom())
+        {
             match drive.unit.image() {
                 Some(image) if image.is_shared() => this.notes.push(format!(
                     "It leaves out {}, which other VMs write to; back that up from its cluster.",
@@ -115,7 +102,7 @@ impl Capture {
                 None => {}
             }
         }
-        machine.backups.copy = Some(copy);
+        instance.backup_copy.0 = Some(copy);
         Ok(this)
     }
 
@@ -130,11 +117,12 @@ pub(super) fn tpm_file() -> String {
 }
 
 /// swtpm writes through, and is idle.
-fn read_tpm(machine: &Machine) -> Result<Option<Vec<u8>>, Error> {
-    let Some(named) = machine.tpm_directory() else {
+fn read_tpm(instance: &Instance) -> Result<Option<Vec<u8>>, Error> {
+    let Some(named) = instance.resources.tpm.as_ref().map(Tpm::state) else {
         return Ok(None);
     };
-    let directory = (machine.directory()).map_or(named.clone(), |it| it.path().join(TPM_DIRECTORY));
+    let directory = (instance.resources.directory.as_ref())
+        .map_or(named.clone(), |it| it.path().join(TPM_DIRECTORY));
     let name = named.join(Swtpm::STATE_FILE);
     let read = move |_: &_| {
         fs::read(directory.join(Swtpm::STATE_FILE))

@@ -27,7 +27,7 @@ const SYNC_INTERVAL: usize = 32 << 20;
 const HOLE: usize = 4096;
 const _: () = assert!(Piece::UNIT.is_multiple_of(checksum::BLOCK as u64));
 
-pub(super) struct Job {
+pub(super) struct Copier {
     pub destination: PathBuf,
     pub home: Option<Home>,
     /// The caller's thread takes the instant when it hears of [`FREEZING`].
@@ -35,13 +35,13 @@ pub(super) struct Job {
     pub captured: Receiver<(Capture, Backup)>,
 }
 
-struct Target {
+struct DiskCopy {
     file: File,
     checksum: Checksum,
     is_dirty: bool,
 }
 
-impl Job {
+impl Copier {
     pub fn run(self, relay: &Relay) -> Result<Backup, Error> {
         let home = self.home.as_ref().map(|it| it.is.as_path());
         let draft = Draft::create(&self.destination, home)?;
@@ -92,19 +92,20 @@ fn copy_disks(
     let mut targets = Vec::new();
     for disk in &capture.disks {
         relay.tell("copying", 0, total)?;
-        targets.push(Target::create(&draft.path().join(&disk.name), disk.size).map_err(unwritten)?);
+        targets
+            .push(DiskCopy::create(&draft.path().join(&disk.name), disk.size).map_err(unwritten)?);
     }
     let mut unsynced = 0;
     while let Some(piece) = copy.step().map_err(source_failed)? {
         unsynced += targets[piece.disk].write(&piece).map_err(unwritten)?;
         if unsynced >= SYNC_INTERVAL {
-            (targets.iter_mut().try_for_each(Target::sync)).map_err(unwritten)?;
+            (targets.iter_mut().try_for_each(DiskCopy::sync)).map_err(unwritten)?;
             unsynced = 0;
         }
         let (done, total) = copy.progress();
         relay.tell("copying", done, total)?;
     }
-    (targets.iter_mut().try_for_each(Target::sync)).map_err(unwritten)?;
+    (targets.iter_mut().try_for_each(DiskCopy::sync)).map_err(unwritten)?;
     let disks = capture.disks.iter().zip(targets);
     let listed = disks.map(|(disk, target)| Listed::new(&disk.name, disk.size, target.checksum));
     Ok(listed.collect())
@@ -114,7 +115,7 @@ pub(super) fn source_failed(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Host, format_args!("no backup was made: {cause}"))
 }
 
-impl Target {
+impl DiskCopy {
     fn create(path: &Path, size: u64) -> io::Result<Self> {
         let file = create_private(path)?;
         file.set_len(size)?;

@@ -19,7 +19,7 @@ use super::verify::{self, Fault};
 use crate::files::sync_directory_of;
 use crate::progress::detached;
 use crate::spec::{self, Config};
-use crate::{Error, Progress, firmware};
+use crate::{Error, Progress, resources};
 
 const KEY: &str = "generation-id";
 
@@ -28,7 +28,7 @@ pub(crate) fn check_first_start(
     settings: &mut Config,
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<(), Error> {
-    let Some(directory) = (settings.directory.clone()).filter(|_| !settings.is_incoming()) else {
+    let Some(directory) = settings.directory.clone() else {
         return Ok(());
     };
     let Some(manifest) = Manifest::of_unstarted(&directory)? else {
@@ -94,7 +94,7 @@ fn check_later_start(settings: &mut Config, directory: &Path) -> Result<(), Erro
 /// A disk or a TPM may have been taken out of the settings, and its file removed.
 fn is_needed(listed: &Listed, settings: &Config, directory: &Path) -> bool {
     let path = directory.join(&listed.file);
-    let store = firmware::store_path(settings).filter(|_| settings.spec.kernel.is_none());
+    let store = resources::store_path(settings).filter(|_| settings.spec.kernel.is_none());
     settings.spec.tpm && listed.file == tpm_file()
         || store.as_ref() == Some(&path)
         || settings.spec.disks.iter().any(|disk| disk.path == path)

@@ -16,16 +16,16 @@ use std::time::{Duration, Instant};
 
 use stent_block::CopyHandle;
 
-pub(crate) use capture::Sources;
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
 pub use verify::{Verification, VerifiedFile};
 
+use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
-use crate::machine::Machine;
+use crate::lifecycle::Hold;
 use crate::progress::{Relay, detached};
 use crate::{Backup, Error, ErrorKind, JobKind, Progress, Vm};
 use capture::{Capture, Home};
-use copy::{FREEZING, Job, source_failed};
+use copy::{Copier, FREEZING, source_failed};
 
 /// How long storage may go without an answer.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -50,6 +50,8 @@ impl Vm {
     /// the guest runs on. `directory` must be new, and appears whole or not at all. It is a VM's
     /// directory, with raw disks. A guest that this freezes is thawed before the copying starts.
     /// The guest never waits for the destination, and one that hangs for a minute fails the backup.
+    /// Meanwhile a discard of more than 8 MiB that is not yet copied is ignored. A VM without a
+    /// directory keeps its scratch file in `$TMPDIR` or `/var/tmp`.
     ///
     /// ```no_run
     /// use std::ops::ControlFlow;
@@ -74,7 +76,7 @@ impl Vm {
     }
 
     pub(crate) fn begin_backup(&self, directory: &Path) -> Result<PendingJob, Error> {
-        self.refuse_vhost_user("backed up")?;
+        self.check_obstacle("backed up")?;
         (self.jobs).begin(JobKind::Backup, directory.display().to_string(), None)
     }
 
@@ -84,9 +86,9 @@ impl Vm {
         freeze: Freeze,
         mut progress: Callback<'_>,
     ) -> Result<Backup, Error> {
-        let home = self.ask_in_time(&mut progress, |machine| Ok(Home::of(machine)))?;
+        let home = self.ask_in_time(&mut progress, |instance| Ok(Home::of(instance)))?;
         let ((ready, is_ready), (capture, captured)) = (mpsc::channel(), mpsc::channel());
-        let job = Job {
+        let copier = Copier {
             destination: directory.into(),
             home,
             ready,
@@ -99,7 +101,7 @@ impl Vm {
                 let copy: &CopyHandle = copy.insert(is_ready.recv().map_err(|_| ended())?);
                 _ = capture.send(self.capture_frozen(copy.clone(), freeze)?);
             }
-            // The job may hang, and so not notice.
+            // The copier may hang, and so not notice.
             let Some(copy) = &copy else { return Ok(()) };
             let failure = copy.failure().map(source_failed);
             let failure = copy.is_closed().then(ended).or(failure);
@@ -109,21 +111,21 @@ impl Vm {
             Ok(()) => ControlFlow::Continue(()),
             Err(()) => ControlFlow::Break(()),
         };
-        let work = move |relay: &Relay| job.run(relay);
+        let work = move |relay: &Relay| copier.run(relay);
         let outcome = detached(directory, PATIENCE, &mut callback, work);
         copy.iter().for_each(CopyHandle::abandon);
         let has_ended = copy.is_some_and(|it| it.is_closed());
         outcome.map_err(|error| failure.or(has_ended.then(ended)).unwrap_or(error))
     }
 
-    /// Like [`Vm::ask`], although a disk that hangs may hold the supervisor up. The job may run late.
+    /// Like [`Vm::ask`], although a disk that hangs may hold the supervisor up. The step may run late.
     fn ask_in_time<T: Send + 'static>(
         &self,
         progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-        job: impl FnOnce(&mut Machine) -> Result<T, Error> + Send + 'static,
+        step: impl FnOnce(&mut Instance) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (inbox, place) = (self.halter.inbox.clone(), "a disk of the VM".as_ref());
-        detached(place, INSTANT_PATIENCE, progress, move |_| inbox.ask(job))
+        let (queue, place) = (self.supervisor.queue.clone(), "a disk of the VM".as_ref());
+        detached(place, INSTANT_PATIENCE, progress, move |_| queue.ask(step))
     }
 
     /// Nothing between the freeze and the thaw can take long, so the caller's callback has no part.
@@ -135,7 +137,7 @@ impl Vm {
             Freeze::Required => Some(Ok(self.freeze(&mut warning).map_err(not_frozen)?)),
         };
         let start = Instant::now();
-        let take = |machine: &mut Machine| machine.while_still(|it| Capture::take(it, copy))?;
+        let take = |it: &mut Instance| it.holding(Hold::Instant, |held| Capture::take(held?, copy));
         let capture = self.ask_in_time(&mut |_| ControlFlow::Continue(()), take);
         // Windows' freeze runs out after ten seconds, and only the thaw says so.
         let held = frozen.map(|frozen| {

@@ -15,8 +15,8 @@ use super::checksum::{BLOCK, Checksum};
 use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
 use super::{Backup, PATIENCE};
 use crate::confined::confined;
-use crate::firmware::STORE_NAME;
 use crate::progress::{Relay, detached};
+use crate::resources::STORE_NAME;
 use crate::{Config, Error, Progress, Sandbox, spec};
 
 const STEP: &str = "checking the backup";

@@ -6,25 +6,16 @@ use std::io;
 use std::ops::ControlFlow;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
 
-use stent_devices::Activity;
-
-use crate::event::Events;
+use super::memory_file::{self, MemoryFile, Purpose, size_of_all};
+use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
-use crate::machine::{Machine, Region};
-use crate::operations::memory_file::{MemoryFile, PATIENCE, Purpose, size_of_all};
+use crate::lifecycle::Hold;
+use crate::machine::Region;
 use crate::progress::{self, Relay};
 use crate::vcpu::Registers;
-use crate::{Dump, Error, Event, JobKind, Pause, Progress, Vm};
+use crate::{Dump, Error, JobKind, Progress, Vm};
 use elf::Core;
-
-/// How long the disks get to finish their requests.
-const DISK_PATIENCE: Duration = Duration::from_secs(2);
-/// Time for a device to pick up the guest's last requests.
-const DISK_POLL: Duration = Duration::from_millis(10);
 
 const DUMP: Purpose = Purpose {
     verb: "dump",
@@ -57,83 +48,34 @@ impl Vm {
 
     pub(crate) fn run_dump(&self, path: &Path, mut progress: Callback<'_>) -> Result<Dump, Error> {
         let file = MemoryFile::create(self, path, &DUMP, &mut progress)?;
-        let (events, activity) = (self.events.clone(), self.panel.activity.clone());
-        let job = Job { events, activity };
-        let ask = |relay| self.ask(move |machine| job.run(machine, file, &relay));
+        let ask = |relay| self.ask(move |instance| dump(instance, file, &relay));
         progress::relay(&mut progress, ask)
     }
 }
 
-struct Job {
-    events: Arc<Events>,
-    activity: Arc<Activity>,
-}
-
-/// How the guest is kept still.
-enum Hold {
-    AlreadyPaused,
-    Paused,
-    /// The devices run on, as a whole pause would wait for a stuck disk, or would first carry out
-    /// the reboot that the guest has asked for and so lose its registers.
-    VcpusOnly,
-}
-
-impl Job {
-    fn run(&self, machine: &mut Machine, file: MemoryFile, relay: &Relay) -> Result<Dump, Error> {
-        let hold = self.hold(machine);
-        let vcpus = hold.as_ref().map_err(Error::clone).and_then(|_| {
-            let vcpus = machine.threads.on_each(|_, vcpu| vcpu.registers())?;
-            let vcpus = vcpus.into_iter().collect::<io::Result<Vec<_>>>();
-            vcpus.map_err(Error::host("read a vCPU"))
-        });
-        // That leaves out SMRAM, which the guest's kernel can't read either.
-        let mut ram = machine.regions();
-        ram.retain(|region| region.ram_address.is_some());
-
-        let path = file.path().to_owned();
+fn dump(instance: &mut Instance, file: MemoryFile, relay: &Relay) -> Result<Dump, Error> {
+    let halter = instance.machine.threads.halter.clone();
+    instance.holding(Hold::Dump, |held| {
+        let (path, contents) = (file.path().to_owned(), held.and_then(read));
         // Even after a failure, as only that thread may wait for the file's removal.
-        let work = move |relay: &Relay| write(file, &vcpus?, &ram, relay);
-        let is_ending = || machine.halter().reason().is_some_and(|it| !it.is_reboot());
-        let mut tell = |now: Progress| match relay.tell(now.step, now.done, now.total) {
-            Ok(()) if !is_ending() => ControlFlow::Continue(()),
-            _ => ControlFlow::Break(()),
-        };
-        let outcome = progress::detached(&path, PATIENCE, &mut tell, work);
-        let outcome = outcome.map_err(|error| if is_ending() { Error::ended() } else { error });
-        match hold {
-            Ok(Hold::Paused) => machine.end_own_pause(),
-            Ok(Hold::VcpusOnly) => {
-                machine.release_vcpus();
-                self.events.post(Event::Resumed);
-            }
-            _ => {}
-        }
-        outcome
-    }
+        let work =
+            move |relay: &Relay| contents.and_then(|(vcpus, ram)| write(file, &vcpus, &ram, relay));
+        // A guest that asks for a reboot is still dumped, even if that will end the VM.
+        let is_ending = || halter.reason().is_some_and(|it| !it.is_reboot());
+        memory_file::write_unless(is_ending, &path, &mut |now| relay.forward(now), work)
+    })
+}
 
-    fn hold(&self, machine: &mut Machine) -> Result<Hold, Error> {
-        machine.threads.leave();
-        if machine.paused().is_some() {
-            return Ok(Hold::AlreadyPaused);
-        }
-        machine.pause_vcpus()?;
-        if self.disks_fall_idle() && machine.halter().reason().is_none() {
-            return machine.pause(Pause::Dumping).map(|_| Hold::Paused);
-        }
-        self.events.post(Event::Paused(Pause::Dumping));
-        Ok(Hold::VcpusOnly)
-    }
-
-    fn disks_fall_idle(&self) -> bool {
-        let start = Instant::now();
-        while start.elapsed() < DISK_PATIENCE {
-            thread::sleep(DISK_POLL);
-            if self.activity.disks().iter().all(|it| it.in_flight == 0) {
-                return true;
-            }
-        }
-        false
-    }
+fn read(instance: &mut Instance) -> Result<(Vec<Registers>, Vec<Region>), Error> {
+    let vcpus = instance
+        .machine
+        .threads
+        .on_each(|_, vcpu| vcpu.registers())?;
+    let vcpus = vcpus.into_iter().collect::<io::Result<_>>();
+    // That leaves out SMRAM, which the guest's kernel can't read either.
+    let mut ram = instance.machine.regions();
+    ram.retain(|region| region.ram_address.is_some());
+    Ok((vcpus.map_err(Error::host("read a vCPU"))?, ram))
 }
 
 fn write(
@@ -169,8 +111,8 @@ mod tests {
     use stent_guests::TEST_GUEST;
 
     use super::*;
-    use crate::vcpu::Halt;
-    use crate::{Config, Serial};
+    use crate::lifecycle::Halt;
+    use crate::{Config, Event, Pause, Serial};
 
     #[test]
     fn a_reboot_that_is_due_waits_for_the_dump() {
@@ -184,21 +126,24 @@ mod tests {
         let vm = Vm::start(config.serial(Serial::file("/dev/null")).build()).unwrap();
         let mut quietly = |_| ControlFlow::Continue(());
         let file = MemoryFile::create(&vm, &core, &DUMP, &mut quietly).unwrap();
-        let (events, activity) = (vm.events.clone(), vm.panel.activity.clone());
-        let dump = |relay| {
-            vm.ask(move |machine| {
-                machine.halter().halt(Halt::Reset);
-                Job { events, activity }.run(machine, file, &relay)
+
+        let ask = |relay| {
+            vm.ask(move |instance| {
+                instance.halt(Halt::Reset);
+                dump(instance, file, &relay)
             })
         };
-        progress::relay(&mut quietly, dump).unwrap();
+        progress::relay(&mut quietly, ask).unwrap();
         let mut events = vm.events();
         for expected in [
             Event::Paused(Pause::Dumping),
             Event::Resumed,
             Event::Rebooted,
         ] {
-            assert_eq!(events.next_timeout(PATIENCE).unwrap().event, expected);
+            assert_eq!(
+                events.next_timeout(memory_file::PATIENCE).unwrap().event,
+                expected
+            );
         }
     }
 }

@@ -8,10 +8,10 @@ use crate::Error;
 
 /// Where a migration's destination listens: `unix:PATH`, or `HOST:PORT` for TCP with mutual TLS.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MigrationAddress(pub(super) Place);
+pub struct MigrationAddress(pub(super) Endpoint);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Endpoint {
     Unix(PathBuf),
     Tcp { host: String, port: u16 },
 }
@@ -19,14 +19,14 @@ pub(super) enum Place {
 impl MigrationAddress {
     /// A Unix socket.
     pub fn unix(path: impl Into<PathBuf>) -> Self {
-        Self(Place::Unix(path.into()))
+        Self(Endpoint::Unix(path.into()))
     }
 
     /// The file, if it is a Unix socket.
     pub fn path(&self) -> Option<&Path> {
         match &self.0 {
-            Place::Unix(path) => Some(path),
-            Place::Tcp { .. } => None,
+            Endpoint::Unix(path) => Some(path),
+            Endpoint::Tcp { .. } => None,
         }
     }
 }
@@ -39,10 +39,10 @@ impl FromStr for MigrationAddress {
         let is_path = text.contains('/') || text.ends_with(".sock");
         let place = match (text.strip_prefix("unix:"), tcp) {
             (Some(""), _) => None,
-            (Some(path), _) => Some(Place::Unix(path.into())),
+            (Some(path), _) => Some(Endpoint::Unix(path.into())),
             (None, Some(rest)) => host_and_port(rest),
             (None, None) if text.contains("://") => None,
-            (None, None) if is_path => Some(Place::Unix(text.into())),
+            (None, None) if is_path => Some(Endpoint::Unix(text.into())),
             (None, None) => host_and_port(text),
         };
         place.map(Self).ok_or_else(|| {
@@ -54,7 +54,7 @@ impl FromStr for MigrationAddress {
     }
 }
 
-fn host_and_port(text: &str) -> Option<Place> {
+fn host_and_port(text: &str) -> Option<Endpoint> {
     let (host, port) = text.trim().rsplit_once(':')?;
     let host = match host.strip_prefix('[') {
         Some(bracketed) => bracketed.strip_suffix(']')?,
@@ -63,15 +63,17 @@ fn host_and_port(text: &str) -> Option<Place> {
     };
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ".-_:".contains(letter);
     let (host, port) = (host.to_owned(), port.parse().ok()?);
-    (!host.is_empty() && host.chars().all(is_plain)).then_some(Place::Tcp { host, port })
+    (!host.is_empty() && host.chars().all(is_plain)).then_some(Endpoint::Tcp { host, port })
 }
 
 impl fmt::Display for MigrationAddress {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::Unix(path) => write!(formatter, "unix:{}", path.display()),
-            Place::Tcp { host, port } if host.contains(':') => write!(formatter, "[{host}]:{port}"),
-            Place::Tcp { host, port } => write!(formatter, "{host}:{port}"),
+            Endpoint::Unix(path) => write!(formatter, "unix:{}", path.display()),
+            Endpoint::Tcp { host, port } if host.contains(':') => {
+                write!(formatter, "[{host}]:{port}")
+            }
+            Endpoint::Tcp { host, port } => write!(formatter, "{host}:{port}"),
         }
     }
 }

@@ -6,30 +6,25 @@
 //! the guest. Disks are named by their serials.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::thread;
+
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use stent_block::{Image, Ticket};
 
-use super::stamp::{self, Stamp};
 use crate::error::Explain;
-use crate::machine::Machine;
+use crate::resources::{Drives, GRACE, Proof, Resources, Stamp};
 use crate::{Error, ErrorKind};
-
-/// A source goes on by itself no sooner than this after `Go`. Until then, a destination that has
-/// the locks needn't look at the witness, whose time two hosts might disagree on.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// The source's writable disks.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Disks {
     ticket: u64,
-    disks: BTreeMap<String, Disk>,
+    disks: BTreeMap<String, OfferedDisk>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Disk {
+struct OfferedDisk {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     identity: Option<String>,
     is_reserved: bool,
@@ -58,41 +53,22 @@ pub(super) struct Departure {
     took_ms: u64,
 }
 
-/// Why a source that gets its files back knows that the destination has not run the guest, and can't.
-#[derive(Clone)]
-pub(crate) enum Proof {
-    Ticket,
-    Witness {
-        serial: String,
-        stamp: Stamp,
-        since: Instant,
-    },
-}
-
-fn written(machine: &Machine) -> impl Iterator<Item = (&str, Image)> {
-    let drives = machine.drives().iter();
-    let images = drives.filter_map(|drive| Some((drive.unit.serial(), drive.unit.image()?)));
-    images.filter(|(_, image)| !image.is_read_only())
-}
-
-fn find(machine: &Machine, serial: &str) -> Option<Image> {
-    written(machine).find_map(|(name, image)| (name == serial).then_some(image))
-}
-
 fn has_file_lock(image: &Image) -> bool {
     let metadata = image.lock_file().and_then(|file| file.metadata().ok());
     metadata.is_some_and(|metadata| metadata.is_file())
 }
 
-/// The machine has its disks for good.
-pub(super) fn forget_tickets(machine: &Machine) {
-    written(machine).for_each(|(_, image)| image.set_ticket(None));
+/// The VM has its disks for good.
+pub(super) fn forget_tickets(drives: &Drives) {
+    drives
+        .written_by_serial()
+        .for_each(|(_, image)| image.set_ticket(None));
 }
 
 impl Disks {
-    pub fn of(machine: &Machine) -> Self {
+    pub fn of(drives: &Drives) -> Self {
         let describe = |(serial, image): (&str, Image)| {
-            let disk = Disk {
+            let disk = OfferedDisk {
                 identity: image.identity().map(String::from),
                 is_reserved: image.reserves(),
                 has_file_lock: has_file_lock(&image),
@@ -101,7 +77,7 @@ impl Disks {
         };
         Self {
             ticket: Ticket::draw(),
-            disks: written(machine).map(describe).collect(),
+            disks: drives.written_by_serial().map(describe).collect(),
         }
     }
 
@@ -125,10 +101,10 @@ impl Disks {
 
 /// The destination's check that it has the source's disks, as a copy would lack the guest's latest
 /// writes. An older source offers none.
-pub(super) fn accept(machine: &Machine, offer: Option<&Disks>) -> Result<Deal, Error> {
+pub(super) fn accept(drives: &Drives, offer: Option<&Disks>) -> Result<Deal, Error> {
     let mut terms = Terms::default();
     let mut witnesses = Vec::new();
-    for (serial, image) in written(machine) {
+    for (serial, image) in drives.written_by_serial() {
         let (theirs, path) = (
             offer.and_then(|it| it.disks.get(serial)),
             image.path().display(),
@@ -171,7 +147,7 @@ pub(super) fn accept(machine: &Machine, offer: Option<&Disks>) -> Result<Deal, E
     // Files first, as udev touches a device's node too.
     witnesses.sort_by_key(|(_, image)| !has_file_lock(image));
     let can_testify = |(_, image): &&(_, Image)| {
-        stamp::touch(image).is_ok() && Stamp::of_disk(image).is_some_and(|it| it.is_fine())
+        Stamp::touch(image).is_ok() && Stamp::of_disk(image).is_some_and(|it| it.is_fine())
     };
     if terms.reserved.is_empty() {
         terms.witness = witnesses
@@ -184,27 +160,31 @@ pub(super) fn accept(machine: &Machine, offer: Option<&Disks>) -> Result<Deal, E
 }
 
 impl Deal {
-    fn set_tickets(&self, machine: &Machine, side: fn(u64) -> Ticket) {
-        let reserved = written(machine).filter(|(serial, _)| self.terms.reserved.contains(*serial));
+    fn set_tickets(&self, drives: &Drives, side: fn(u64) -> Ticket) {
+        let reserved = drives
+            .written_by_serial()
+            .filter(|(serial, _)| self.terms.reserved.contains(*serial));
         reserved.for_each(|(_, image)| image.set_ticket(Some(side(self.ticket))));
     }
 
-    fn witness(&self, machine: &Machine) -> Option<Image> {
-        find(machine, self.terms.witness.as_ref()?)
+    fn witness(&self, drives: &Drives) -> Option<Image> {
+        drives.find_written(self.terms.witness.as_ref()?)
     }
 
     /// The source gives up its files. `ready` is when the destination said that it was.
     pub fn give(
         &self,
-        machine: &mut Machine,
+        resources: &mut Resources,
         ready: Instant,
     ) -> Result<(Option<Departure>, Option<Proof>), Error> {
-        self.set_tickets(machine, Ticket::Source);
-        machine.give_up_files()?;
+        self.set_tickets(&resources.drives, Ticket::Source);
+        resources.release()?;
         if !self.terms.reserved.is_empty() {
             return Ok((None, Some(Proof::Ticket)));
         }
-        let stamp = self.witness(machine).and_then(|it| Stamp::of_disk(&it));
+        let stamp = self
+            .witness(&resources.drives)
+            .and_then(|it| Stamp::of_disk(&it));
         let witness = self.terms.witness.clone().zip(stamp);
         let both = witness.map(|(serial, stamp)| {
             let (took_ms, since) = (ready.elapsed().as_millis() as u64, Instant::now());
@@ -223,15 +203,15 @@ impl Deal {
     /// The destination takes them. `ready` is when it said that it was.
     pub fn take(
         &self,
-        machine: &mut Machine,
+        resources: &mut Resources,
         departure: Option<Departure>,
         ready: Instant,
     ) -> Result<(), Error> {
-        self.set_tickets(machine, Ticket::Destination);
+        self.set_tickets(&resources.drives, Ticket::Destination);
         // A source that has gone on and then ended has left no lock in the way.
-        machine.take_files_if(|machine| {
+        resources.acquire(|resources| {
             let (Some(image), Some(Departure { stamp, took_ms })) =
-                (self.witness(machine), departure)
+                (self.witness(&resources.drives), departure)
             else {
                 return Ok(());
             };
@@ -250,36 +230,16 @@ impl Deal {
     }
 
     /// The destination is about to run the guest, and leaves the source no proof to the contrary.
-    pub fn close(&self, machine: &Machine) -> Result<(), Error> {
-        if let Some(image) = self.witness(machine) {
-            stamp::touch(&image).map_err(|error| {
+    pub fn close(&self, drives: &Drives) -> Result<(), Error> {
+        if let Some(image) = self.witness(drives) {
+            Stamp::touch(&image).map_err(|error| {
                 let path = image.path().display();
                 let message =
                     format_args!("cannot set the time of {path}: {error}; check its storage");
                 Error::new(ErrorKind::Host, message)
             })?;
         }
-        forget_tickets(machine);
+        forget_tickets(drives);
         Ok(())
-    }
-}
-
-impl Proof {
-    /// The machine must have its disks' locks and reservations again.
-    pub fn holds(&self, machine: &Machine) -> bool {
-        let Self::Witness {
-            serial,
-            stamp,
-            since,
-        } = self
-        else {
-            return true;
-        };
-        let image = find(machine, serial).filter(|it| Stamp::of_disk(it) == Some(*stamp));
-        // The lock keeps out a prompt destination, and the new time a late one.
-        image.is_some_and(|image| {
-            thread::sleep(GRACE.saturating_sub(since.elapsed()));
-            stamp::touch(&image).is_ok()
-        })
     }
 }

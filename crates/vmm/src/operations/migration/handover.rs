@@ -1,4 +1,4 @@
-//! The source's side, from the pause on. It runs on the supervisor, so no other job comes between.
+//! The source's side, from the pause on. It runs on the supervisor, so no other request comes between.
 //!
 //! The destination runs the guest only after `Go`, and the source only until it has sent that, or
 //! again after a `Refusal`. If neither that nor `Running` comes, only the disks or a person can tell.
@@ -6,11 +6,14 @@
 use std::time::{Duration, Instant};
 
 use super::Settlement;
-use super::disks::{self, Deal, Proof};
+use super::disks::{self, Deal};
 use super::link::Link;
 use super::pages::Sender;
 use super::wire::{Go, Kind};
-use crate::machine::{Blueprint, Machine};
+use crate::instance::Instance;
+use crate::lifecycle::{Halt, Hold, Request};
+use crate::plan::Blueprint;
+use crate::resources::{Proof, Resources};
 use crate::{Error, ErrorKind, Pause};
 
 const UNKNOWN: &str = "nothing shows whether the destination has run the guest, or still can. Make \
@@ -20,63 +23,60 @@ const UNKNOWN: &str = "nothing shows whether the destination has run the guest, 
 
 /// Gives the downtime.
 pub(super) fn give(
-    machine: &mut Machine,
+    instance: &mut Instance,
     link: &mut Link,
     sender: &mut Sender,
     offered: &Blueprint,
     deal: &Deal,
 ) -> Result<Duration, Error> {
-    if machine.blueprint() != *offered {
+    if instance.blueprint() != *offered {
         let message = "a drive came, went or changed during the migration; start it again";
         return Err(stayed(Error::new(ErrorKind::Busy, message)));
     }
     let start = Instant::now();
-    let earlier = machine.pause(Pause::Migration)?;
-    let paused = earlier == Some(Pause::Requested);
-    let (failure, proof) = match say_go(machine, link, sender, paused, deal) {
+    let paused = instance.lifecycle.pause() == Some(Pause::Requested);
+    instance.apply(Request::Hold(Hold::Migration))?;
+    let (failure, proof) = match say_go(instance, link, sender, paused, deal) {
         Err(error) => (link.refusal_or(error), None),
         Ok(proof) => match link.answer(Kind::Running) {
             Ok(Ok(_)) => {
                 let downtime = start.elapsed();
-                machine.depart();
+                depart(instance);
                 return Ok(downtime);
             }
             Ok(Err(refusal)) => (refusal, proof),
-            Err(error) => return Err(unsettled(machine, earlier, proof, &error)),
+            Err(error) => return Err(unsettled(instance, proof, &error)),
         },
     };
     // The destination is out of the way, but the files were free for any other VM.
-    if let Err(error) = machine.take_files() {
+    if let Err(error) = instance.resources.acquire(|_| Ok(())) {
         let both = Error::new(error.kind(), format_args!("{failure}; and then {error}"));
-        return Err(unsettled(machine, earlier, proof, &both));
+        return Err(unsettled(instance, proof, &both));
     }
-    disks::forget_tickets(machine);
-    match earlier {
-        Some(earlier) => _ = machine.pause(earlier),
-        None => machine.resume(),
-    }
+    disks::forget_tickets(&instance.resources.drives);
+    instance.apply(Request::Release)?;
     Err(stayed(failure))
 }
 
 /// After an error, `Go` has not left.
 fn say_go(
-    machine: &mut Machine,
+    instance: &mut Instance,
     link: &mut Link,
     sender: &mut Sender,
     paused: bool,
     deal: &Deal,
 ) -> Result<Option<Proof>, Error> {
     // First, as reading a vCPU's state can make KVM write to the guest's memory.
-    let state = machine.capture()?;
+    let state = instance.machine.capture()?;
     sender.collect()?;
     sender.send(link, true)?;
     link.tell(Kind::State, &state)?;
     // While the destination loads the state.
-    machine.flush_disks()?;
+    instance.resources.flush()?;
     link.expect(Kind::Ready)?;
     let ready = Instant::now();
     link.watch().commit()?;
-    let (departure, proof) = deal.give(machine, ready)?;
+    let (departure, proof) = deal.give(&mut instance.resources, ready)?;
     link.tell_value(Kind::Go, &Go { paused, departure })?;
     Ok(proof)
 }
@@ -88,30 +88,31 @@ pub(super) fn stayed(error: Error) -> Error {
     }
 }
 
-fn unsettled(
-    machine: &mut Machine,
-    earlier: Option<Pause>,
-    proof: Option<Proof>,
-    cause: &Error,
-) -> Error {
-    machine.hold_unsettled(earlier, proof);
+fn unsettled(instance: &mut Instance, proof: Option<Proof>, cause: &Error) -> Error {
+    instance.resources.proof = proof;
+    _ = instance.apply(Request::Unsettle);
     let message = format!("{cause}. The VM stays paused, as {}", Pause::Unsettled);
     tracing::warn!("{message}");
     Error::new(ErrorKind::Unsettled, message)
 }
 
-pub(super) fn settle(machine: &mut Machine, settlement: Settlement) -> Result<(), Error> {
+pub(super) fn settle(instance: &mut Instance, settlement: Settlement) -> Result<(), Error> {
     if settlement == Settlement::There {
-        machine.depart();
+        depart(instance);
         return Ok(());
     }
-    let (proof, is_stated) = (machine.proof(), settlement == Settlement::DestinationEnded);
-    let check = |machine: &Machine| match is_stated || proof.is_some_and(|it| it.holds(machine)) {
+    let is_proved = |it: &Resources| {
+        it.proof
+            .as_ref()
+            .is_some_and(|proof| proof.holds(&it.drives))
+    };
+    let check = |it: &Resources| match settlement == Settlement::DestinationEnded || is_proved(it) {
         true => Ok(()),
         false => Err(Error::new(ErrorKind::Unsettled, UNKNOWN)),
     };
     // Once before the locks too, as that tells of a guest that has run, and a lock doesn't.
-    let taken = (machine.check_untouched()).and_then(|()| machine.take_files_if(check));
+    let taken =
+        (instance.resources.check_untouched()).and_then(|()| instance.resources.acquire(check));
     taken.map_err(|error| match error.kind() {
         ErrorKind::Unsettled => error,
         kind => Error::new(
@@ -122,7 +123,12 @@ pub(super) fn settle(machine: &mut Machine, settlement: Settlement) -> Result<()
             ),
         ),
     })?;
-    disks::forget_tickets(machine);
-    machine.end_unsettled();
-    Ok(())
+    disks::forget_tickets(&instance.resources.drives);
+    instance.apply(Request::Settle)
+}
+
+/// Ends a VM whose guest runs elsewhere.
+fn depart(instance: &mut Instance) {
+    instance.resources.network.leave_bridges();
+    instance.halt(Halt::Migrated);
 }

@@ -1,13 +1,10 @@
 //! The destination's side.
 
 use std::fmt;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, RangeInclusive};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
-use stent_sandbox::Policy;
 
 use super::disks::{self, Disks};
 use super::link::Link;
@@ -15,8 +12,12 @@ use super::socket::{self, GREETING_PATIENCE, Listener};
 use super::watch::Watch;
 use super::wire::{Go, Kind, Offer};
 use super::{Credentials, MigrationAddress, pages, tls};
-use crate::machine::{Arrival, Blueprint, Machine};
-use crate::{Config, Error, Pause, Progress, Vm};
+use crate::instance::{Context, Instance};
+use crate::lifecycle::Request;
+use crate::operations::admit;
+use crate::plan::Blueprint;
+use crate::resources::Tpm;
+use crate::{Config, Error, Progress, Vm};
 
 /// The target of the message that a guest has arrived. A log must write that before it returns.
 pub const ARRIVAL_TARGET: &str = "stent::arrival";
@@ -79,29 +80,26 @@ impl Incoming {
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Vm, Error> {
         let watch = Arc::new(Watch::new("waiting for the guest"));
-        let receive = || {
-            let link = Arc::new(Mutex::new(self.meet(&watch, config.spec.policy())?));
+        let ((working, attend), watched) = (watch.follow(progress), watch.clone());
+        let receive = move |config, context: &Context| {
+            let (_working, mut link) = (working, self.meet(&watched)?);
             // By an error, the machine is gone and its files are free again.
-            let outcome = build_and_fill(config, &link);
-            match (&outcome, &mut *link.lock()) {
-                (Ok(_), link) => _ = link.tell(Kind::Running, &[]),
-                (Err(error), link) => link.refuse(error),
+            let outcome = build_and_fill(config, &mut link, context);
+            match &outcome {
+                Ok(_) => _ = link.tell(Kind::Running, &[]),
+                Err(error) => link.refuse(error),
             }
             outcome
         };
-        watch.over(receive, progress).map_err(|error| {
+        Vm::launch(config, receive, attend).map_err(|error| {
             let message = format_args!("{error}. The guest never ran here");
             Error::new(error.kind(), message)
         })
     }
 
-    fn meet(self, watch: &Arc<Watch>, policy: Policy) -> Result<Link, Error> {
-        let greet = |link: &mut Link| {
-            let versions = link.receive_greeting()?;
-            link.send_greeting().map(|()| versions)
-        };
+    fn meet(self, watch: &Arc<Watch>) -> Result<Link, Error> {
         let (mut link, versions) = match self.0 {
-            Door::Listener(listener, tls) => listener.accept(tls.as_ref(), watch, policy, greet)?,
+            Door::Listener(listener, tls) => listener.accept(tls.as_ref(), watch, greet)?,
             Door::Socket(socket) => {
                 let socket = socket::given(socket)?;
                 let mut link = Link::new(socket, None, "source", watch.clone(), Duration::MAX);
@@ -125,25 +123,24 @@ impl fmt::Debug for Incoming {
     }
 }
 
-fn build_and_fill(mut config: Config, shared: &Arc<Mutex<Link>>) -> Result<Vm, Error> {
-    let mut link = shared.lock();
+fn greet(link: &mut Link) -> Result<RangeInclusive<u32>, Error> {
+    let versions = link.receive_greeting()?;
+    link.send_greeting().map(|()| versions)
+}
+
+fn build_and_fill(config: Config, link: &mut Link, context: &Context) -> Result<Instance, Error> {
     let offer = link.expect(Kind::Offer)?;
     let offer: Offer = link.parse(&offer)?;
     let patience = Duration::from_millis(offer.timeout_ms).saturating_mul(PATIENCE_FACTOR);
     link.set_patience(patience.clamp(LEAST_PATIENCE, MOST_PATIENCE));
     let blueprint = Blueprint::from_bytes(&link.expect(Kind::Blueprint)?)?;
-    drop(link);
-
-    config.start.predecessor = Some(offer.holdings);
-    let shared = shared.clone();
-    let disks = offer.disks;
-    let fill = Box::new(move |machine: &mut Machine| fill(machine, &mut shared.lock(), disks));
-    Vm::arrive(config, Arrival { blueprint, fill })
+    let fill = |instance: &mut Instance| fill(instance, link, offer.disks);
+    admit::arrive(config, &blueprint, Some(offer.network), context, fill)
 }
 
-fn fill(machine: &mut Machine, link: &mut Link, offered: Option<Disks>) -> Result<(), Error> {
-    let deal = disks::accept(machine, offered.as_ref())?;
-    let regions: Vec<_> = machine.regions().into_iter().map(|it| it.memory).collect();
+fn fill(instance: &mut Instance, link: &mut Link, offered: Option<Disks>) -> Result<(), Error> {
+    let deal = disks::accept(&instance.resources.drives, offered.as_ref())?;
+    let regions = Vec::from_iter(instance.machine.regions().into_iter().map(|it| it.memory));
     let size = regions.iter().map(|region| region.size() as u64).sum();
     match offered {
         Some(_) => link.tell_value(Kind::Accept, &deal.terms)?,
@@ -164,18 +161,20 @@ fn fill(machine: &mut Machine, link: &mut Link, offered: Option<Disks>) -> Resul
             (kind, _) => return Err(link.violation(format_args!("{kind:?} among the pages"))),
         }
     };
-    machine.apply(&state)?;
+    instance.machine.apply(&state)?;
     let ready = Instant::now();
     link.tell(Kind::Ready, &[])?;
     let go = link.expect(Kind::Go)?;
     let Go { paused, departure } = link.parse(&go)?;
     link.watch().commit()?;
     if paused {
-        machine.pause(Pause::Requested)?;
+        instance.apply(Request::Pause)?;
     }
-    deal.take(machine, departure, ready)?;
-    machine.inherit()?;
-    deal.close(machine)?;
+    let resources = &mut instance.resources;
+    deal.take(resources, departure, ready)?;
+    // Last of the files, as it can't be undone.
+    resources.tpm.iter().try_for_each(Tpm::install_state)?;
+    deal.close(&resources.drives)?;
     // Before its first instruction, so that a log without this line proves the opposite.
     tracing::info!(target: ARRIVAL_TARGET, "the guest has arrived");
     Ok(())

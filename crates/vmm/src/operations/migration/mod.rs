@@ -12,7 +12,7 @@ mod outgoing;
 mod pace;
 mod pages;
 mod socket;
-mod stamp;
+
 mod throttle;
 mod tls;
 mod watch;
@@ -24,12 +24,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use address::MigrationAddress;
-pub(crate) use disks::Proof;
+
 pub use incoming::{ARRIVAL_TARGET, Incoming};
-pub(crate) use stamp::Stamp;
+
 pub use tls::Credentials;
 
 use crate::jobs::{Callback, PendingJob};
+use crate::progress::beside;
 use crate::{Error, JobKind, Migrated, Pause, Progress, Vm};
 use watch::Watch;
 
@@ -143,7 +144,7 @@ impl Vm {
         &self,
         migration: &Migration,
     ) -> Result<(PendingJob, Arc<Watch>), Error> {
-        self.refuse_vhost_user("migrated")?;
+        self.check_obstacle("migrated")?;
         let target = match &migration.route {
             Route::Address(address) => address.to_string(),
             Route::Socket(_) => String::new(),
@@ -161,15 +162,17 @@ impl Vm {
         watch: &Arc<Watch>,
         progress: Callback<'_>,
     ) -> Result<Migrated, Error> {
-        let moved = watch.over(
-            || outgoing::send(self, migration, watch),
-            |now| {
-                if self.is_ending() {
-                    watch.abandon(Error::ended());
-                }
-                progress(now)
-            },
-        )?;
+        let (working, attend) = watch.follow(|now| {
+            if self.is_ending() {
+                watch.abandon(Error::ended());
+            }
+            progress(now)
+        });
+        let send = move || {
+            let _working = working;
+            outgoing::send(self, migration, watch)
+        };
+        let moved = beside("migration", send, attend)?;
         _ = self.wait();
         Ok(moved)
     }
@@ -185,13 +188,13 @@ impl Vm {
     /// The guest never goes on here while another VM holds this one's files, or once another has
     /// written to them or taken their reservations.
     pub fn settle_migration(&self, settlement: Settlement) -> Result<(), Error> {
-        self.ask(move |machine| {
-            if machine.paused() != Some(Pause::Unsettled) {
+        self.ask(move |instance| {
+            if instance.lifecycle.pause() != Some(Pause::Unsettled) {
                 return Err(Error::config(
                     "the VM has no migration with an unknown outcome, so nothing needs settling",
                 ));
             }
-            handover::settle(machine, settlement)
+            handover::settle(instance, settlement)
         })?;
         if settlement == Settlement::There {
             _ = self.wait();

@@ -5,7 +5,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::address::Place;
+use stent_block::Image;
+
+use super::address::Endpoint;
 use super::disks::{Disks, Terms};
 use super::link::Link;
 use super::pace::Pace;
@@ -15,8 +17,9 @@ use super::watch::Watch;
 use super::wire::{KEEP_ALIVE, Kind, Offer};
 use super::{Migrated, Migration, Route, handover, socket, tls};
 use crate::error::Explain;
-use crate::machine::Blueprint;
-use crate::supervisor::panicked;
+use crate::instance::Instance;
+use crate::lifecycle::{Inbox, Request};
+use crate::plan::Blueprint;
 use crate::{Error, ErrorKind, Vm};
 
 /// Huge pages for a large guest take long to clear.
@@ -28,13 +31,14 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         Pace::new(migration.downtime, migration.throttles),
         migration.timeout,
     );
-    let (blueprint, holdings, disks) = vm.ask(|machine| {
-        machine.check_settled()?;
-        Ok((machine.blueprint(), machine.holdings(), Disks::of(machine)))
+    let (blueprint, network, disks) = vm.ask(|instance| {
+        instance.lifecycle.check_settled()?;
+        let (network, drives) = (&instance.resources.network, &instance.resources.drives);
+        Ok((instance.blueprint(), network.held(), Disks::of(drives)))
     })?;
     let offer = Offer {
         timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
-        holdings,
+        network,
         disks: Some(disks.clone()),
     };
     let copy = || {
@@ -42,11 +46,11 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         renew_reservations(vm, watch)?;
         let mut link = dial(migration, watch)?;
         watch.update(|progress| progress.step = "checking the destination");
-        if let Some(record) = vm.ask(|machine| Ok(machine.record()))? {
+        if let Some(record) = vm.ask(|instance| Ok(instance.record()))? {
             record.write();
         }
         let terms = propose(&mut link, &offer, &blueprint, timeout)?;
-        let mut sender = vm.ask(|machine| Sender::new(machine))?;
+        let mut sender = vm.ask(|instance| Sender::new(&instance.machine))?;
         let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);
         let (rounds, throttle) = copied.map_err(|error| link.refusal_or(error))?;
         check_disks_answer(vm)?;
@@ -54,9 +58,9 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
     };
     let (mut link, mut sender, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
     watch.update(|progress| progress.step = "handing over");
-    let (downtime, bytes) = vm.ask(move |machine| {
+    let (downtime, bytes) = vm.ask(move |instance| {
         let deal = disks.agree(terms);
-        let downtime = handover::give(machine, &mut link, &mut sender, &blueprint, &deal)?;
+        let downtime = handover::give(instance, &mut link, &mut sender, &blueprint, &deal)?;
         Ok((downtime, sender.sent))
     })?;
     drop(throttle);
@@ -82,18 +86,22 @@ fn check_disks_answer(vm: &Vm) -> Result<(), Error> {
 
 /// Not in the pause, and not on the supervisor, as the storage may be slow to answer.
 fn renew_reservations(vm: &Vm, watch: &Watch) -> Result<(), Error> {
-    let images = vm.ask(|machine| Ok(Vec::from_iter(machine.written_images())))?;
-    let inbox = vm.halter.inbox.clone();
+    let images = vm.ask(written)?;
+    let queue = vm.supervisor.queue.clone();
     let renew = move || {
         let renewed = images
             .iter()
             .try_for_each(|image| image.renew_reservation());
         renewed.map_err(|error| {
-            inbox.post(|machine| _ = machine.keep_to_reservations());
+            queue.post(Request::CheckReservations);
             error.explain()
         })
     };
     wait_for_disks(renew, || watch.check())?
+}
+
+fn written(instance: &mut Instance) -> Result<Vec<Image>, Error> {
+    Ok(instance.resources.drives.written().collect())
 }
 
 /// Disks may hang, so their `work` is left behind once `meanwhile` fails.
@@ -107,9 +115,14 @@ fn wait_for_disks<T: Send + 'static>(
     let thread = thread.map_err(Error::host("start a thread"))?;
     loop {
         match finished.recv_timeout(KEEP_ALIVE) {
-            Ok(outcome) => return thread.join().map(|()| outcome).map_err(|_| panicked()),
+            Ok(outcome) => {
+                return thread
+                    .join()
+                    .map(|()| outcome)
+                    .map_err(|_| Error::panicked());
+            }
             Err(RecvTimeoutError::Timeout) => meanwhile()?,
-            Err(RecvTimeoutError::Disconnected) => return Err(panicked()),
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::panicked()),
         }
     }
 }
@@ -120,8 +133,8 @@ fn dial(migration: Migration, watch: &Arc<Watch>) -> Result<Link, Error> {
         Route::Socket(socket) => (socket::given(socket)?, None),
         Route::Address(address) => {
             let tls = match &address.0 {
-                Place::Unix(_) => None,
-                Place::Tcp { host, .. } => Some(
+                Endpoint::Unix(_) => None,
+                Endpoint::Tcp { host, .. } => Some(
                     migration
                         .credentials
                         .ok_or_else(tls::required)?
@@ -189,7 +202,7 @@ fn copy_rounds(
         match &throttle {
             Some(throttle) => throttle.set(pace.speed),
             None if pace.is_throttling() => {
-                throttle = Some(Throttle::start(vm.halter.inbox.clone(), pace.speed)?);
+                throttle = Some(Throttle::start(vm.supervisor.queue.clone(), pace.speed)?);
             }
             None => {}
         }
@@ -199,7 +212,7 @@ fn copy_rounds(
 /// Writes out the host's cache while the guest still runs, so that little is left for the pause.
 /// Gives false if there are no disks.
 fn flush_disks(vm: &Vm, link: &mut Link) -> Result<bool, Error> {
-    let images = vm.ask(|machine| Ok(machine.written_images().collect::<Vec<_>>()))?;
+    let images = vm.ask(written)?;
     link.watch()
         .update(|progress| progress.step = "writing out the disks");
     // A failure is the handover's to report.

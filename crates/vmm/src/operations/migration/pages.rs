@@ -27,14 +27,14 @@ const LONGEST_SILENCE: Duration = Duration::from_millis(200);
 static ZERO_PAGE: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
 
 pub(super) struct Sender {
-    regions: Vec<Region>,
+    regions: Vec<TrackedRegion>,
     is_first_round: bool,
     /// The bytes of all rounds so far, with and without the zero pages that were left out.
     pub covered: u64,
     pub sent: u64,
 }
 
-struct Region {
+struct TrackedRegion {
     memory: Arc<HostMemory>,
     changes: Changes,
     /// A bit for each page that the destination may lack.
@@ -59,7 +59,7 @@ impl Sender {
                 None if region.is_constant => Changes::None,
                 None => Changes::Compared(HostMemory::new(size)?),
             };
-            Ok(Region {
+            Ok(TrackedRegion {
                 memory: region.memory,
                 changes,
                 dirty: vec![0; (size / PAGE_SIZE).div_ceil(PAGES_PER_WORD)],
@@ -127,7 +127,7 @@ impl Sender {
     }
 }
 
-impl Region {
+impl TrackedRegion {
     fn collect(&mut self, is_first_round: bool) -> Result<(), Error> {
         let pages = self.memory.size() / PAGE_SIZE;
         match &self.changes {

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -13,9 +13,9 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use stent_devices::LogLimit;
 use stent_host::SocketFile;
-use stent_sandbox::{Policy, Role};
+use stent_sandbox::Role;
 
-use super::address::Place;
+use super::address::Endpoint;
 use super::link::{self, Link};
 use super::watch::{TICK, Watch};
 use super::{Credentials, MigrationAddress};
@@ -45,11 +45,13 @@ pub(super) fn connect(
         Ok(socket)
     };
     let connected = match &address.0 {
-        Place::Unix(path) => connect_unix(path),
-        Place::Tcp { host, port } => (host.as_str(), *port).to_socket_addrs().and_then(|peers| {
-            let none = Err(io::Error::from(IoKind::NotFound));
-            peers.fold(none, |so_far, peer| so_far.or_else(|_| to_peer(peer)))
-        }),
+        Endpoint::Unix(path) => connect_unix(path),
+        Endpoint::Tcp { host, port } => {
+            (host.as_str(), *port).to_socket_addrs().and_then(|peers| {
+                let none = Err(io::Error::from(IoKind::NotFound));
+                peers.fold(none, |so_far, peer| so_far.or_else(|_| to_peer(peer)))
+            })
+        }
     };
     watch.check()?;
     connected.map_err(|error| {
@@ -105,8 +107,8 @@ pub(super) struct Listener {
 impl Listener {
     pub fn bind(address: &MigrationAddress) -> Result<Self, Error> {
         let bound = match &address.0 {
-            Place::Unix(path) => Self::bind_unix(path),
-            Place::Tcp { host, port } => Self::bind_tcp(host, *port),
+            Endpoint::Unix(path) => Self::bind_unix(path),
+            Endpoint::Tcp { host, port } => Self::bind_tcp(host, *port),
         };
         bound.map_err(|error| {
             let (kind, remedy) = match (error.kind(), address.path()) {
@@ -139,59 +141,43 @@ impl Listener {
         Ok(Self {
             _file: None,
             socket: listener.into(),
-            address: MigrationAddress(Place::Tcp { host, port }),
+            address: MigrationAddress(Endpoint::Tcp { host, port }),
         })
     }
 
     /// Gives the first caller that gets through `greet`. Strangers, silent or not, hold up no one.
-    pub fn accept<T: Send>(
+    pub fn accept<T: Send + 'static>(
         self,
         credentials: Option<&Credentials>,
         watch: &Watch,
-        policy: Policy,
-        greet: impl Fn(&mut Link) -> Result<T, Error> + Sync,
+        greet: fn(&mut Link) -> Result<T, Error>,
     ) -> Result<(Link, T), Error> {
-        let (log, mut callers) = (LogLimit::default(), Vec::<Arc<Watch>>::new());
+        let (log, mut callers) = (Arc::<LogLimit>::default(), Callers::default());
         let (admit, admitted) = mpsc::channel();
-        // Anyone may call, so the thread that reads a stranger's bytes can do little else.
-        let confine = || {
-            policy
-                .confine(Role::Stream)
-                .map_err(Error::host("confine a thread"))
-        };
-        let meet = |mut link: Link| match confine().and_then(|_confinement| greet(&mut link)) {
-            Ok(greeting) => _ = admit.send((link, greeting)),
-            Err(error) if error.kind() != ErrorKind::Cancelled && log.allows() => {
-                tracing::warn!("still waiting for the guest, after a call that failed: {error}");
-            }
-            Err(_) => {}
-        };
-        thread::scope(|scope| {
-            let mut step = || {
-                watch.check()?;
-                callers.retain(|caller| Arc::strong_count(caller) > 1);
-                let Some(socket) = self.next_caller() else {
-                    return Ok(admitted.try_recv().ok());
-                };
-                if callers.len() == MOST_CALLERS {
-                    callers.remove(0).cancel();
-                }
+        loop {
+            watch.check()?;
+            if let Some(socket) = self.next_caller() {
                 let tls = credentials.map(Credentials::server).transpose()?;
-                let caller = Arc::new(Watch::new(""));
-                callers.push(caller.clone());
-                let link = Link::new(socket, tls, "source", caller, GREETING_PATIENCE);
-                let thread = thread::Builder::new().name("migration".into());
-                _ = thread.spawn_scoped(scope, || meet(link));
-                Ok(admitted.try_recv().ok())
-            };
-            let outcome = loop {
-                if let Some(outcome) = step().transpose() {
-                    break outcome;
+                let (caller, admit, log) = (Arc::new(Watch::new("")), admit.clone(), log.clone());
+                let mut link = Link::new(socket, tls, "source", caller.clone(), GREETING_PATIENCE);
+                let meet = move || match greet(&mut link) {
+                    Ok(greeting) => _ = admit.send((link, greeting)),
+                    Err(error) if error.kind() != ErrorKind::Cancelled && log.allows() => {
+                        tracing::warn!(
+                            "still waiting for the guest, after a call that failed: {error}"
+                        );
+                    }
+                    Err(_) => {}
+                };
+                // Anyone may call, so the thread that reads a stranger's bytes can do little else.
+                if let Ok(thread) = stent_sandbox::spawn("migration", Role::Stream, meet) {
+                    callers.add(caller, thread);
                 }
-            };
-            callers.iter().for_each(|caller| _ = caller.cancel());
-            outcome
-        })
+            }
+            if let Ok(first) = admitted.try_recv() {
+                return Ok(first);
+            }
+        }
     }
 
     fn next_caller(&self) -> Option<OwnedFd> {
@@ -206,5 +192,26 @@ impl Listener {
             thread::sleep(TICK);
         }
         accepted.ok()
+    }
+}
+
+/// Those that have yet to greet. Dropping them hangs up.
+#[derive(Default)]
+struct Callers(Vec<(Arc<Watch>, JoinHandle<()>)>);
+
+impl Callers {
+    fn add(&mut self, caller: Arc<Watch>, thread: JoinHandle<()>) {
+        self.0.retain(|(_, thread)| !thread.is_finished());
+        if self.0.len() == MOST_CALLERS {
+            self.0.remove(0).0.cancel();
+        }
+        self.0.push((caller, thread));
+    }
+}
+
+impl Drop for Callers {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(caller, _)| _ = caller.cancel());
+        self.0.drain(..).for_each(|(_, thread)| _ = thread.join());
     }
 }

@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::Error;
-use crate::supervisor::Inbox;
+use crate::supervisor::Queue;
 
 const PERIOD: Duration = Duration::from_millis(20);
 
@@ -17,7 +17,7 @@ pub(super) struct Throttle {
 
 impl Throttle {
     /// `speed` is a percentage.
-    pub fn start(inbox: Inbox, mut speed: u32) -> Result<Self, Error> {
+    pub fn start(queue: Queue, mut speed: u32) -> Result<Self, Error> {
         let (speeds, changes) = mpsc::channel();
         let work = move || {
             loop {
@@ -27,9 +27,9 @@ impl Throttle {
                     Err(RecvTimeoutError::Timeout) => {}
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
-                // The supervisor lets the vCPUs back in after each job.
-                _ = inbox.ask(move |machine| {
-                    machine.threads.leave();
+                // The supervisor lets the vCPUs back in after each step.
+                _ = queue.ask(move |instance| {
+                    instance.machine.threads.leave();
                     thread::sleep(PERIOD - running);
                     Ok(())
                 });

@@ -1,20 +1,19 @@
 //! A migration runs on a thread of its own. Its caller's thread shows progress and calls it off.
 
 use std::ops::ControlFlow;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::progress::beside;
 use crate::{Error, ErrorKind, Progress};
 
 /// How often progress is told, and how long a wait lasts before it looks for an interruption.
 pub(super) const TICK: Duration = Duration::from_millis(50);
 
-pub(crate) struct Watch(Mutex<State>);
+pub(crate) struct Watch(Mutex<Watched>);
 
-struct State {
+struct Watched {
     progress: Progress,
     interruption: Option<Error>,
     is_committed: bool,
@@ -23,7 +22,7 @@ struct State {
 impl Watch {
     pub(super) fn new(step: &'static str) -> Self {
         let (done, total) = (0, 0);
-        Self(Mutex::new(State {
+        Self(Mutex::new(Watched {
             progress: Progress { step, done, total },
             interruption: None,
             is_committed: false,
@@ -60,12 +59,13 @@ impl Watch {
         state.interruption.clone().map_or(Ok(()), Err)
     }
 
-    pub(super) fn over<T: Send>(
+    /// Gives a token for the work, and what shows its progress until that is dropped.
+    pub(super) fn follow(
         &self,
-        work: impl FnOnce() -> Result<T, Error> + Send,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<T, Error> {
-        let attend = |finished: Receiver<()>| {
+    ) -> (Sender<()>, impl FnOnce()) {
+        let (working, finished) = mpsc::channel();
+        let attend = move || {
             // The work is waited for, even if the callback panics.
             let _cancel = CancelOnDrop(self);
             loop {
@@ -78,7 +78,7 @@ impl Watch {
                 }
             }
         };
-        beside("migration", |_working| work(), attend)
+        (working, attend)
     }
 }
 

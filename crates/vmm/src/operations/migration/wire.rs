@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use super::disks::{Departure, Disks};
 use super::link::Link;
 use super::watch::Watch;
-use crate::machine::Holdings;
+use crate::resources::SourceNetwork;
 use crate::{Error, ErrorKind};
 
 const MAGIC: [u8; 8] = *b"stentmig";
@@ -72,7 +72,8 @@ impl Kind {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub timeout_ms: u64,
-    pub holdings: Holdings,
+    #[serde(rename = "holdings")]
+    pub network: SourceNetwork,
     #[serde(default)]
     pub disks: Option<Disks>,
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use stent_block::{BackingStamp, Image, IoError};
 
 use crate::directory::SavedGuest;
-use crate::machine::{Drive, Machine};
+use crate::resources::{Drive, Drives};
 use crate::{Error, ErrorKind};
 
 /// The longest that a file's time may stand still under writes, with fractions and without.
@@ -23,7 +23,7 @@ const COARSE_TICK: Duration = Duration::from_secs(2);
 
 /// Snapshots hold it, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Stamp {
+pub(super) struct DiskStamp {
     serial: String,
     /// Since 1970. Nothing for a block device or a CD.
     changed: Option<Duration>,
@@ -49,12 +49,8 @@ struct Writes {
 }
 
 /// A shared disk is meant to change, and its guests know it.
-fn guarded(machine: &Machine) -> impl Iterator<Item = (&Drive, Image)> {
-    let images = machine
-        .drives()
-        .iter()
-        .filter_map(|it| Some((it, it.unit.image()?)));
-    images.filter(|(_, image)| !image.is_shared())
+fn guarded(drives: &Drives) -> impl Iterator<Item = (&Drive, Image)> {
+    drives.images().filter(|(_, image)| !image.is_shared())
 }
 
 fn time_of(drive: &Drive, image: &Image) -> Result<Option<Duration>, Error> {
@@ -81,14 +77,14 @@ fn unreadable(error: IoError) -> Error {
     Error::new(ErrorKind::Host, error)
 }
 
-fn stamp(drive: &Drive, image: &Image) -> Result<Stamp, Error> {
+fn stamp(drive: &Drive, image: &Image) -> Result<DiskStamp, Error> {
     let (changed, recent_writes) = (time_of(drive, image)?, image.recent_writes());
     let checksum = changed.is_none().then(|| image.sample(&recent_writes));
     let sample = |checksum| Sample {
         recent_writes,
         checksum,
     };
-    Ok(Stamp {
+    Ok(DiskStamp {
         serial: drive.unit.serial().into(),
         changed,
         sample: checksum.transpose().map_err(unreadable)?.map(sample),
@@ -97,7 +93,7 @@ fn stamp(drive: &Drive, image: &Image) -> Result<Stamp, Error> {
     })
 }
 
-impl Stamp {
+impl DiskStamp {
     fn fits(&self, drive: &Drive, image: &Image) -> Result<bool, Error> {
         let was_written = self
             .writes
@@ -120,18 +116,18 @@ impl Stamp {
 }
 
 /// Makes a paused machine's disks durable, and stamps them.
-pub(super) fn settle(machine: &Machine) -> Result<Vec<Stamp>, Error> {
-    let flushed = machine.written_images().try_for_each(|image| image.flush());
+pub(super) fn settle(drives: &Drives) -> Result<Vec<DiskStamp>, Error> {
+    let flushed = drives.written().try_for_each(|image| image.flush());
     flushed.map_err(|error| {
         let message = format_args!("cannot save the VM: {error}; mend the host's storage");
         Error::new(ErrorKind::Host, message)
     })?;
-    let stamps = guarded(machine).map(|(drive, image)| stamp(drive, &image));
+    let stamps = guarded(drives).map(|(drive, image)| stamp(drive, &image));
     stamps.collect()
 }
 
 /// Waits until the next write to any of the disks would give it another time.
-pub(super) fn let_age(stamps: &[Stamp]) {
+pub(super) fn let_age(stamps: &[DiskStamp]) {
     for changed in stamps.iter().filter_map(|stamp| stamp.changed) {
         let is_coarse = changed.subsec_nanos() == 0;
         let tick = if is_coarse { COARSE_TICK } else { FINE_TICK };
@@ -141,20 +137,20 @@ pub(super) fn let_age(stamps: &[Stamp]) {
 }
 
 pub(super) fn check(
-    machine: &Machine,
+    drives: &Drives,
     directory: Option<&Path>,
-    stamps: &[Stamp],
+    stamps: &[DiskStamp],
     id: [u8; 16],
 ) -> Result<(), Error> {
     let is_awaited = directory.is_some_and(|it| SavedGuest::is_awaited(it, id));
-    for (drive, image) in guarded(machine) {
+    for (drive, image) in guarded(drives) {
         let verb = match stamps.iter().find(|it| it.serial == drive.unit.serial()) {
             // A snapshot need not have a stamp for a CD.
             None if drive.unit.is_cdrom() => continue,
             None => "has changed",
             Some(stamp) if !stamp.fits(drive, &image)? => "has changed",
             Some(stamp) if !stamp.fits_backing(&image)? => "has a backing file that has changed",
-            Some(Stamp { changed: None, .. }) if !is_awaited && !image.is_read_only() => {
+            Some(DiskStamp { changed: None, .. }) if !is_awaited && !image.is_read_only() => {
                 "may have changed"
             }
             Some(_) => continue,

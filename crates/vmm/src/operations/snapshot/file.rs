@@ -2,7 +2,16 @@
 //!
 //! A header has the magic, the version and the file's length, and then their CRC-32. Each record
 //! after it has a kind, a length and that many bytes, and then the CRC-32 of all records so far. So a
-//! record can't be changed, dropped or moved unnoticed.
+//! record can't be changed, dropped or moved unnoticed. A kind and a length take 4 bytes each.
+//!
+//! | Kind | Holds |
+//! |---|---|
+//! | 1, first | The manifest: the time, the release, the disks' stamps and the blueprint |
+//! | 2 | The state of KVM's interrupt controllers, each vCPU, each device by name, and the clocks |
+//! | 3 | Pages: a region's index in 4 bytes, an offset in 8, and the contents |
+//!
+//! The first two are CBOR maps, whose unknown fields a reader skips. KVM's structures and swtpm's
+//! blobs are byte strings in their own formats.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};

@@ -20,9 +20,13 @@ use vm_memory::Bytes;
 
 pub use save::AfterSave;
 
+use super::{admit, backup};
 use crate::directory::SavedGuest;
-use crate::machine::{Arrival, Blueprint, Machine, Region, State};
-use crate::{Config, Error, ErrorKind, Progress, Size, Vm, progress};
+use crate::instance::{Context, Instance};
+use crate::machine::{MachineState, Region};
+use crate::plan::Blueprint;
+use crate::progress::Relay;
+use crate::{Config, Error, ErrorKind, Progress, Size, Vm};
 use file::{Flaw, Reader, kind};
 
 /// Bytes between two reports of progress.
@@ -35,7 +39,7 @@ struct Manifest {
     release: String,
     since_1970: Duration,
     blueprint: Blueprint,
-    disks: Vec<disks::Stamp>,
+    disks: Vec<disks::DiskStamp>,
 }
 
 /// A saved guest: its memory, processors, devices, UEFI variables and TPM, but not its disks.
@@ -168,7 +172,7 @@ impl Snapshot {
         let tell =
             |done, total| Progress::tell(&mut progress, "checking the snapshot", done, total);
         let state = self.load(&[], tell)?;
-        decode::<State>(&state)
+        decode::<MachineState>(&state)
             .map(drop)
             .map_err(|flaw| refuse(&self.path, flaw))
     }
@@ -209,36 +213,51 @@ impl Vm {
     /// The VM's UEFI variables and TPM become those of the snapshot. After an error, no file has
     /// changed.
     pub fn restore(
-        mut config: Config,
+        config: Config,
         snapshot: &Snapshot,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
-        config.start.trust_disks |= snapshot.trusts_disks;
-        let trusts_disks = config.start.trust_disks;
-        let (snapshot, directory) = (snapshot.clone(), config.directory.clone());
-        let is_latest = |directory| SavedGuest::is_latest(directory, snapshot.manifest.id);
-        let may_go_back = trusts_disks || !directory.as_deref().is_some_and(is_latest);
-        let mut blueprint = snapshot.manifest.blueprint.clone();
-        if may_go_back {
-            blueprint.renew_generation();
-        }
-        progress::relay(&mut progress, |relay| {
-            let fill = Box::new(move |machine: &mut Machine| {
-                let Manifest { disks, id, .. } = &snapshot.manifest;
-                if !trusts_disks {
-                    disks::check(machine, directory.as_deref(), disks, *id)?;
-                }
-                let tell = |done, total| relay.tell("restoring memory", done, total);
-                machine.apply(&snapshot.load(&machine.regions(), tell)?)?;
-                machine.hold_clocks();
-                if may_go_back {
-                    machine.announce_generation();
-                }
-                Ok(())
-            });
-            Self::arrive(config, Arrival { blueprint, fill })
+        let snapshot = snapshot.clone();
+        Self::launch_with_progress(config, &mut progress, move |config, context, relay| {
+            restore(config, &snapshot, context, relay)
         })
     }
+}
+
+pub(super) fn restore(
+    mut config: Config,
+    snapshot: &Snapshot,
+    context: &Context,
+    relay: &Relay,
+) -> Result<Instance, Error> {
+    config.start.trust_disks |= snapshot.trusts_disks;
+    let (trusts_disks, directory) = (config.start.trust_disks, config.directory.clone());
+    let Manifest {
+        disks,
+        id,
+        blueprint,
+        ..
+    } = &snapshot.manifest;
+    let is_latest = |directory| SavedGuest::is_latest(directory, *id);
+    let may_go_back = trusts_disks || !directory.as_deref().is_some_and(is_latest);
+    let mut blueprint = blueprint.clone();
+    if may_go_back {
+        blueprint.renew_generation();
+    }
+    backup::check_first_start(&mut config, &mut |now| relay.forward(now))?;
+    admit::arrive(config, &blueprint, None, context, |instance| {
+        if !trusts_disks {
+            disks::check(&instance.resources.drives, directory.as_deref(), disks, *id)?;
+        }
+        let machine = &mut instance.machine;
+        let tell = |done, total| relay.tell("restoring memory", done, total);
+        machine.apply(&snapshot.load(&machine.regions(), tell)?)?;
+        machine.clocks.hold();
+        if may_go_back {
+            machine.announce_generation();
+        }
+        Ok(())
+    })
 }
 
 impl fmt::Debug for Snapshot {

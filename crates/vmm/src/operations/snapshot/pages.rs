@@ -6,11 +6,11 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::file::{Flaw, Writer, kind};
-use crate::machine::Blueprint;
+use crate::plan::Blueprint;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Place {
+struct RunHeader {
     /// An index into the blueprint's regions.
     region: U32,
     offset: U64,
@@ -22,11 +22,11 @@ pub(super) fn write(
     offset: usize,
     run: &[u8],
 ) -> io::Result<()> {
-    let place = Place {
+    let header = RunHeader {
         region: (region as u32).into(),
         offset: (offset as u64).into(),
     };
-    writer.record(kind::PAGES, &[place.as_bytes(), run])
+    writer.record(kind::PAGES, &[header.as_bytes(), run])
 }
 
 /// A record's region, the offset in that, and the bytes that belong there.
@@ -34,10 +34,10 @@ pub(super) fn parse<'a>(
     record: &'a [u8],
     blueprint: &Blueprint,
 ) -> Result<(usize, usize, &'a [u8]), Flaw> {
-    let parsed = Place::ref_from_prefix(record)
+    let parsed = RunHeader::ref_from_prefix(record)
         .ok()
-        .and_then(|(place, bytes)| {
-            let (region, offset) = (place.region.get() as usize, place.offset.get());
+        .and_then(|(header, bytes)| {
+            let (region, offset) = (header.region.get() as usize, header.offset.get());
             let room = blueprint.regions.get(region)?.bytes.checked_sub(offset)?;
             (bytes.len() as u64 <= room).then_some((region, offset as usize, bytes))
         });

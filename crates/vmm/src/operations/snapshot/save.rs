@@ -3,20 +3,21 @@
 
 use std::io;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use uuid::Uuid;
 
 use super::partial::{Contents, SAVE};
 use super::{Manifest, Snapshot, disks};
+use crate::carry::Record;
 use crate::directory::SavedGuest;
+use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
-use crate::machine::Machine;
-use crate::operations::memory_file::{MemoryFile, PATIENCE, size_of_all};
+use crate::lifecycle::{Halt, Hold};
+use crate::operations::memory_file::{self, MemoryFile, size_of_all};
 use crate::progress::{self, Relay};
-use crate::vcpu::Halt;
-use crate::{Error, JobKind, JobOutput, Pause, Progress, Saved, Vm};
+use crate::{Error, JobKind, JobOutput, Progress, Saved, Vm};
 
 /// What a VM does once it has been saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,7 +50,7 @@ impl Vm {
     }
 
     pub(crate) fn begin_save(&self, path: &Path) -> Result<PendingJob, Error> {
-        self.refuse_vhost_user("saved")?;
+        self.check_obstacle("saved")?;
         (self.jobs).begin(JobKind::Save, path.display().to_string(), None)
     }
 
@@ -60,9 +61,8 @@ impl Vm {
         mut progress: Callback<'_>,
     ) -> Result<Snapshot, Error> {
         let partial = MemoryFile::create(self, path, &SAVE, &mut progress)?;
-        let path = partial.path().to_owned();
-        let job = Job { path, after };
-        let ask = |relay| self.ask(move |machine| job.run(machine, partial, &relay));
+
+        let ask = |relay| self.ask(move |instance| save(instance, partial, after, &relay));
         let snapshot = progress::relay(&mut progress, ask)?;
         if after == AfterSave::Stop {
             self.wait()?;
@@ -81,73 +81,60 @@ impl From<Snapshot> for JobOutput {
     }
 }
 
-struct Job {
-    path: PathBuf,
+fn save(
+    instance: &mut Instance,
+    partial: MemoryFile,
     after: AfterSave,
+    relay: &Relay,
+) -> Result<Snapshot, Error> {
+    instance.holding(Hold::Save, |mut held| {
+        let path = partial.path().to_owned();
+        let contents = held
+            .as_mut()
+            .map_err(|it| it.clone())
+            .and_then(|it| capture(it, relay));
+        // Even after a failure, as only that thread may wait for the partial file's removal.
+        let write = |relay: &Relay| contents?.write(partial, relay);
+        let is_ending = || held.as_ref().is_ok_and(|it| it.is_ending());
+        let snapshot =
+            memory_file::write_unless(is_ending, &path, &mut |now| relay.forward(now), write)?;
+        let instance = held?;
+        instance.record().into_iter().for_each(Record::write);
+        if after == AfterSave::Stop {
+            leave_note(instance, &snapshot)?;
+            instance.halt(Halt::Saved);
+        }
+        Ok(snapshot)
+    })
 }
 
-impl Job {
-    fn run(
-        &self,
-        machine: &mut Machine,
-        partial: MemoryFile,
-        relay: &Relay,
-    ) -> Result<Snapshot, Error> {
-        let earlier = machine.paused();
-        let paused = machine.pause(earlier.clone().unwrap_or(Pause::Saving));
-        // Even after a failure, as only that thread may wait for the partial file's removal.
-        let contents = paused.and_then(|_| capture(machine, relay));
-        let write = |relay: &Relay| contents?.write(partial, relay);
-        let mut tell = |now: Progress| match machine.outcome() {
-            None if relay.tell(now.step, now.done, now.total).is_ok() => ControlFlow::Continue(()),
-            _ => ControlFlow::Break(()),
-        };
-        let outcome = progress::detached(&self.path, PATIENCE, &mut tell, write)
-            .map_err(|error| machine.outcome().map_or(error, |_| Error::ended()))
-            .and_then(|snapshot| self.leave_note(machine, &snapshot).map(|()| snapshot));
-        if outcome.is_ok() && self.after == AfterSave::Stop {
-            machine.halter().halt(Halt::Saved);
-        } else if earlier.is_none() && machine.paused() == Some(Pause::Saving) {
-            machine.end_own_pause();
+/// For the next start.
+fn leave_note(instance: &Instance, snapshot: &Snapshot) -> Result<(), Error> {
+    let Some(directory) = instance.resources.directory.as_ref().map(|it| it.path()) else {
+        return Ok(());
+    };
+    let note = SavedGuest::new(snapshot.path(), snapshot.manifest.id, &directory);
+    note.write(&directory).or_else(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+            tracing::warn!("the VM's directory is read-only, so resume it with `--restore`");
+            Ok(())
         }
-        outcome
-    }
-
-    /// For the next start.
-    fn leave_note(&self, machine: &Machine, snapshot: &Snapshot) -> Result<(), Error> {
-        if let Some(record) = machine.record() {
-            record.write();
-        }
-        let Some(directory) = machine
-            .directory()
-            .filter(|_| self.after == AfterSave::Stop)
-        else {
-            return Ok(());
-        };
-        let directory = directory.path();
-        let note = SavedGuest::new(&self.path, snapshot.manifest.id, &directory);
-        note.write(&directory).or_else(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
-                tracing::warn!("the VM's directory is read-only, so resume it with `--restore`");
-                Ok(())
-            }
-            _ => Err(SAVE.unwritable("its own directory".as_ref(), &error)),
-        })
-    }
+        _ => Err(SAVE.unwritable("its own directory".as_ref(), &error)),
+    })
 }
 
 /// The machine is paused.
-fn capture(machine: &mut Machine, relay: &Relay) -> Result<Contents, Error> {
-    let regions = machine.regions();
+fn capture(instance: &mut Instance, relay: &Relay) -> Result<Contents, Error> {
+    let regions = instance.machine.regions();
     let total = size_of_all(&regions);
     relay.tell("flushing the disks", 0, total)?;
-    let state = machine.capture()?;
+    let state = instance.machine.capture()?;
     let manifest = Manifest {
         id: Uuid::new_v4().into_bytes(),
         release: env!("CARGO_PKG_VERSION").into(),
         since_1970: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-        blueprint: machine.blueprint(),
-        disks: disks::settle(machine)?,
+        blueprint: instance.blueprint(),
+        disks: disks::settle(&instance.resources.drives)?,
     };
     Ok(Contents {
         manifest,

@@ -1,0 +1,139 @@
+//! From settings to an instance: the plan, its resources, and then the machine.
+
+use std::sync::Arc;
+
+use stent_sandbox::launch;
+
+use super::monitor::{self, Gauges};
+use super::overview::{self, Overview};
+use super::pending::PendingResources;
+use super::{BackupCopy, Instance};
+use crate::directory::{Generation, VmDirectory};
+use crate::event::Events;
+use crate::lifecycle::{Inbox, Lifecycle};
+use crate::machine::Machine;
+use crate::plan::{Blueprint, Plan};
+use crate::resources::{self, Circumstances, Resources, ThisHost, screen, serial};
+use crate::stuck::Pulses;
+use crate::vcpu::{Halter, KickSignal};
+use crate::{Config, Error, Rtc};
+
+/// What a supervisor has before it has an instance.
+pub(crate) struct Context {
+    pub inbox: Arc<dyn Inbox>,
+    pub events: Arc<Events>,
+    pub pulses: Arc<Pulses>,
+    /// About the sandbox.
+    pub note: Option<String>,
+}
+
+impl Instance {
+    /// One that is ready for its first instruction, or for the guest of a `blueprint`. The calling
+    /// thread and its launcher are pinned as I/O threads, for the others to inherit.
+    pub fn build(
+        config: &Config,
+        blueprint: Option<&Blueprint>,
+        circumstances: &Circumstances,
+        context: &Context,
+    ) -> Result<Self, Error> {
+        let (is_awaited, arrives) = (circumstances.source.is_some(), blueprint.is_some());
+        let open = |path| VmDirectory::open(path, is_awaited);
+        let directory = config.directory.as_deref().map(open).transpose()?;
+        (directory.iter()).try_for_each(|it| it.check_start(&config.start, arrives))?;
+
+        let host = ThisHost::new(config);
+        let mut plan = Plan::new(&config.spec, &host, blueprint)?;
+        let generation = Generation::new(config, blueprint);
+        plan.description.generation_id = Some(generation.id.to_bytes_le());
+        if let Some(placement) = &plan.placement {
+            let pin = || resources::pin_this_thread(&placement.io);
+            pin().and_then(|()| launch(pin))?;
+        }
+
+        let signal = KickSignal::claim(config.start.kick_signal)?;
+        let (resources, backends) = Resources::open(
+            config,
+            &plan,
+            host,
+            directory,
+            circumstances,
+            &context.inbox,
+        )?;
+        let vnc = match is_awaited {
+            true => screen::listen_if_free(config)?,
+            false => screen::listen(config)?,
+        };
+        let firmware = backends.uefi.as_ref().map(|it| it.firmware.path().into());
+
+        let halter = Arc::new(Halter::new(signal, context.inbox.clone()));
+        let (mut machine, handles) =
+            Machine::build(&plan, backends, halter, &context.events, blueprint)?;
+        vnc.into_iter()
+            .try_for_each(|it| machine.serve_screen(it))?;
+        if let Some(placement) = &plan.placement {
+            let sets = placement.vcpus.iter().map(|cpus| resources::cpu_set(cpus));
+            (machine.threads.halter.pin(sets)).map_err(Error::host("pin a vCPU"))?;
+        }
+
+        let (name, mut notes) = (overview::name(config), std::mem::take(&mut plan.notes));
+        notes.extend(context.note.clone());
+        let gauges = Arc::new(Gauges::new(
+            &machine,
+            &resources,
+            &context.events,
+            &context.pulses,
+        ));
+        let registration = monitor::register(config, &name, &plan, gauges.clone(), &mut notes);
+        let listening = machine.vnc.as_ref().map(|server| server.address().clone());
+        let awaited = || screen::wanted_address(config).filter(|_| is_awaited);
+        let overview = Overview {
+            name,
+            directory: config.directory.clone(),
+            config: config.lasting().into(),
+            notes,
+            enlightenments: plan.processor.model.enlightenments(),
+            firmware,
+            vnc_address: listening.or_else(awaited).map(|it| it.to_string()),
+            obstacle: plan.components.iter().find_map(|it| it.obstacle()),
+            handles,
+            counters: Vec::from_iter(machine.threads.vcpus.iter().map(|it| it.counters.clone())),
+            activity: machine.platform.activity.clone(),
+        };
+        let mut this = Self {
+            registration,
+            gauges,
+            backup_copy: BackupCopy(None),
+            machine,
+            resources,
+            lifecycle: Lifecycle::new(config.spec.on_reboot, context.events.clone(), arrives),
+            pending: is_awaited.then(|| PendingResources::new(config.spec.nets.len())),
+            is_start_finished: false,
+            generation,
+            overview: Arc::new(overview),
+        };
+        this.note_change();
+        match blueprint {
+            Some(blueprint) => this.expect(blueprint)?,
+            None => this.prepare_boot(config.spec.rtc)?,
+        }
+        // Last, as this may create a file.
+        (serial::open(config)?.into_iter()).try_for_each(|it| this.machine.connect_console(it))?;
+        Ok(this)
+    }
+
+    fn expect(&mut self, blueprint: &Blueprint) -> Result<(), Error> {
+        self.finish_start()?;
+        blueprint.check(&self.machine.blueprint())?;
+        self.machine.clear();
+        Ok(())
+    }
+
+    fn prepare_boot(&mut self, rtc: Rtc) -> Result<(), Error> {
+        self.machine.prepare_boot()?;
+        // Windows reads the RTC in its own time zone, which need not be the host's.
+        if rtc == Rtc::Local {
+            self.machine.clocks.set_time_of_day();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! The VM's entry in the registry, where `stent top`, `doctor` and `profile` find it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use stent_devices::Activity;
+use stent_devices::virtio::net::Traffic;
+use stent_host::KvmStats;
+use stent_registry::{Description, Life, Registration, Snapshot, VERSION};
+
+use crate::event::Events;
+use crate::machine::Machine;
+use crate::plan::Plan;
+use crate::resources::Resources;
+use crate::stuck::Pulses;
+use crate::{Config, Pause};
+
+/// All that a snapshot is read from.
+pub(crate) struct Gauges {
+    start: Instant,
+    activity: Arc<Activity>,
+    vm: Option<KvmStats>,
+    vcpus: Vec<Option<KvmStats>>,
+    events: Arc<Events>,
+    pulses: Arc<Pulses>,
+    cards: Vec<Traffic>,
+}
+
+impl Gauges {
+    /// Call it before any vCPU runs.
+    pub(super) fn new(
+        machine: &Machine,
+        resources: &Resources,
+        events: &Arc<Events>,
+        pulses: &Arc<Pulses>,
+    ) -> Self {
+        Self {
+            start: Instant::now(),
+            activity: machine.platform.activity.clone(),
+            vm: KvmStats::of_vm(&machine.vm).ok(),
+            vcpus: Vec::from_iter(machine.threads.vcpus.iter().map(|it| it.stats().ok())),
+            events: events.clone(),
+            pulses: pulses.clone(),
+            cards: resources.network.traffic.clone(),
+        }
+    }
+
+    pub fn of_vcpus(&self) -> Vec<BTreeMap<String, u64>> {
+        self.vcpus.iter().map(read).collect()
+    }
+
+    fn read(&self, description: &Description) -> Snapshot {
+        let pause = self.events.pause().map(|pause| match pause {
+            Pause::Requested => "requested",
+            Pause::Disk { .. } => "disk_error",
+            _ => "other",
+        });
+        let stuck = self.pulses.stuck(&self.activity);
+        let stuck = stuck.iter().map(|it| it.time.as_nanos() as u64);
+        Snapshot {
+            version: VERSION,
+            pid: std::process::id(),
+            uptime_ns: self.start.elapsed().as_nanos() as u64,
+            description: description.clone(),
+            life: Life {
+                pause: pause.map(Into::into),
+                stuck_ns: stuck.max().unwrap_or_default(),
+                reboots: self.events.reboots(),
+                crashes: self.events.crashes(),
+            },
+            vm: read(&self.vm),
+            vcpus: self.of_vcpus(),
+            threads: self.activity.threads(),
+            disks: self.activity.disks(),
+            disk_queues: self.activity.disk_queues(),
+            cards: self.cards.iter().map(Traffic::read).collect(),
+        }
+    }
+}
+
+fn read(stats: &Option<KvmStats>) -> BTreeMap<String, u64> {
+    let counters = stats.as_ref().and_then(|stats| stats.read().ok());
+    counters.unwrap_or_default()
+}
+
+/// A failure is only a note, as the VM does well without.
+pub(super) fn register(
+    config: &Config,
+    name: &str,
+    plan: &Plan,
+    gauges: Arc<Gauges>,
+    notes: &mut Vec<String>,
+) -> Option<Registration> {
+    if config.start.unregistered {
+        return None;
+    }
+    let description = describe(config, name, &plan.processor.model);
+    let snapshot = move || gauges.read(&description);
+    let directory = stent_registry::own_directory();
+    let explain = |error: &_| {
+        notes.push(format!(
+            "`stent top` won't see this VM, as it can't register in {}: {error}; set \
+             STENT_RUNTIME_DIR to a short path that only you can write to.",
+            directory.display()
+        ));
+    };
+    Registration::new(&directory, snapshot)
+        .inspect_err(explain)
+        .ok()
+}
+
+fn describe(config: &Config, name: &str, plan: &stent_cpu::Plan) -> Description {
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let directory = config.directory.as_deref();
+    let directory = directory.and_then(|directory| directory.canonicalize().ok());
+    Description {
+        name: name.into(),
+        directory: directory.as_deref().map(text),
+        stent_version: env!("CARGO_PKG_VERSION").into(),
+        vcpus: config.spec.cpus.vcpus(),
+        memory_bytes: config.spec.memory().bytes(),
+        hugetlbfs: config.spec.hugepages.0.is_some(),
+        xcr0: plan.xcr0(),
+        xss: plan.xss(),
+        xsaves: plan.features().contains(&"xsaves"),
+        enlightenments: plan.enlightenments().into_iter().map(Into::into).collect(),
+        pmu: config.spec.pmu.to_string(),
+        halt_poll_ns: config.spec.halt_poll.0,
+        dedicated_cores: config.spec.dedicated_cores,
+    }
+}

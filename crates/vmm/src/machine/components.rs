@@ -1,0 +1,171 @@
+//! Building each of a plan's components.
+
+use std::io;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use kvm_ioctls::VmFd;
+use stent_devices::Platform;
+use stent_devices::ahci::{self, Ahci};
+use stent_devices::chipset::Chipset;
+use stent_devices::display::Vga;
+use stent_devices::hpet::Hpet;
+use stent_devices::i8042::I8042;
+use stent_devices::pci::Address;
+use stent_devices::rtc::Rtc;
+use stent_devices::tpm::{Mailbox, Tpm};
+use stent_devices::uart::{Console, Uart};
+use stent_devices::usb::{Tablet, Xhci};
+use stent_devices::virtio::balloon::{Balloon, BalloonHandle};
+use stent_devices::virtio::rng::Rng;
+use stent_devices::virtio::serial::{Channel, Serial};
+use stent_devices::virtio::{VirtioDevice, VirtioPci, scsi};
+
+use super::any_key::AnyKey;
+use super::console::Cable;
+use super::devices::Devices;
+use super::handles::Handles;
+use super::keyboard::Keyboard;
+use super::{desktop, firmware};
+use crate::agent::AgentChannel;
+use crate::kvm::Controllers;
+use crate::lifecycle::Inbox;
+use crate::plan::{Component, Plan};
+use crate::resources::Backends;
+
+const PLANNED: &str = "the resources are those of the plan";
+
+pub(super) struct Builder<'a> {
+    pub plan: &'a Plan,
+    pub backends: &'a mut Backends,
+    pub platform: &'a Platform,
+    pub vm: &'a Arc<VmFd>,
+    pub controllers: &'a Controllers,
+    pub inbox: &'a Arc<dyn Inbox>,
+    pub devices: Devices,
+    /// What the VM's owner can reach without the supervisor. None keeps a file open.
+    pub handles: Handles,
+}
+
+impl Builder<'_> {
+    pub fn add(&mut self, component: Component) -> io::Result<()> {
+        let platform = self.platform;
+        match component {
+            Component::Chipset => {
+                let chipset = firmware::chipset(platform, self.vm, self.plan.memory.tseg.clone())?;
+                self.handles.insert(Arc::downgrade(&chipset));
+                self.devices.add(chipset);
+            }
+            Component::Clocks { rtc, has_hpet } => self.add_clocks(rtc, has_hpet),
+            Component::Keyboard => {
+                let keyboard = I8042::new(platform);
+                self.handles
+                    .insert(Keyboard::new(Arc::downgrade(&keyboard)));
+                self.devices.add(keyboard);
+            }
+            Component::Uart => self.add_uart()?,
+            Component::Rng(slot) => _ = self.add_virtio(slot, Rng)?,
+            Component::Vga(slot, size) => {
+                let vga = Vga::new(platform, slot, size)?;
+                self.handles.insert(desktop::screen(vga.clone()));
+                self.devices.add(vga);
+            }
+            Component::Tablet(slot) => {
+                let tablet = Tablet::new();
+                self.devices.wired.insert(tablet.clone());
+                (self.devices).add(Xhci::new(platform, slot, vec![Box::new(tablet)]));
+            }
+            Component::Scsi {
+                slot,
+                queues,
+                has_short_queues,
+                threads,
+                poll,
+            } => {
+                let controller = scsi::Controller::new(self.backends.targets.clone(), queues);
+                let controller = controller.with_short_queues(has_short_queues);
+                self.add_virtio(slot, controller.tuned(threads, poll))?;
+            }
+            Component::Sata => {
+                let units = std::mem::take(&mut self.backends.sata);
+                self.devices.add(Ahci::new(platform, ahci::ADDRESS, units)?);
+            }
+            Component::VhostUserScsi(slot) => {
+                let adapter = self.backends.adapters.next().expect(PLANNED);
+                self.add_virtio(slot, adapter)?;
+            }
+            Component::Agent(slot) => {
+                let channel = Channel::new()?;
+                self.handles.insert(AgentChannel::new(&channel));
+                self.add_virtio(slot, Serial(channel))?;
+            }
+            Component::Balloon(slot) => {
+                let balloon = BalloonHandle::new()?;
+                self.handles.insert(Arc::downgrade(&balloon));
+                self.add_virtio(slot, Balloon(balloon))?;
+            }
+            Component::Net(slot) => {
+                let card = self.backends.cards.next().expect(PLANNED);
+                let card = self.add_virtio(slot, card)?;
+                self.devices.cards.push(card);
+            }
+            Component::Tpm { has_mailbox } => {
+                let (backend, requests) = self.backends.tpm.take().expect(PLANNED);
+                self.devices.add(Tpm::new(platform, backend)?);
+                if has_mailbox {
+                    // First, so that it is reset last, when no device can write to the RAM that it clears.
+                    (self.devices.all).insert(0, Mailbox::new(platform, Some(requests)));
+                }
+            }
+            Component::Firmware => {
+                let chipset = self.devices.fixed();
+                (self.devices).add(firmware::fw_cfg(platform, chipset, self.plan));
+                let uefi = self.backends.uefi.take().expect(PLANNED);
+                self.devices.add(firmware::flash(platform, uefi)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_virtio(
+        &mut self,
+        slot: Address,
+        device: impl VirtioDevice,
+    ) -> io::Result<Arc<VirtioPci>> {
+        VirtioPci::new(self.platform, slot, device).inspect(|it| self.devices.all.push(it.clone()))
+    }
+
+    fn add_clocks(&mut self, time: crate::Rtc, has_hpet: bool) {
+        let offset = match time {
+            crate::Rtc::Utc => 0,
+            crate::Rtc::Local => TimeZone::system().to_offset(Timestamp::now()).seconds(),
+        };
+        let chipset = self.devices.fixed::<Chipset>();
+        let rtc = Rtc::new(self.platform, offset, move || chipset.ring_alarm());
+        self.devices.add(rtc.clone());
+        if !has_hpet {
+            // Windows may then count its ticks to keep time.
+            return rtc.make_up_missed_ticks();
+        }
+        let silence_pit = self.controllers.pit_silencer();
+        self.devices.add(Hpet::new(self.platform, move |replaces| {
+            silence_pit(replaces);
+            rtc.disconnect(replaces);
+        }));
+    }
+
+    fn add_uart(&mut self) -> io::Result<()> {
+        let cable = Cable::new()?;
+        self.devices.wired.insert(cable.clone());
+        let mut console: Arc<dyn Console> = cable;
+        if let Some(marker) = self.backends.first_boot_marker.take() {
+            let (keyboard, inbox) = (self.devices.fixed(), self.inbox.clone());
+            let any_key = AnyKey::new(self.platform, console, keyboard, marker, inbox);
+            self.devices.add(any_key.clone());
+            console = any_key;
+        }
+        self.devices.add(Uart::new(self.platform, console));
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Where the guest's RAM lies, and what kind of the host's memory it is.
+
+use std::ops::Range;
+
+use stent_boot::layout::Layout;
+
+use super::host::Host;
+use super::processor::Processor;
+use crate::spec::Spec;
+use crate::{Error, ErrorKind, IdList, Size};
+
+/// With the 2 GiB of low RAM, what fits in one slot of `KVM_MEM_MAX_NR_PAGES`.
+const MAX_RAM: u64 = 8 << 40;
+
+pub(crate) struct Memory {
+    pub layout: Layout,
+    /// What devices and ordinary code may reach.
+    pub ram: Vec<Range<u64>>,
+    /// The rest, which is SMM's. It may be empty.
+    pub tseg: Range<u64>,
+    /// The size of the pages, if they come from hugetlbfs.
+    pub pool: Option<Size>,
+    /// Another process maps it.
+    pub is_shared: bool,
+    pub is_merged: bool,
+    pub nodes: Option<IdList>,
+}
+
+impl Memory {
+    pub(super) fn plan(
+        spec: &Spec,
+        host: &impl Host,
+        processor: &Processor,
+        tseg_size: u64,
+        notes: &mut Vec<String>,
+    ) -> Result<Self, Error> {
+        let (size, pool) = (spec.memory(), spec.hugepages.0);
+        if size.bytes() > MAX_RAM {
+            return Err(Error::config(format_args!(
+                "{size} of memory is more than KVM can map in one piece; give the VM at most {}",
+                Size::from_bytes(MAX_RAM)
+            )));
+        }
+        if let Some(host) = host.memory_bytes().filter(|&host| size.bytes() > host) {
+            return Err(Error::config(format_args!(
+                "{size} of memory is more than this host's {} MiB of RAM and swap; give the VM less",
+                host >> 20
+            )));
+        }
+        let is_shared = !spec.vhost_user_scsi.is_empty();
+        notes.extend(check_reclaiming(spec, host, is_shared)?.map(String::from));
+        if pool.is_none() && !host.has_huge_pages(is_shared) {
+            notes.push(String::from(match is_shared {
+                true => {
+                    "Memory that is shared with a vhost-user backend gets no huge pages on this \
+                     host, which slows the guest; set `hugepages` to 2M, or write `advise` to \
+                     /sys/kernel/mm/transparent_hugepage/shmem_enabled."
+                }
+                false => {
+                    "Transparent huge pages are off, which slows the guest's memory; write \
+                     `madvise` to /sys/kernel/mm/transparent_hugepage/enabled."
+                }
+            }));
+        }
+        let layout = Layout::new(size.bytes(), processor.model.physical_address_bits());
+        let layout = layout.map_err(Error::config)?;
+        let mut ram = layout.ram();
+        let tseg = ram[0].end - tseg_size..ram[0].end;
+        ram[0].end = tseg.start;
+        Ok(Self {
+            layout,
+            ram,
+            tseg,
+            pool,
+            is_shared,
+            is_merged: spec.ksm,
+            nodes: spec.numa_nodes.clone(),
+        })
+    }
+}
+
+/// The balloon and KSM give pages back to the host, which works only for its ordinary ones. It may
+/// give a note.
+fn check_reclaiming(
+    spec: &Spec,
+    host: &impl Host,
+    is_shared: bool,
+) -> Result<Option<&'static str>, Error> {
+    if (spec.balloon || spec.ksm) && (spec.hugepages.0.is_some() || is_shared) {
+        let key = if spec.balloon { "balloon" } else { "ksm" };
+        let holder = match is_shared {
+            true => "a vhost-user backend may pin",
+            false => "`hugepages` reserves",
+        };
+        return Err(Error::config(format_args!(
+            "`{key}` can't give back memory that {holder}; drop one of the two"
+        )));
+    }
+    match spec.ksm.then(|| host.merges_pages()) {
+        Some(None) => {
+            let message = "this kernel has no KSM; drop `ksm`, or use one with CONFIG_KSM";
+            Err(Error::new(ErrorKind::Host, message))
+        }
+        Some(Some(false)) => Ok(Some(
+            "KSM is not running, so none of the guest's pages is merged yet; write 1 to \
+             /sys/kernel/mm/ksm/run.",
+        )),
+        _ => Ok(None),
+    }
+}

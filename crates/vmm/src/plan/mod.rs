@@ -1,0 +1,86 @@
+//! What machine a spec asks for on a host. Planning opens nothing and needs no KVM, and it refuses
+//! all that is wrong with the settings themselves.
+
+mod blueprint;
+mod boot;
+mod components;
+mod drives;
+mod host;
+pub(crate) mod identity;
+mod memory;
+mod placement;
+mod processor;
+#[cfg(test)]
+mod tests;
+
+use stent_boot::acpi;
+use stent_boot::firmware::BootDevice;
+use stent_devices::virtio::net::MacAddress;
+
+pub(crate) use blueprint::{Attachment, Blueprint, Carried, RegionOutline, unfit};
+pub(crate) use components::{Component, screen_size};
+pub use drives::DriveInfo;
+pub(crate) use drives::{Layout, Place, Wish, check_disk, twin_serials};
+pub(crate) use host::Host;
+pub(crate) use memory::Memory;
+pub(crate) use placement::Placement;
+pub(crate) use processor::Processor;
+
+use crate::Error;
+use crate::spec::Spec;
+
+pub(crate) struct Plan {
+    /// Nothing, if it is all left to the scheduler.
+    pub placement: Option<Placement>,
+    pub processor: Processor,
+    pub memory: Memory,
+    pub drives: Layout,
+    pub macs: Vec<MacAddress>,
+    /// In the order in which they are built.
+    pub components: Vec<Component>,
+    /// What ACPI and SMBIOS tell the guest.
+    pub description: acpi::Machine,
+    pub boot_order: Vec<BootDevice>,
+    /// What the VM's owner should know, a sentence each.
+    pub notes: Vec<String>,
+}
+
+impl Plan {
+    /// A guest that has run before keeps the processor and the quirks of its `blueprint`.
+    pub fn new(
+        spec: &Spec,
+        host: &impl Host,
+        blueprint: Option<&Blueprint>,
+    ) -> Result<Self, Error> {
+        // What needs no KVM comes first, as the likelier mistake.
+        let placement = Placement::choose(spec, host)?;
+        let tseg_size = boot::tseg_size(spec, host)?;
+        let drives = Layout::of(spec)?;
+        for (disk, place) in spec.disks.iter().zip(&drives.disks) {
+            check_disk(spec, disk, place)?;
+        }
+        let components = components::list(spec, &drives, blueprint)?;
+
+        let mut notes = Vec::new();
+        let carried = blueprint.map(|it| &it.processor);
+        let processor = Processor::plan(spec, host, placement.as_ref(), carried, &mut notes)?;
+        let memory = Memory::plan(spec, host, &processor, tseg_size, &mut notes)?;
+        let mut description = acpi::Machine::new(memory.layout, spec.cpus.apic_ids().collect());
+        description.identity = identity::smbios(spec, &processor.model);
+        description.smm = tseg_size != 0;
+        for component in &components {
+            component.describe(&mut description);
+        }
+        Ok(Self {
+            macs: Vec::from_iter((0..spec.nets.len()).map(|index| identity::mac(spec, index))),
+            boot_order: components::boot_order(spec, &drives),
+            placement,
+            processor,
+            memory,
+            drives,
+            components,
+            description,
+            notes,
+        })
+    }
+}

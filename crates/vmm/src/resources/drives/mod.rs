@@ -1,0 +1,153 @@
+//! A VM's disks and CD drives.
+
+pub(crate) mod open;
+mod reservations;
+
+use std::path::PathBuf;
+
+use stent_block::Image;
+use stent_devices::storage::Unit;
+use stent_devices::virtio::scsi::Targets;
+
+use crate::plan::{Layout, Place, twin_serials};
+use crate::spec::{CdromSpec, DiskSpec, Spec, Target};
+use crate::{Bus, Config, DriveInfo, Error, Size};
+
+#[derive(Default)]
+pub(crate) struct Drives {
+    /// The disks and then the CDs, as in the settings. Those that were added later follow.
+    pub list: Vec<Drive>,
+    /// What virtio-scsi sees of them.
+    pub targets: Targets,
+    /// Where removed disks were. The guest may still send requests that are meant for them.
+    pub vacated: Vec<Place>,
+}
+
+/// A disk or a CD drive, and where the guest finds it.
+pub(crate) struct Drive {
+    pub unit: Unit,
+    pub bus: Bus,
+    /// Its SCSI target or its SATA port.
+    pub number: u8,
+    pub spec: DriveSpec,
+}
+
+pub(crate) enum DriveSpec {
+    Disk(DiskSpec),
+    Cdrom(CdromSpec),
+}
+
+impl Drive {
+    pub fn new(unit: Unit, &Place { bus, number, .. }: &Place, spec: DriveSpec) -> Self {
+        Self {
+            unit,
+            bus,
+            number,
+            spec,
+        }
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        self.unit.image().map(|image| image.path().into())
+    }
+
+    pub fn place(&self) -> Place {
+        Place {
+            bus: self.bus,
+            number: self.number,
+            serial: Some(self.unit.serial().into()),
+        }
+    }
+
+    pub fn info(&self) -> DriveInfo {
+        let image = self.unit.image();
+        let image = image.as_ref();
+        DriveInfo {
+            serial: Some(self.unit.serial().into()),
+            path: self.path(),
+            size: image.map(|image| Size::from_bytes(image.size())),
+            bus: self.bus,
+            number: self.number,
+            is_cdrom: self.unit.is_cdrom(),
+            is_readonly: image.is_none_or(|image| image.is_read_only()),
+            is_shared: image.is_some_and(|image| image.is_shared()),
+        }
+    }
+}
+
+impl Drives {
+    pub(super) fn open(config: &Config, layout: &Layout, is_awaited: bool) -> Result<Self, Error> {
+        let (spec, lasting, mut this) = (&config.spec, config.lasting().spec, Self::default());
+        for ((disk, place), kept) in spec.disks.iter().zip(&layout.disks).zip(lasting.disks) {
+            let unit = open::disk(config, &config.descriptors, disk, place, is_awaited)?;
+            this.push(Drive::new(unit, place, DriveSpec::Disk(kept)))?;
+        }
+        for ((cdrom, place), kept) in spec.cdroms.iter().zip(&layout.cdroms).zip(lasting.cdroms) {
+            let open = |path| open::disc(config.descriptors.file(cdrom.file)?, path);
+            let disc = cdrom.path.as_deref().map(open).transpose()?;
+            let unit = Unit::cdrom(disc, place.serial.clone().unwrap_or_default());
+            this.push(Drive::new(unit, place, DriveSpec::Cdrom(kept)))?;
+        }
+        let on_scsi = this.iter().filter(|drive| drive.bus == Bus::Scsi);
+        this.targets = on_scsi.map(|it| (it.number, it.unit.clone())).collect();
+        Ok(this)
+    }
+
+    fn push(&mut self, drive: Drive) -> Result<(), Error> {
+        self.check_unique(&drive).map(|()| self.list.push(drive))
+    }
+
+    /// A shared disk's serial is known only once it is open.
+    pub fn check_unique(&self, drive: &Drive) -> Result<(), Error> {
+        let serial = drive.unit.serial();
+        match self.iter().any(|other| other.unit.serial() == serial) {
+            true => Err(twin_serials(serial)),
+            false => Ok(()),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Drive> {
+        self.list.iter()
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = (&Drive, Image)> {
+        self.iter().filter_map(|it| Some((it, it.unit.image()?)))
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = Image> {
+        self.written_by_serial().map(|(_, image)| image)
+    }
+
+    pub fn written_by_serial(&self) -> impl Iterator<Item = (&str, Image)> {
+        let written = self.images().filter(|(_, image)| !image.is_read_only());
+        written.map(|(drive, image)| (drive.unit.serial(), image))
+    }
+
+    pub fn find_written(&self, serial: &str) -> Option<Image> {
+        (self.written_by_serial()).find_map(|(name, image)| (name == serial).then_some(image))
+    }
+
+    /// Gives `spec` the drives as they are now, each with its place.
+    pub fn spell_out(&self, spec: &mut Spec) {
+        (spec.disks, spec.cdroms) = Default::default();
+        for drive in self.iter() {
+            let (bus, serial) = (Some(drive.bus), Some(drive.unit.serial().into()));
+            // Ports follow from the order, which no change of drives disturbs.
+            let target = (drive.bus == Bus::Scsi).then_some(Target(drive.number));
+            match &drive.spec {
+                DriveSpec::Disk(it) => spec.disks.push(DiskSpec {
+                    bus,
+                    target,
+                    serial,
+                    ..it.clone()
+                }),
+                DriveSpec::Cdrom(it) => spec.cdroms.push(CdromSpec {
+                    bus,
+                    target,
+                    serial,
+                    ..it.clone()
+                }),
+            }
+        }
+    }
+}

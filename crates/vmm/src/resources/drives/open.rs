@@ -1,0 +1,203 @@
+//! From a drive's settings to its unit, at the start and for one that comes later.
+
+use std::fmt::Display;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use stent_block::{Direct, Fencing, Format, Image, OpenOptions};
+use stent_devices::storage::{
+    DiskOptions, MAX_DISCARD_GRANULARITY, Sectors, Sharer, Sharing, Unit,
+};
+use uuid::Uuid;
+
+use crate::error::Explain;
+use crate::files::sync_directory_of;
+use crate::plan::Place;
+use crate::spec::{Config, Descriptors, DiskSpec};
+use crate::{Bus, Error, ErrorKind, SectorSize, Size};
+
+const RESERVATIONS_SUFFIX: &str = ".reservations";
+
+pub(crate) fn disc(file: Option<File>, path: &Path) -> Result<Image, Error> {
+    Image::open_disc_with(file, path).map_err(Explain::explain)
+}
+
+pub(crate) fn image(
+    descriptors: &Descriptors,
+    disk: &DiskSpec,
+    is_awaited: bool,
+    fencing: Fencing,
+) -> Result<Image, Error> {
+    let options = OpenOptions {
+        read_only: disk.readonly,
+        direct: disk.direct.unwrap_or(Direct::Auto),
+        format: disk.format,
+        backing: disk.backing,
+        shared: disk.shared,
+        dormant: is_awaited && !disk.readonly,
+        fencing: match disk.fencing.unwrap_or_default() {
+            crate::Fencing::Auto => fencing,
+            crate::Fencing::External => Fencing::External,
+        },
+    };
+    Image::open_with(descriptors.file(disk.file)?, &disk.path, &options).map_err(Explain::explain)
+}
+
+pub(crate) fn disk(
+    config: &Config,
+    descriptors: &Descriptors,
+    disk: &DiskSpec,
+    place: &Place,
+    is_awaited: bool,
+) -> Result<Unit, Error> {
+    let service = disk.service()?;
+    let fencing = match config.start.take_over {
+        true => Fencing::TakeOver,
+        false => Fencing::Auto,
+    };
+    let image = image(descriptors, disk, is_awaited, fencing)?;
+    if !config.start.trust_disks {
+        image.check_backing().map_err(Explain::explain)?;
+    }
+    let sectors = sectors(disk, &image);
+    check(disk, place, &image, sectors)?;
+    let uuid = config.spec.uuid.unwrap_or_default();
+    let sharing = disk.shared.then(|| share(uuid, disk, &image, is_awaited));
+    let sharing = sharing.transpose()?;
+    let serial = sharing.as_ref().map(Sharing::serial);
+    let serial = serial.or(place.serial.clone()).unwrap_or_default();
+    let options = DiskOptions {
+        service,
+        sectors,
+        discard_granularity: disk.discard_granularity.map(|size| size.bytes() as u32),
+        sharing,
+    };
+    Ok(Unit::disk_with(image, serial, options))
+}
+
+/// Only a VHDX image records its sectors. What direct I/O needs must not change a guest's disk.
+pub(crate) fn sectors(disk: &DiskSpec, image: &Image) -> Option<Sectors> {
+    let is_4kn = image.logical_block_size() == Some(Sectors::NATIVE_4K.logical);
+    let recorded = (is_4kn && image.format() == Format::Vhdx).then_some(SectorSize::Native4K);
+    Some(match disk.sector_size.or(recorded)? {
+        SectorSize::Native512 => Sectors::NATIVE_512,
+        SectorSize::Emulated512 => Sectors::EMULATED_512,
+        SectorSize::Native4K => Sectors::NATIVE_4K,
+    })
+}
+
+fn check(
+    disk: &DiskSpec,
+    place: &Place,
+    image: &Image,
+    sectors: Option<Sectors>,
+) -> Result<(), Error> {
+    let sector = u64::from(sectors.unwrap_or(Sectors::EMULATED_512).logical);
+    let granularities = sector..=MAX_DISCARD_GRANULARITY.into();
+    let is_odd = |it: Size| !it.bytes().is_power_of_two() || !granularities.contains(&it.bytes());
+    let objection = if place.bus == Bus::Sata && sectors == Some(Sectors::NATIVE_4K) {
+        "is a 4Kn disk, which SATA does not support here; give it `bus=scsi`, without `compat`"
+            .into()
+    } else if !image.size().is_multiple_of(sector) {
+        let size = image.size();
+        format!("has {size} bytes, which are not whole sectors of {sector}; check `sector-size`")
+    } else if disk.discard_granularity.is_some_and(is_odd) {
+        let [least, most] = [sector, *granularities.end()].map(Size::from_bytes);
+        format!("can't have that `discard-granularity`; use a power of two from {least} to {most}")
+    } else {
+        return Ok(());
+    };
+    Err(Error::config(format_args!(
+        "{} {objection}",
+        disk.path.display()
+    )))
+}
+
+fn share(uuid: Uuid, disk: &DiskSpec, image: &Image, is_awaited: bool) -> Result<Sharing, Error> {
+    let shown = disk.path.display();
+    let metadata = fs::metadata(&disk.path);
+    let metadata = metadata.map_err(|error| Error::unreadable("disk", &disk.path, &error))?;
+    let path = match &disk.reservations {
+        Some(path) => path.clone(),
+        None if metadata.is_file() => beside(&disk.path)?,
+        None => {
+            return Err(Error::config(format_args!(
+                "{shown} is a device, so it has no place for its reservations; name a file for \
+                 them with `reservations=PATH`, the same in each VM"
+            )));
+        }
+    };
+    let refuse = |kind, cause: &dyn Display| {
+        let path = path.display();
+        Error::new(
+            kind,
+            format_args!("cannot share {shown} through {path}: {cause}"),
+        )
+    };
+    let boot = stent_host::boot_id().map_err(Error::host("read the host's boot id"))?;
+    let file = open_reservations(&path, &metadata).map_err(|error| {
+        let remedy = "let this user write there, or name another file with `reservations`";
+        refuse(ErrorKind::Config, &format_args!("{error}; {remedy}"))
+    })?;
+    let sharer = Sharer {
+        name: &uuid.to_string(),
+        boot: &boot,
+        is_incoming: is_awaited,
+        serial: disk.serial.as_deref(),
+        new_serial: &format!("{:016X}", Uuid::new_v4().as_u64_pair().1),
+    };
+    Sharing::join(image, file, sharer).map_err(|error| match error.is_busy() {
+        true => refuse(ErrorKind::Busy, &error),
+        false => refuse(ErrorKind::Config, &error),
+    })
+}
+
+/// VMs may reach one image through different links.
+fn beside(image: &Path) -> Result<PathBuf, Error> {
+    let path = image.canonicalize();
+    let mut path = path.map_err(|error| Error::unreadable("disk", image, &error))?;
+    path.as_mut_os_string().push(RESERVATIONS_SUFFIX);
+    Ok(path)
+}
+
+/// A new file is its owner's, and also open to whoever may write the image.
+fn open_reservations(path: &Path, image: &Metadata) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600);
+    options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
+    let file = match options.clone().create_new(true).open(path) {
+        Ok(file) => {
+            let has_its_group = fchown(&file, None, Some(image.gid())).is_ok();
+            let writers = image.mode() & if has_its_group { 0o022 } else { 0o002 };
+            // Whoever could only read it could still hold its lock.
+            file.set_permissions(Permissions::from_mode(0o600 | writers | writers << 1))?;
+            sync_directory_of(path)?;
+            file
+        }
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => options.open(path)?,
+        Err(error) => return Err(error),
+    };
+    match file.metadata()?.is_file() {
+        true => Ok(file),
+        false => Err(io::Error::other("it is not a regular file")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reservations_are_open_only_to_the_images_writers() {
+        for (of_image, expected) in [(0o644, 0o600), (0o664, 0o660), (0o666, 0o666)] {
+            let directory = tempfile::tempdir().unwrap();
+            let image = File::create(directory.path().join("a.raw")).unwrap();
+            (image.set_permissions(Permissions::from_mode(of_image))).unwrap();
+            let path = directory.path().join("a.raw.reservations");
+            let file = open_reservations(&path, &image.metadata().unwrap()).unwrap();
+            assert_eq!(file.metadata().unwrap().mode() & 0o777, expected);
+        }
+    }
+}

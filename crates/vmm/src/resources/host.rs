@@ -1,0 +1,132 @@
+//! This host, as a plan asks about it.
+
+use std::cell::OnceCell;
+use std::fs;
+
+use kvm_ioctls::Kvm;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use stent_cpu::{CarriedPlan, Wishes};
+use stent_host::{Firmware, IdleExits};
+
+use super::firmware;
+use crate::error::Explain;
+use crate::plan::{Host, Placement, Processor, unfit};
+use crate::{Config, Error, IdList};
+
+/// It keeps what it had to open for its answers, so that the machine gets the same.
+pub(crate) struct ThisHost<'a> {
+    config: &'a Config,
+    kvm: OnceCell<Kvm>,
+    firmware: OnceCell<Firmware>,
+}
+
+impl<'a> ThisHost<'a> {
+    pub fn new(config: &'a Config) -> Self {
+        let (kvm, firmware) = Default::default();
+        Self {
+            config,
+            kvm,
+            firmware,
+        }
+    }
+
+    pub(super) fn into_parts(mut self) -> Result<(Kvm, Option<Firmware>), Error> {
+        let kvm = self.kvm.take().map_or_else(stent_host::open_kvm, Ok);
+        Ok((kvm.map_err(Explain::explain)?, self.firmware.take()))
+    }
+
+    fn kvm(&self) -> Result<&Kvm, Error> {
+        if let Some(kvm) = self.kvm.get() {
+            return Ok(kvm);
+        }
+        let kvm = stent_host::open_kvm().map_err(Explain::explain)?;
+        Ok(self.kvm.get_or_init(|| kvm))
+    }
+}
+
+impl Host for ThisHost<'_> {
+    fn affinity(&self) -> Vec<usize> {
+        let set = sched_getaffinity(None).unwrap_or_default();
+        (0..CpuSet::MAX_CPU)
+            .filter(|&cpu| set.is_set(cpu))
+            .collect()
+    }
+
+    fn allowed_cpus(&self) -> Vec<usize> {
+        // A pinned thread may move to CPUs that it did not inherit, such as isolated ones. Asking
+        // for all of them leaves those that the process's cpuset has.
+        let (inherited, everything) = (self.affinity(), Vec::from_iter(0..CpuSet::MAX_CPU));
+        _ = pin_this_thread(&everything);
+        let allowed = self.affinity();
+        _ = pin_this_thread(&inherited);
+        allowed
+    }
+
+    fn cpus_of_node(&self, node: usize) -> Option<Vec<usize>> {
+        read_list(&format!("node/node{node}/cpulist"))
+    }
+
+    fn siblings(&self, cpu: usize) -> Option<Vec<usize>> {
+        read_list(&format!("cpu/cpu{cpu}/topology/thread_siblings_list"))
+    }
+
+    fn processor(
+        &self,
+        wishes: &Wishes,
+        carried: Option<&CarriedPlan>,
+    ) -> Result<stent_cpu::Plan, Error> {
+        let facts = stent_host::cpu_facts(self.kvm()?).map_err(Explain::explain)?;
+        match carried {
+            Some(carried) => stent_host::adopt_cpu(&facts, wishes, carried).map_err(unfit),
+            None => stent_host::plan_cpu(&facts, wishes).map_err(Error::config),
+        }
+    }
+
+    fn idle_exits(&self) -> Result<IdleExits, Error> {
+        self.kvm().map(IdleExits::available)
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        stent_host::memory_bytes()
+    }
+
+    fn has_huge_pages(&self, is_shared: bool) -> bool {
+        match is_shared {
+            true => stent_host::shared_huge_pages(),
+            false => stent_host::transparent_huge_pages(),
+        }
+    }
+
+    fn merges_pages(&self) -> Option<bool> {
+        stent_host::merges_pages()
+    }
+
+    fn firmware_needs_smm(&self) -> Result<bool, Error> {
+        let found = firmware::find(self.config)?;
+        Ok(self.firmware.get_or_init(|| found).requires_smm())
+    }
+}
+
+/// The processor that a VM would get on this host, and the notes about it. Nothing is started.
+pub fn cpu_plan(config: &Config) -> Result<(stent_cpu::Plan, Vec<String>), Error> {
+    let (spec, host, mut notes) = (&config.spec, ThisHost::new(config), Vec::new());
+    let placement = Placement::choose(spec, &host)?;
+    let processor = Processor::plan(spec, &host, placement.as_ref(), None, &mut notes)?;
+    Ok((processor.model, notes))
+}
+
+fn read_list(name: &str) -> Option<Vec<usize>> {
+    let list = fs::read_to_string(format!("/sys/devices/system/{name}"));
+    Some(list.ok()?.parse().map_or(Vec::new(), |IdList(ids)| ids))
+}
+
+/// The threads that it then starts inherit this.
+pub(crate) fn pin_this_thread(cpus: &[usize]) -> Result<(), Error> {
+    sched_setaffinity(None, &cpu_set(cpus)).map_err(Error::host("pin a thread"))
+}
+
+pub(crate) fn cpu_set(cpus: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    set
+}

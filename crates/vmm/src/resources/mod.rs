@@ -1,0 +1,183 @@
+//! The files, locks, taps and companions that a plan needs.
+//!
+//! Those that only one VM may have can be *awaited*: opened while another VM still has them, and
+//! taken over later. That is the whole of a migration's handover, and `handover.rs` has it.
+
+mod drives;
+mod firmware;
+mod handover;
+mod host;
+mod kernel;
+mod memory;
+mod network;
+pub(crate) mod screen;
+pub(crate) mod serial;
+mod stamp;
+mod store;
+mod tpm;
+mod twins;
+mod unused;
+mod vhost_user;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use kvm_ioctls::Kvm;
+use stent_devices::memory::Memory;
+use stent_devices::storage::Unit;
+use stent_devices::virtio::net::Net;
+use stent_devices::virtio::scsi::Targets;
+use stent_devices::virtio::vhost_user::Controller;
+
+pub(crate) use drives::{Drive, DriveSpec, Drives, open};
+pub(crate) use firmware::{STORE_NAME, Uefi, store_path};
+pub use host::cpu_plan;
+pub(crate) use host::{ThisHost, cpu_set, pin_this_thread};
+pub(crate) use kernel::Kernel;
+pub(crate) use network::{EarlierPort, Network, SourceNetwork};
+pub(crate) use stamp::{GRACE, Proof, Stamp};
+pub(crate) use tpm::{TPM_DIRECTORY, Tpm};
+
+use crate::directory::VmDirectory;
+use crate::error::Explain;
+use crate::lifecycle::Inbox;
+use crate::plan::Plan;
+use crate::spec::Config;
+use crate::{Bus, Error, ErrorKind, FIRST_BOOT_MARKER};
+use store::Store;
+use twins::Identities;
+use unused::Unused;
+
+/// Dropping it stops the programs and lets go of the files, in this order, so it must outlast the
+/// machine.
+pub(crate) struct Resources {
+    pub drives: Drives,
+    pub network: Network,
+    pub tpm: Option<Tpm>,
+    new_store: Unused,
+    store: Option<Store>,
+    identities: Identities,
+    pub directory: Option<VmDirectory>,
+    /// Each file as it was when it was released.
+    stamps: Vec<Option<Stamp>>,
+    /// What can show, after a handover of unknown outcome, that the files are still this VM's.
+    pub proof: Option<Proof>,
+}
+
+/// The ends of the resources that a machine takes for its own.
+pub(crate) struct Backends {
+    pub kvm: Kvm,
+    pub memory: Memory,
+    pub kernel: Option<Kernel>,
+    pub uefi: Option<Uefi>,
+    pub targets: Targets,
+    /// By port number.
+    pub sata: Vec<Unit>,
+    pub adapters: std::vec::IntoIter<Controller>,
+    pub cards: std::vec::IntoIter<Net>,
+    /// With the file of its mailbox.
+    pub tpm: Option<(stent_devices::tpm::Backend, File)>,
+    /// It is there while an installer's "press any key" is to be answered.
+    pub first_boot_marker: Option<PathBuf>,
+}
+
+/// What a start knows beyond its settings.
+#[derive(Default)]
+pub(crate) struct Circumstances {
+    /// If the guest is still another VM's. Its files are then awaited.
+    pub source: Option<SourceNetwork>,
+    /// For each card of a guest that has run before.
+    pub earlier_ports: Vec<Option<EarlierPort>>,
+    /// The TPM's state may be given an endorsement certificate.
+    pub may_endorse: bool,
+}
+
+impl Resources {
+    /// If the start fails before [`Self::commit`], no file has changed.
+    pub fn open(
+        config: &Config,
+        plan: &Plan,
+        host: ThisHost<'_>,
+        directory: Option<VmDirectory>,
+        circumstances: &Circumstances,
+        inbox: &Arc<dyn Inbox>,
+    ) -> Result<(Self, Backends), Error> {
+        let (spec, is_awaited) = (&config.spec, circumstances.source.is_some());
+        let mut this = Self {
+            drives: Drives::default(),
+            network: Network::default(),
+            tpm: None,
+            new_store: Unused::default(),
+            store: None,
+            identities: Identities::of(spec, &plan.macs),
+            directory,
+            stamps: Vec::new(),
+            proof: None,
+        };
+        // The user's own files come first, as the likelier mistake.
+        let kernel = Kernel::open(spec, &config.descriptors)?;
+        this.drives = Drives::open(config, &plan.drives, is_awaited)?;
+        if !is_awaited {
+            this.identities.claim()?;
+        }
+        let adapters = vhost_user::connect_all(&spec.vhost_user_scsi, spec.cpus.vcpus(), inbox)?;
+        let (source, ports) = (circumstances.source.as_ref(), &circumstances.earlier_ports);
+        let cards = this.network.open(config, &plan.macs, ports, source)?;
+
+        let (kvm, firmware) = host.into_parts()?;
+        (firmware.iter().try_for_each(|it| it.check_kvm(&kvm))).map_err(Explain::explain)?;
+        let memory = memory::allocate(&plan.memory)?;
+        let mut tpm = None;
+        if spec.tpm {
+            let directory = config.directory.as_deref();
+            (this.tpm, tpm) = Some(Tpm::start(
+                directory,
+                is_awaited,
+                circumstances.may_endorse,
+            )?)
+            .unzip();
+        }
+        let path = store_path(config).filter(|_| firmware.is_some());
+        let new_store = path.clone().filter(|path| unused::is_missing(path));
+        let uefi = firmware
+            .map(|it| Uefi::claim(it, path, is_awaited))
+            .transpose()?;
+        this.new_store = Unused(new_store.filter(|_| !is_awaited));
+        this.store = uefi.as_ref().and_then(|uefi| uefi.store.clone());
+
+        let marker = config
+            .directory
+            .as_ref()
+            .map(|it| it.join(FIRST_BOOT_MARKER));
+        let sata = this.drives.iter().filter(|drive| drive.bus == Bus::Sata);
+        let backends = Backends {
+            kvm,
+            memory,
+            kernel,
+            uefi,
+            targets: this.drives.targets.clone(),
+            sata: sata.map(|drive| drive.unit.clone()).collect(),
+            adapters: adapters.into_iter(),
+            cards: cards.into_iter(),
+            tpm,
+            first_boot_marker: marker.filter(|marker| marker.exists()),
+        };
+        Ok((this, backends))
+    }
+
+    /// The guest is about to run, so what the start has made must last.
+    pub fn commit(&mut self) {
+        self.new_store.0 = None;
+        self.tpm.iter_mut().for_each(Tpm::keep_state);
+    }
+
+    /// Notes in the files that a guest is about to run on them.
+    pub fn occupy(&mut self, was_awaited: bool) -> Result<(), Error> {
+        if !was_awaited {
+            let recorded = self.drives.written().try_for_each(|it| it.record_backing());
+            recorded.map_err(|error| Error::new(ErrorKind::Host, error))?;
+        }
+        self.directory.iter_mut().try_for_each(VmDirectory::admit)
+    }
+}

@@ -1,0 +1,114 @@
+//! What stands behind the network cards on the host.
+
+mod card;
+mod neighbour;
+
+use stent_devices::Device;
+use stent_devices::virtio::net::{Jack, MacAddress, Net, Traffic};
+use stent_host::Tap;
+
+pub(crate) use card::EarlierPort;
+pub(crate) use neighbour::SourceNetwork;
+
+use crate::plan::Attachment;
+use crate::spec::{Descriptors, NetSpec};
+use crate::{Config, Error};
+use card::Card;
+use neighbour::Awaited;
+
+/// Each list has an entry for each card.
+#[derive(Default)]
+pub(crate) struct Network {
+    jacks: Vec<Jack>,
+    cards: Vec<Card>,
+    pub traffic: Vec<Traffic>,
+}
+
+impl Network {
+    pub(super) fn open(
+        &mut self,
+        config: &Config,
+        macs: &[MacAddress],
+        earlier_ports: &[Option<EarlierPort>],
+        source: Option<&SourceNetwork>,
+    ) -> Result<Vec<Net>, Error> {
+        let nets = &config.spec.nets;
+        let open = |(index, (net, &mac)): (usize, (&NetSpec, &MacAddress))| {
+            let mut card = Card {
+                spec: NetSpec {
+                    mac: Some(mac),
+                    ..net.clone()
+                },
+                earlier_port: earlier_ports.get(index).cloned().flatten(),
+                vcpus: config.spec.cpus.vcpus(),
+                tap: None,
+                passt: None,
+            };
+            let awaited = source.map(|it| it.awaited_by(&mut card, nets, index));
+            let unplugged =
+                |tap| Net::unplugged(mac, tap).map_err(Error::host("make a network card"));
+            let device = match awaited.transpose()? {
+                None | Some(Awaited::Nothing) => Net::new(mac, card.connect(&config.descriptors)?),
+                Some(Awaited::Ports) => unplugged(None)?,
+                Some(Awaited::Tap { queues, mtu }) => {
+                    card.spec.queues = Some(queues);
+                    unplugged(Some((queues, mtu)))?
+                }
+            };
+            self.jacks.push(device.jack());
+            self.cards.push(card);
+            self.traffic.push(device.traffic());
+            Ok(device)
+        };
+        nets.iter().zip(macs).enumerate().map(open).collect()
+    }
+
+    /// Gives a card's `device` its backend, if it has none yet.
+    pub fn plug(
+        &mut self,
+        index: usize,
+        device: &dyn Device,
+        is_running: bool,
+    ) -> Result<&Jack, Error> {
+        let (card, jack) = (&mut self.cards[index], &self.jacks[index]);
+        if !card.is_connected() {
+            let backend = card.connect(&Descriptors::default())?;
+            device.quiesce();
+            let plugged = jack.plug(backend);
+            if is_running {
+                device.resume();
+            }
+            (plugged.map_err(Error::host("connect a network card")))
+                .inspect_err(|_| (card.tap, card.passt) = (None, None))?;
+        }
+        Ok(jack)
+    }
+
+    /// What a destination on this host must wait for.
+    pub fn held(&self) -> SourceNetwork {
+        SourceNetwork::of(&self.cards)
+    }
+
+    /// Before the taps close, or this would undo what their next owner does.
+    pub fn leave_bridges(&mut self) {
+        self.cards.iter_mut().for_each(|card| card.tap = None);
+    }
+
+    pub fn end_runs_a_program(&self) -> bool {
+        (self.cards.iter().flat_map(|it| &it.tap)).any(Tap::leaves_by_program)
+    }
+
+    pub fn attachments(&self) -> Vec<Option<Attachment>> {
+        self.cards.iter().map(Card::attachment).collect()
+    }
+
+    /// Gives each card its address, and a tap that came as descriptors its name.
+    pub fn spell_out(&self, nets: &mut [NetSpec]) {
+        for (net, card) in nets.iter_mut().zip(&self.cards) {
+            net.mac = card.spec.mac;
+            if net.open_tap.is_some() {
+                net.tap = card.tap.as_ref().map(|tap| tap.name().into());
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The address that the VNC server listens on.
+
+use stent_vnc::{Address, Options, Server, TlsFiles};
+
+use crate::plan::screen_size;
+use crate::{Config, Error, ErrorKind, Vnc};
+
+pub(crate) fn wanted_address(config: &Config) -> Option<Address> {
+    match (&config.spec.vnc, &config.directory) {
+        (Some(Vnc(address)), _) => address.clone(),
+        (None, Some(directory)) if screen_size(&config.spec).is_some() => {
+            Some(Address::Unix(directory.join("vnc.sock")))
+        }
+        _ => None,
+    }
+}
+
+/// Leaves out a server whose address a migration's source may have. A socket that another host
+/// listens on looks dead, and must not be cleared away.
+pub(crate) fn listen_if_free(config: &Config) -> Result<Option<Server>, Error> {
+    if matches!(wanted_address(config), Some(Address::Unix(path)) if path.exists()) {
+        return Ok(None);
+    }
+    match listen(config) {
+        Err(error) if error.kind() == ErrorKind::Busy => Ok(None),
+        other => other,
+    }
+}
+
+/// Takes the server's address, so that a busy one is found before the guest starts.
+pub(crate) fn listen(config: &Config) -> Result<Option<Server>, Error> {
+    let (spec, Some(address)) = (&config.spec, wanted_address(config)) else {
+        return Ok(None);
+    };
+    let name = config.directory.as_ref().and_then(|it| it.file_name());
+    let options = Options {
+        address,
+        name: name.map_or("stent".into(), |name| name.to_string_lossy().into()),
+        tls: spec
+            .vnc_tls_certificate
+            .clone()
+            .map(|certificate| TlsFiles {
+                key: spec
+                    .vnc_tls_key
+                    .clone()
+                    .unwrap_or_else(|| certificate.clone()),
+                certificate,
+            }),
+        password_file: spec.vnc_password_file.clone(),
+    };
+    match Server::bind(&options) {
+        // The directory is read-only or its path too long, and no one asked for VNC.
+        Err(error @ stent_vnc::Error::Listen { .. }) if spec.vnc.is_none() => {
+            tracing::warn!("the VM runs without VNC until `vnc` is set: {error}");
+            Ok(None)
+        }
+        bound => bound.map(Some).map_err(explain),
+    }
+}
+
+pub(crate) fn explain(error: stent_vnc::Error) -> Error {
+    let kind = match error {
+        stent_vnc::Error::Busy(_) => ErrorKind::Busy,
+        stent_vnc::Error::Start(_) => ErrorKind::Host,
+        _ => ErrorKind::Config,
+    };
+    Error::new(kind, error)
+}
