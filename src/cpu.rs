@@ -115,9 +115,9 @@ impl Host {
         if bytes.len() as u64 > SIZE_LIMIT {
             return Err(refuse(&format!("is too large for a CPU dump; {remedy}")));
         }
-        let text = stent_vmm::decode_text(bytes)
-            .ok_or_else(|| refuse(&format!("is not UTF-8 or UTF-16 text; {remedy}")))?;
-        Dump::from_json(text.trim_start_matches('\u{FEFF}'))
+        let text = stent_host::text::decode(&bytes)
+            .map_err(|error| refuse(&format!("{error}; {remedy}")))?;
+        Dump::from_json(&text)
             .map(Self)
             .map_err(|error| refuse(&error.to_string()))
     }

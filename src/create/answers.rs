@@ -7,8 +7,8 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use roxmltree::{Document, Node};
+use stent_host::text::{NotText, decode_as};
 
 use super::Report;
 use super::commands::{self, Command};
@@ -67,8 +67,7 @@ fn load(path: &Path, drivers: &[&str], report: &mut Report) -> Result<String, Er
             "can't be read: {error}; check its path and its permissions"
         ))
     })?;
-    let mut text =
-        decode(&bytes).ok_or_else(|| refuse("is not UTF-8 or UTF-16 text; save it as UTF-8"))?;
+    let mut text = decode(&bytes).map_err(|error| refuse(&format!("{error}; save it as UTF-8")))?;
     let document = Document::parse(&text)
         .map_err(|error| refuse(&format!("is not well-formed XML: {error}; mend it")))?;
     check(&document).map_err(|why| refuse(&why))?;
@@ -107,29 +106,20 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     }
 }
 
-/// Editors change a file's encoding and leave its declaration, so the bytes count for more.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [1..0x80, 0, ..] => (UTF_16LE, 0),
-        [0, 1..0x80, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    });
-    let attempt = |encoding: &'static Encoding| {
-        encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..])
-    };
-    let text = attempt(encoding).or_else(|| attempt(declared_encoding(bytes)?))?;
+/// The text declares UTF-8, whatever the file did.
+fn decode(bytes: &[u8]) -> Result<String, NotText> {
+    let text = decode_as(bytes, declared_encoding(bytes).unwrap_or("utf-8"))?;
     let body = match text.trim_start().strip_prefix("<?xml ") {
         Some(rest) => rest.split_once("?>").map_or(&*text, |(_, body)| body),
         None => &text,
     };
-    Some(format!("{DECLARATION}{body}"))
+    Ok(format!("{DECLARATION}{body}"))
 }
 
-fn declared_encoding(bytes: &[u8]) -> Option<&'static Encoding> {
+fn declared_encoding(bytes: &[u8]) -> Option<&str> {
     let start = bytes.utf8_chunks().next()?.valid();
     let (_, rest) = start.split_once("?>")?.0.split_once("encoding")?;
-    Encoding::for_label(rest.split(['"', '\'']).nth(1)?.as_bytes())
-        .filter(|encoding| encoding.is_ascii_compatible())
+    rest.split(['"', '\'']).nth(1)
 }
 
 fn named<'a>(within: Node<'a, 'a>, name: &'static str) -> impl Iterator<Item = Node<'a, 'a>> {

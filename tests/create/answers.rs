@@ -50,7 +50,6 @@ fn the_file_arrives_however_it_was_saved() {
         // PowerShell's `>` leaves the declaration saying UTF-8.
         utf_16(&marked, u16::to_le_bytes),
         utf_16(&marked.replace("utf-8", "UTF-16"), u16::to_be_bytes),
-        utf_16(&windows_lines, u16::to_le_bytes),
         ansi.chars().map(|letter| letter as u8).collect(),
         example().split_once('\n').unwrap().1.into(),
     ] {

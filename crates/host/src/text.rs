@@ -1,9 +1,33 @@
-//! Keeps text from a guest, a peer or a file from acting on whatever shows it.
+//! Makes text of a file, and keeps text from a guest, a peer or a file from acting on whatever
+//! shows it.
 //!
 //! Such text travels unchanged, and goes through one of these functions where it is shown. They
 //! agree on which characters are more than text, and differ in how they spell them out.
 
 use std::fmt::Write;
+
+use encoding_rs::{Encoding, UTF_8};
+
+/// Bytes that are not text. The message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+#[error("is not UTF-8 or UTF-16 text from line {0} on")]
+pub struct NotText(usize);
+
+/// Reads UTF-8, or UTF-16 that starts with a byte order mark. It drops the mark.
+pub fn decode(bytes: &[u8]) -> Result<String, NotText> {
+    decode_as(bytes, "utf-8")
+}
+
+/// Like [`decode`], for a file that names its encoding. A byte order mark counts for more.
+pub fn decode_as(bytes: &[u8], label: &str) -> Result<String, NotText> {
+    // A name that could be read as ASCII was not written in UTF-16.
+    let encoding = Encoding::for_label(label.as_bytes()).map_or(UTF_8, Encoding::output_encoding);
+    let (text, _, is_malformed) = encoding.decode(bytes);
+    match text.find(|letter| letter == '\0' || is_malformed && letter == '\u{FFFD}') {
+        Some(offset) => Err(NotText(text[..offset].matches('\n').count() + 1)),
+        None => Ok(text.trim_start_matches('\u{FEFF}').into()),
+    }
+}
 
 /// Whether it would act on a terminal, end or reorder a line, or spoil XML.
 fn acts(letter: char) -> bool {

@@ -104,20 +104,7 @@ fn read_text(path: &Path) -> Result<String, String> {
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_SIZE).read_to_end(&mut bytes))
         .map_err(|error| format!("{error}; check the path and its permissions"))?;
-    decode(&bytes)
-        .filter(|text| !text.contains('\0'))
-        .ok_or("it is not text; save it as plain UTF-8 (PEM, for a certificate or key)".into())
-}
-
-/// UTF-8, or the UTF-16 that Windows PowerShell writes, without a byte order mark.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    }
+    stent_host::text::decode(&bytes).map_err(|_| {
+        "it is not text; save it as plain UTF-8 (PEM, for a certificate or key)".into()
+    })
 }

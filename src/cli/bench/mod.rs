@@ -214,6 +214,6 @@ fn read(path: &Path) -> Result<Report, Failure> {
                 error.kind()
             ))
         })?;
-    let text = stent_vmm::decode_text(bytes).unwrap_or_default();
-    Report::parse(text.trim_start_matches('\u{FEFF}')).map_err(|error| refuse(&error))
+    let text = stent_host::text::decode(&bytes).unwrap_or_default();
+    Report::parse(&text).map_err(|error| refuse(&error))
 }
