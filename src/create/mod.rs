@@ -135,7 +135,7 @@ impl Request {
         let directory = Directory::check(&self.directory)?;
         let mut report = Report::default();
         let plan = Plan::new(self, &directory, &mut report)?;
-        directory.fill(&plan, &settings::write(&plan), self.sandbox, progress)?;
+        directory.fill(&plan, &settings::write(&plan)?, self.sandbox, progress)?;
         Ok(report)
     }
 }

@@ -1,14 +1,15 @@
-//! The text of a new `vm.toml`.
+//! The text of a new `vm.toml`: a template with its comments, in which the writer puts the values.
 
-use toml::Value;
+use stent_vmm::fill_settings;
 use uuid::Uuid;
 
 use super::Os;
 use super::directory::SERIAL_LOG;
 use super::network::Card;
 use super::plan::Plan;
+use crate::Error;
 
-pub(super) fn write(plan: &Plan) -> String {
+pub(super) fn write(plan: &Plan) -> Result<String, Error> {
     let mut sections = vec![
         "# A stent VM. Start it with `stent run DIR`, whose flags override these keys.\n\
          # Relative paths start in this directory.\n\
@@ -16,7 +17,7 @@ pub(super) fn write(plan: &Plan) -> String {
          # The virtual hardware, which stays the same when stent is upgraded.\n\
          machine = 1\n"
             .into(),
-        identity(),
+        IDENTITY.into(),
         processor(plan),
         firmware(plan),
         clock(plan),
@@ -24,43 +25,45 @@ pub(super) fn write(plan: &Plan) -> String {
         lifecycle(plan.os),
         disk(plan),
     ];
+    let values = [
+        ("uuid", Some(Uuid::new_v4().to_string())),
+        ("system-serial", Some(serial())),
+        ("cpus", Some(plan.cpus.to_string())),
+        ("memory", Some(plan.memory.to_string())),
+        ("uefi-vars-template", plan.uefi_vars_template.clone()),
+        ("disk.0.path", Some(plan.disk.clone())),
+        ("disk.0.serial", Some(serial())),
+    ];
+    let values = values
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.into(), value?)));
+    let mut values = Vec::from_iter(values);
     for (index, (path, purpose)) in plan.discs.iter().enumerate() {
         let advice = match index {
             0 => "# The disk boots first once it can. Remove each CD when you are done with it.\n",
             _ => "",
         };
-        sections.push(format!(
-            "{advice}# {purpose}\n[[cdrom]]\npath = {}\n",
-            quote(path)
-        ));
+        sections.push(format!("{advice}# {purpose}\n[[cdrom]]\n"));
+        values.push((format!("cdrom.{index}.path"), path.clone()));
     }
-    sections.extend(plan.cards.iter().map(card));
     sections.retain(|section| !section.is_empty());
-    sections.join("\n")
-}
-
-fn quote(text: &str) -> Value {
-    text.into()
+    let machine = fill_settings(&sections.join("\n"), &values);
+    let parts = [machine].into_iter().chain(plan.cards.iter().map(card));
+    Ok(parts.collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
 fn serial() -> String {
     format!("{:016X}", Uuid::new_v4().as_u64_pair().1)
 }
 
-fn identity() -> String {
-    format!(
-        "# The guest knows its machine by these, the disk's serial and the MAC address, and licences\n\
-         # depend on them. Keep them when the VM moves; change them all in a copy.\n\
-         uuid = \"{}\"\n\
-         system-serial = \"{}\"\n",
-        Uuid::new_v4(),
-        serial()
-    )
-}
+const IDENTITY: &str = "\
+# The guest knows its machine by these, the disk's serial and the MAC address, and licences
+# depend on them. Keep them when the VM moves; change them all in a copy.
+uuid = \"00000000-0000-0000-0000-000000000000\"
+system-serial = \"\"
+";
 
 fn processor(plan: &Plan) -> String {
-    let cpus = plan.cpus.to_string();
-    let cpus = cpus.parse().map_or(quote(&cpus), Value::Integer);
     let hyperv = match plan.os {
         Os::Windows => {
             "# Windows leaves protection keys off. Hiding them lets stent say when that slows exits.\n\
@@ -85,10 +88,9 @@ fn processor(plan: &Plan) -> String {
     };
     format!(
         "# A count, or \"sockets=2,cores=3,threads=1\".\n\
-         cpus = {cpus}\n\
-         memory = \"{}\"\n\
-         {hyperv}{extras}",
-        plan.memory
+         cpus = 1\n\
+         memory = \"1G\"\n\
+         {hyperv}{extras}"
     )
 }
 
@@ -99,9 +101,8 @@ fn firmware(plan: &Plan) -> String {
          secure-boot = {}\n",
         plan.uefi_vars.is_some()
     );
-    if let Some(template) = &plan.uefi_vars_template {
-        let template = quote(template);
-        text += &format!("# What uefi-vars.fd starts as.\nuefi-vars-template = {template}\n");
+    if plan.uefi_vars_template.is_some() {
+        text += "# What uefi-vars.fd starts as.\nuefi-vars-template = \"\"\n";
     }
     text + &format!(
         "# A TPM 2.0, on swtpm. Back up its state, in tpm/, with the disk.\ntpm = {}\n",
@@ -166,31 +167,25 @@ fn disk(plan: &Plan) -> String {
         }
         false => "# virtio-scsi, the fast one. The other is \"sata\".\nbus = \"scsi\"",
     };
-    format!(
-        "[[disk]]\npath = {}\n{}{bus}\nserial = \"{}\"\n",
-        quote(&plan.disk),
-        plan.disk_keys,
-        serial()
-    )
+    format!("[[disk]]\npath = \"\"\n{}{bus}\n", plan.disk_keys)
 }
 
-fn card(card: &Card) -> String {
-    let mut table = String::from("[[net]]\n");
-    for (key, value) in &card.options {
-        let id = value.parse().ok().filter(|_| key == "vlan");
-        table += &format!("{key} = {}\n", id.map_or(quote(value), Value::Integer));
-    }
+fn card(card: &Card) -> Result<String, Error> {
+    let options = card.options.iter();
+    let mut values =
+        Vec::from_iter(options.map(|(key, value)| (format!("net.0.{key}"), value.clone())));
     if card.uses_tap() {
-        return table;
+        return fill_settings("[[net]]\n", &values);
     }
-    let forwards = card.forwards.iter().map(ToString::to_string);
-    table += &format!("forward = {}\n", Value::from(forwards.collect::<Vec<_>>()));
+    let forwards = Vec::from_iter(card.forwards.iter().map(ToString::to_string));
+    values.push(("net.0.forward".into(), forwards.join(",")));
+    let mut table = fill_settings("[[net]]\nforward = []\n", &values)?;
     if card.disabled {
         table = table.lines().map(|line| format!("# {line}\n")).collect();
     }
-    format!(
+    Ok(format!(
         "# User networking, through passt. A forward is HOST_PORT:GUEST_PORT, on loopback.\n\
          # To join a network instead, replace `forward` with bridge = \"br0\" or tap = \"tap0\".\n\
          {table}"
-    )
+    ))
 }

@@ -80,7 +80,6 @@ fn each_way_of_saving_or_spelling_it_gives_the_same_vm() {
         ("no last line end", SAMPLE.trim_end().into()),
         ("PowerShell's Unicode", utf16(&marked, u16::to_le_bytes)),
         ("its BigEndianUnicode", utf16(&marked, u16::to_be_bytes)),
-        ("UTF-16 without a mark", utf16(&crlf, u16::to_le_bytes)),
         ("4g", edit("4G", "4g")),
         ("4 GiB", edit("4G", "4 GiB")),
         ("4096MB", edit("4G", "4096MB")),
@@ -131,6 +130,7 @@ fn what_cannot_be_read_gets_its_line_and_its_cause() {
     }
     // PowerShell 5 writes Windows-1252 with Set-Content, and appends UTF-16 with `>>`.
     refuse(b"cpus = 2\r\nkernel = 'noyau \xe9.elf'\r\n", 2, "UTF-8");
+    refuse(&utf16("cpus = 2\r\n", u16::to_le_bytes), 1, "UTF-8");
     let appended = utf16("direct = true\r\n", u16::to_le_bytes);
     refuse(&[SAMPLE.as_bytes(), &appended].concat(), 12, "UTF-8");
 

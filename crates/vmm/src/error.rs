@@ -12,6 +12,8 @@ use stent_host::HostError;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// The file that it is about.
+    path: Option<Box<Path>>,
 }
 
 /// Where the remedy for an [`Error`] lies.
@@ -45,7 +47,18 @@ impl Error {
         Self {
             kind,
             message: message.to_string(),
+            path: None,
         }
+    }
+
+    /// Lets the message be given the line of `vm.toml` that names this file.
+    pub(crate) fn about(mut self, path: &Path) -> Self {
+        self.path = Some(path.into());
+        self
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
     }
 
     #[doc(hidden)]
@@ -68,10 +81,11 @@ impl Error {
             io::ErrorKind::PermissionDenied => "give this user access to it and to its directories",
             _ => "check the path",
         };
-        let path = path.display();
+        let name = path.display();
         Self::config(format_args!(
-            "cannot open the {role} {path}: {error}; {remedy}"
+            "cannot open the {role} {name}: {error}; {remedy}"
         ))
+        .about(path)
     }
 
     /// For `map_err` on a system call that only an unfit or exhausted host fails. `action` follows
@@ -117,7 +131,7 @@ impl Explain for OpenError {
     fn explain(self) -> Error {
         match self.kind.is_busy() {
             true => Error::new(ErrorKind::Busy, self),
-            false => Error::config(self),
+            false => Error::config(&self).about(&self.path),
         }
     }
 }

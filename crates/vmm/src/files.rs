@@ -1,16 +1,27 @@
 //! Small files: reading text as editors really save it, and writing durably.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{self, Path};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::path::{self, Path, PathBuf};
+
+use tempfile::NamedTempFile;
 
 use crate::Error;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
-/// Takes UTF-8 and UTF-16, with or without a byte order mark, and gives lines that end in LF.
+/// Takes UTF-8, or UTF-16 with a byte order mark, and gives lines that end in LF.
 pub(crate) fn read_text(role: &str, path: &Path) -> Result<String, Error> {
+    read_verbatim(role, path).map(|text| with_line_feeds(&text))
+}
+
+pub(crate) fn with_line_feeds(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Like [`read_text`], with the line ends that the file has.
+pub(crate) fn read_verbatim(role: &str, path: &Path) -> Result<String, Error> {
     let unreadable = |error| Error::unreadable(role, path, &error);
     let refuse = |why| Error::config(format_args!("{} {why}", path.display()));
     // A pipe must be refused, not waited for.
@@ -32,40 +43,17 @@ pub(crate) fn read_text(role: &str, path: &Path) -> Result<String, Error> {
             "is larger than 1 MiB; check that it is the {role}"
         )));
     }
-    let text = decode_text(bytes.clone()).filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| {
-        let start = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        let line = line_at(start, start.find('\0').unwrap_or(start.len()));
+    stent_host::text::decode(&bytes).map_err(|error| {
         refuse(format!(
-            "is not UTF-8 or UTF-16 text from line {line} on; check that it is the {role}, and \
-             save it as UTF-8"
+            "{error}; check that it is the {role}, and save it as UTF-8"
         ))
-    })?;
-    Ok(text
-        .trim_start_matches('\u{FEFF}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
+    })
 }
 
 /// The number of the line that a byte is in.
 pub(crate) fn line_at(text: &str, offset: usize) -> usize {
     let before = text.bytes().take(offset);
     before.filter(|&byte| byte == b'\n').count() + 1
-}
-
-/// UTF-8 or UTF-16 of either byte order. A byte order mark is kept.
-pub fn decode_text(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xFF, 0xFE, ..] | [1..0x80, 0, ..] => u16::from_le_bytes,
-        [0xFE, 0xFF, ..] | [0, 1..0x80, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else {
-        return None;
-    };
-    char::decode_utf16(pairs.iter().map(|&pair| unit(pair)))
-        .collect::<Result<_, _>>()
-        .ok()
 }
 
 /// Makes the creation, renaming or removal of `file` durable.
@@ -77,12 +65,40 @@ pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
 
 /// Gives `directory` a private file that appears whole and durably, in place of any of that name.
 pub(crate) fn write_whole(directory: &Path, name: &str, text: &str) -> io::Result<()> {
-    let (path, mut draft) = (
-        directory.join(name),
-        tempfile::NamedTempFile::new_in(directory)?,
-    );
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().sync_all()?;
-    draft.persist(&path)?;
-    sync_directory_of(&path)
+    Replacement::new(directory.join(name), text, None)?.commit()
+}
+
+/// A file's new text, durable beside it.
+pub(crate) struct Replacement {
+    file: NamedTempFile,
+    path: PathBuf,
+}
+
+impl Replacement {
+    /// It has the mode and, if it can, the owner of the file, and a link stays a link. If there is no
+    /// file yet, it is private.
+    pub fn like(path: &Path, text: &str) -> io::Result<Self> {
+        match path.metadata() {
+            Ok(old) => Self::new(path.canonicalize()?, text, Some(old)),
+            Err(_) => Self::new(path.into(), text, None),
+        }
+    }
+
+    fn new(path: PathBuf, text: &str, old: Option<Metadata>) -> io::Result<Self> {
+        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+        file.write_all(text.as_bytes())?;
+        if let Some(old) = old {
+            // Only root can give a file away.
+            _ = fchown(&file, None, Some(old.gid()));
+            _ = fchown(&file, Some(old.uid()), None);
+            file.as_file().set_permissions(old.permissions())?;
+        }
+        file.as_file().sync_all()?;
+        Ok(Self { file, path })
+    }
+
+    pub fn commit(self) -> io::Result<()> {
+        self.file.persist(&self.path)?;
+        sync_directory_of(&self.path)
+    }
 }

@@ -29,7 +29,6 @@ pub use confined::confined;
 pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
-pub use files::decode_text;
 pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
 pub use operations::backup::{Freeze, Verification, VerifiedFile};
 pub use operations::certificates::CertificateUpdate;
@@ -42,9 +41,10 @@ pub use plan::DriveInfo;
 pub use progress::{Progress, Relay, relay};
 pub use resources::cpu_plan;
 pub use spec::{
-    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, Fencing, HaltPoll, HugePages,
-    IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, Serial,
-    Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, sandbox_policy, shareable_settings,
+    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, FLAGS, Fencing, Flag, FlagKind,
+    HaltPoll, HugePages, IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc,
+    Sandbox, SectorSize, Serial, Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, fill_settings,
+    parse_duration, sandbox_policy, shareable_settings,
 };
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,

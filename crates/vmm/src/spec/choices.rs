@@ -1,156 +1,163 @@
-//! Spec that are one of a few words.
+//! Settings that are one of a few words.
 
 use std::fmt;
 use std::str::FromStr;
 
-use super::value::choice;
+use stent_sandbox::Policy;
+
+use super::value::{is_not, scalars};
 use crate::Error;
 
-/// What a guest's reboot does. It parses from `restart` and `stop`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnReboot {
-    /// The machine resets and boots again, in the same process.
-    #[default]
-    Restart,
-    /// The VM ends with [`Exit::Rebooted`](crate::Exit::Rebooted).
-    Stop,
-}
-
-impl FromStr for OnReboot {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        choice(text, &[("restart", Self::Restart), ("stop", Self::Stop)])
-    }
-}
-
-impl fmt::Display for OnReboot {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Restart => "restart",
-            Self::Stop => "stop",
-        })
-    }
-}
-
-/// A storage controller. It parses from `scsi` and `sata`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Bus {
-    /// virtio-scsi, the fast one. Windows needs the vioscsi driver for it.
-    Scsi,
-    /// AHCI, which any guest can drive. It has six ports.
-    Sata,
-}
-
-impl FromStr for Bus {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        choice(text, &[("scsi", Self::Scsi), ("sata", Self::Sata)])
-    }
-}
-
-impl fmt::Display for Bus {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Scsi => "scsi",
-            Self::Sata => "sata",
-        })
-    }
-}
-
-/// A disk's logical and physical sectors. It parses from `512n`, `512e` and `4Kn`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SectorSize {
-    /// Both have 512 bytes.
-    Native512,
-    /// Logical ones of 512 bytes in physical ones of 4,096, as a file has by default.
-    Emulated512,
-    /// Both have 4,096 bytes. SATA does not take this.
-    Native4K,
-}
-
-impl SectorSize {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Native512 => "512n",
-            Self::Emulated512 => "512e",
-            Self::Native4K => "4Kn",
+/// Declares an enum whose variants print as their first word, and parse from any, in any case.
+macro_rules! choice {
+    (
+        $(#[$about:meta])*
+        $name:ident { $($(#[$doc:meta])* $variant:ident = $word:literal $(| $other:literal)*,)+ }
+        $($more:item)*
+    ) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$doc])* $variant,)+
         }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                let is = |word: &str| word.eq_ignore_ascii_case(text.trim());
+                $(if is($word) $(|| is($other))* {
+                    return Ok(Self::$variant);
+                })+
+                let words = [$($word),+].join("` or `");
+                Err(is_not(text, &format!("a choice here; use `{words}`")))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(match self {
+                    $(Self::$variant => $word,)+
+                })
+            }
+        }
+
+        scalars!($name { $($more)* });
+    };
+}
+
+choice! {
+    /// What a guest's reboot does. It parses from `restart` and `stop`.
+    #[derive(Default)]
+    OnReboot {
+        /// The machine resets and boots again, in the same process.
+        #[default]
+        Restart = "restart",
+        /// The VM ends with [`Exit::Rebooted`](crate::Exit::Rebooted).
+        Stop = "stop",
     }
 }
 
-impl FromStr for SectorSize {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let all = [Self::Native512, Self::Emulated512, Self::Native4K];
-        choice(text, &all.map(|size| (size.name(), size)))
+choice! {
+    /// A storage controller. It parses from `scsi` and `sata`.
+    Bus {
+        /// virtio-scsi, the fast one. Windows needs the vioscsi driver for it.
+        Scsi = "scsi",
+        /// AHCI, which any guest can drive. It has six ports.
+        Sata = "sata",
     }
 }
 
-impl fmt::Display for SectorSize {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.name())
+choice! {
+    /// A disk's logical and physical sectors. It parses from `512n`, `512e` and `4Kn`.
+    SectorSize {
+        /// Both have 512 bytes.
+        Native512 = "512n",
+        /// Logical ones of 512 bytes in physical ones of 4,096, as a file has by default.
+        Emulated512 = "512e",
+        /// Both have 4,096 bytes. SATA does not take this.
+        Native4K = "4Kn",
     }
 }
 
-/// What time the real-time clock starts at. It parses from `utc` and `local`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Rtc {
-    /// What Linux expects.
-    #[default]
-    Utc,
-    /// The time in the host's zone, which Windows expects.
-    Local,
-}
+choice! {
+    /// What keeps other hosts from writing to a disk. It parses from `auto` and `external`.
+    #[derive(Default)]
+    Fencing {
+        /// stent does. It reserves a whole LUN, and accepts lvmlockd's exclusive activation and a
+        /// file's locks. It refuses any other storage that it can see other hosts reach.
+        #[default]
+        Auto = "auto",
+        /// Something else does, such as a cluster manager.
+        External = "external",
+    }
 
-impl FromStr for Rtc {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        choice(text, &[("utc", Self::Utc), ("local", Self::Local)])
+    fn is_automatic(&self) -> bool {
+        *self == Self::Auto
     }
 }
 
-impl fmt::Display for Rtc {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Utc => "utc",
-            Self::Local => "local",
-        })
+choice! {
+    /// What happens when the host fails a disk's request. It parses from `pause-when-full`, `pause`
+    /// and `report`.
+    OnError {
+        /// Like [`Self::Pause`] if the host is out of space or quota, and else like [`Self::Report`].
+        PauseWhenFull = "pause-when-full",
+        /// The VM pauses with [`Pause::Disk`](crate::Pause::Disk), and tries the request again when it
+        /// is resumed.
+        Pause = "pause",
+        /// The guest gets an error.
+        Report = "report",
     }
 }
 
-/// What a guest gets from a model-specific register that KVM doesn't know. It parses from `fault`
-/// and `ignore`. Either way, each vCPU's first use of the register is logged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum UnknownMsrs {
-    /// A general protection fault, as on a processor that lacks the register.
-    #[default]
-    Fault,
-    /// It reads as zero, and a write does nothing.
-    Ignore,
-}
-
-impl FromStr for UnknownMsrs {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        choice(text, &[("fault", Self::Fault), ("ignore", Self::Ignore)])
+choice! {
+    /// What time the real-time clock starts at. It parses from `utc` and `local`.
+    #[derive(Default)]
+    Rtc {
+        /// What Linux expects.
+        #[default]
+        Utc = "utc",
+        /// The time in the host's zone, which Windows expects.
+        Local = "local",
     }
 }
 
-impl fmt::Display for UnknownMsrs {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Fault => "fault",
-            Self::Ignore => "ignore",
-        })
+choice! {
+    /// What a guest gets from a model-specific register that KVM doesn't know. It parses from `fault`
+    /// and `ignore`. Either way, each vCPU's first use of the register is logged.
+    #[derive(Default)]
+    UnknownMsrs {
+        /// A general protection fault, as on a processor that lacks the register.
+        #[default]
+        Fault = "fault",
+        /// It reads as zero, and a write does nothing.
+        Ignore = "ignore",
+    }
+}
+
+choice! {
+    /// What becomes of a system call that a VM's thread has no need of. It parses from `on`, `strict`
+    /// and `off`.
+    ///
+    /// Only the threads that stent starts are confined. Your allocator, `tracing` subscriber and panic
+    /// hook run on them too, and there they can write to what is open but open nothing.
+    Sandbox {
+        /// It fails, and the kernel logs it. This is the command's default.
+        On = "on" | "true" | "yes",
+        /// The whole process dies of `SIGSYS`.
+        Strict = "strict",
+        /// It runs. This is the library's default.
+        Off = "off" | "false" | "no",
+    }
+}
+
+/// No method of [`Sandbox`], as the policy is no part of the public interface.
+pub fn sandbox_policy(sandbox: Sandbox) -> Policy {
+    match sandbox {
+        Sandbox::On => Policy::Refuse,
+        Sandbox::Strict => Policy::Kill,
+        Sandbox::Off => Policy::Allow,
     }
 }

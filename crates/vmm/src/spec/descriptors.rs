@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::{Cdrom, ConfigBuilder, Disk, Net, NetSpec};
+use super::{Cdrom, ConfigBuilder, Disk, Net, NetSpec, SerialSpec, Spec};
 use crate::Error;
 
 /// Stands in a spec for an entry of [`Descriptors`]. It is unique in the process.
@@ -89,6 +89,20 @@ impl Descriptors {
 
 fn used() -> Error {
     Error::config("an earlier start has used a descriptor of these settings; open it anew")
+}
+
+impl Spec {
+    pub(super) fn descriptor_ids(&self) -> impl Iterator<Item = Option<DescriptorId>> {
+        let streams = match self.serial {
+            SerialSpec::Streams(id) => Some(id),
+            _ => None,
+        };
+        [self.kernel_file, self.initrd_file, streams]
+            .into_iter()
+            .chain(self.disks.iter().map(|disk| disk.file))
+            .chain(self.cdroms.iter().map(|cdrom| cdrom.file))
+            .chain(self.nets.iter().map(|net| net.open_tap))
+    }
 }
 
 impl Disk {

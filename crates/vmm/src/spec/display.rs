@@ -7,6 +7,7 @@ use std::str::FromStr;
 use stent_devices::display::{HEIGHTS, WIDTHS};
 use stent_vnc::Address;
 
+use super::value::scalars;
 use crate::Error;
 
 /// A VM's screen. It parses from `none`, or from the size that its monitor asks for, as in
@@ -53,14 +54,14 @@ impl fmt::Display for Display {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vnc(pub(crate) Option<Address>);
 
-impl Vnc {
-    pub(super) fn path_mut(&mut self) -> Option<&mut PathBuf> {
+scalars!(Vnc {
+    fn path(&mut self) -> Option<&mut PathBuf> {
         match &mut self.0 {
             Some(Address::Unix(path)) => Some(path),
             _ => None,
         }
     }
-}
+});
 
 impl FromStr for Vnc {
     type Err = Error;

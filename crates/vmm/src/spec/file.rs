@@ -1,33 +1,32 @@
 //! `vm.toml`.
 
 use std::fmt::Display;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
-use serde::Deserialize;
+use toml::Table;
+use toml::de::{DeTable, DeValue};
 
-use super::value::{reword, some_parsed, unknown_key};
+use super::section::{Mistake, Section};
+use super::value::Scalar;
 use super::{Config, Spec, nesting, paths};
 use crate::Error;
 use crate::files::{line_at, read_text};
 
 pub(crate) const FILE_NAME: &str = "vm.toml";
-/// The newest layout of the file, and the newest virtual hardware. A file that names neither has 1.
-pub(super) const VERSION: u64 = 1;
-pub(super) const MACHINE: u64 = 1;
+pub(super) const ROLE: &str = "VM's settings";
+/// The newest layout of the file, and the newest virtual hardware.
+const NEWEST: [(&str, u64); 2] = [("version", 1), ("machine", 1)];
 
-#[derive(Deserialize)]
-struct Versions {
-    #[serde(default, deserialize_with = "some_parsed")]
-    version: Option<u64>,
-    #[serde(default, deserialize_with = "some_parsed")]
-    machine: Option<u64>,
+/// The file, given its path or its directory's.
+pub(super) fn resolve(path: &Path) -> PathBuf {
+    match path.is_dir() {
+        true => path.join(FILE_NAME),
+        false => path.into(),
+    }
 }
 
 pub(super) fn load(path: &Path) -> Result<Config, Error> {
-    let path = match path.is_dir() {
-        true => path.join(FILE_NAME),
-        false => path.into(),
-    };
+    let path = resolve(path);
     let from_notepad = path.with_added_extension("txt");
     if !path.exists() && from_notepad.exists() {
         return Err(Error::config(format_args!(
@@ -39,7 +38,7 @@ pub(super) fn load(path: &Path) -> Result<Config, Error> {
 }
 
 pub(crate) fn read_settings(path: &Path) -> Result<String, Error> {
-    read_text("VM's settings", path)
+    read_text(ROLE, path)
 }
 
 /// The settings of a file at `path` that has this text.
@@ -48,7 +47,7 @@ pub(crate) fn settings_from(text: &str, path: &Path) -> Result<Config, Error> {
     paths::check(&settings, text, path)?;
     // The process may change its directory before the VM starts.
     let mut directory =
-        path::absolute(path).map_err(|error| Error::unreadable("VM's settings", path, &error))?;
+        path::absolute(path).map_err(|error| Error::unreadable(ROLE, path, &error))?;
     let source = Some(directory.clone());
     directory.pop();
     settings.map_paths(|_, path| directory.join(path));
@@ -59,17 +58,12 @@ pub(crate) fn settings_from(text: &str, path: &Path) -> Result<Config, Error> {
     })
 }
 
-/// A valid `vm.toml`, as it is written.
-fn read_table(path: &Path) -> Result<toml::Table, Error> {
-    let text = read_settings(path)?;
-    parse(&text, path)?;
-    text.parse().map_err(Error::config)
-}
-
 /// A valid `vm.toml` without the two places where people keep passwords: its comments, and the
 /// kernel's command line.
 pub fn shareable_settings(path: &Path) -> Result<String, Error> {
-    let mut table = read_table(path)?;
+    let text = read_settings(path)?;
+    parse(&text, path)?;
+    let mut table: Table = text.parse().map_err(Error::config)?;
     if let Some(cmdline) = table.get_mut("cmdline") {
         *cmdline = "(left out)".into();
     }
@@ -87,44 +81,62 @@ pub(crate) fn parse(text: &str, path: &Path) -> Result<Spec, Error> {
         let complaint = format!("it nests more than {limit} deep; check its brackets and quotes");
         return Err(at_line(path, line_at(text, offset), complaint));
     }
-    let line_of = |error: &toml::de::Error| line_at(text, error.span().map_or(0, |it| it.start));
-    if let Err(error) = text.parse::<toml::Table>() {
-        let number = line_of(&error);
+    let table = text.parse::<Table>().map_err(|error| {
+        let number = line_at(text, error.span().map_or(0, |it| it.start));
         let line = text.lines().nth(number - 1).unwrap_or_default();
-        return Err(at_line(path, number, explain_syntax(line, error.message())));
-    }
-    let explain = |error| at_line(path, line_of(&error), explain_setting(error.message()));
+        at_line(path, number, explain_syntax(line, error.message()))
+    })?;
+    check_versions(&table, path.display())?;
+    Spec::read(&table).map_err(|mistake| {
+        let offset = offset_of(text, &mistake.place).unwrap_or(0);
+        at_line(path, line_at(text, offset), explain(&mistake))
+    })
+}
 
-    // A newer file's new keys must not be reported as typing mistakes.
-    let versions: Versions = toml::from_str(text).map_err(explain)?;
-    for (key, found, newest) in [
-        ("version", versions.version, VERSION),
-        ("machine", versions.machine, MACHINE),
-    ] {
+/// It comes first, as a newer file's new keys must not be reported as typing mistakes.
+pub(super) fn check_versions(table: &Table, source: impl Display) -> Result<(), Error> {
+    for (key, newest) in NEWEST {
+        let found = table.get(key).and_then(|it| u64::from_value(it).ok());
         if let Some(found) = found.filter(|found| !(1..=newest).contains(found)) {
             return Err(Error::config(format_args!(
-                "{} has `{key} = {found}`, and this stent knows only {newest}; upgrade stent",
-                path.display()
+                "{source} has `{key} = {found}`, and this stent knows only {newest}; upgrade stent"
             )));
         }
     }
-    toml::from_str(text).map_err(explain)
+    Ok(())
 }
 
-fn explain_setting(complaint: &str) -> String {
-    let is_the_vms = |key: &&str| match toml::from_str::<Spec>(&format!("{key} = 0")) {
-        Ok(_) => true,
-        Err(error) => unknown_key(error.message()).is_none(),
-    };
-    let is_word = |key: &&str| {
-        key.chars()
-            .all(|it| it.is_ascii_alphabetic() || "-_".contains(it))
-    };
-    let key = unknown_key(complaint).filter(|key| !key.is_empty());
-    match key.filter(is_word).filter(is_the_vms) {
+impl Spec {
+    /// The versions, and the keys that differ from their defaults. Of a path that is not UTF-8, it
+    /// has only a likeness.
+    pub fn to_table(&self) -> Result<Table, Error> {
+        let mut table = Table::new();
+        for (key, _) in NEWEST {
+            table.extend(self.clone().get(key)?.map(|value| (key.into(), value)));
+        }
+        table.extend(self.write());
+        Ok(table)
+    }
+}
+
+/// Where the value starts that these keys and positions lead to.
+fn offset_of(text: &str, place: &[String]) -> Option<usize> {
+    let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
+    let (mut value, mut offset) = (&root, 0);
+    for step in place {
+        let next = (value.get(step.as_str())).or_else(|| value.get(step.parse::<usize>().ok()?))?;
+        (value, offset) = (next.get_ref(), next.span().start);
+    }
+    Some(offset)
+}
+
+fn explain(mistake: &Mistake) -> String {
+    match mistake.place.last() {
         // A line that is added at the end of a file belongs to its last table.
-        Some(key) => format!("`{key}` is not a key of this table; move it above the first table"),
-        None => shorten_quotations(&reword(complaint)),
+        Some(key) if mistake.is_unknown_key && Spec::default().field(key).is_ok() => {
+            format!("`{key}` is not a key of this table; move it above the first table")
+        }
+        _ => shorten_quotations(&mistake.error.to_string()),
     }
 }
 

@@ -1,295 +1,308 @@
-//! Every setting, under its name in `vm.toml`.
+//! Every key of `vm.toml`, once. Its field, its builder's method and its flag follow from this, and
+//! so does how it is read and saved. `declare.rs` explains the notation.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
-use serde::Deserialize;
-use stent_cpu::{Cpu, Hyperv, Pmu, Topology, Wishes, Xsave};
+use stent_block::{Direct, Format};
+use stent_cpu::{Cpu, Hyperv, Pmu, Topology, Xsave};
+use stent_devices::virtio::net::MacAddress;
+use stent_host::Forward;
 use uuid::Uuid;
 
-use super::DescriptorId;
-use super::disk::{CdromSpec, DiskSpec};
-use super::value::{parsed, some_parsed, switch, uuid};
-use super::{
-    Display, HaltPoll, HugePages, IdList, NetSpec, OnReboot, PmuEvents, Rtc, SerialSpec, Size,
-    Timeout, UnknownMsrs, VhostUserSpec, Vnc,
-};
+use super::declare::FlagKind::{AnyText, Device, Text};
+use super::declare::{Owner, file, keys, switch};
+use super::field::{Assign, Field};
+use super::section::Section;
+use super::value::{Iops, Vlan};
+use super::*;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Spec {
-    /// Checked before the rest is read.
-    #[serde(rename = "version")]
-    pub(super) _version: serde::de::IgnoredAny,
-    #[serde(rename = "machine")]
-    pub(super) _machine: serde::de::IgnoredAny,
+const BOOT: &str = "Boot";
+const CPU: &str = "Processors and memory";
+const DEVICES: &str = "Devices";
+const SCREEN: &str = "Screen";
+const IDENTITY: &str = "Identity";
+const TUNING: &str = "Tuning";
+const SECURITY: &str = "Security";
 
-    pub kernel: Option<PathBuf>,
-    pub initrd: Option<PathBuf>,
-    pub cmdline: Option<String>,
-    /// `auto`, a descriptor or a code file. Without a kernel, the default is `auto`.
-    pub firmware: Option<PathBuf>,
-    #[serde(deserialize_with = "switch", alias = "secure_boot")]
-    pub secure_boot: bool,
-    /// The variable store. The default is `uefi-vars.fd` in the VM's directory, if it has one.
-    #[serde(alias = "uefi_vars")]
-    pub uefi_vars: Option<PathBuf>,
-    /// What a new store starts as.
-    #[serde(alias = "uefi_vars_template")]
-    pub uefi_vars_template: Option<PathBuf>,
+/// The flags that stand for keys, in the order of the command's help.
+pub const FLAGS: &[Flag] = Spec::FLAGS;
 
-    #[serde(deserialize_with = "parsed")]
-    pub cpus: Topology,
-    #[serde(deserialize_with = "some_parsed")]
-    pub memory: Option<Size>,
-    #[serde(deserialize_with = "parsed")]
-    pub cpu: Cpu,
-    #[serde(deserialize_with = "parsed")]
-    pub xsave: Xsave,
-    #[serde(deserialize_with = "switch")]
-    pub nested: bool,
-    #[serde(deserialize_with = "parsed")]
-    pub hyperv: Hyperv,
-    #[serde(deserialize_with = "parsed", alias = "unknown_msrs")]
-    pub unknown_msrs: UnknownMsrs,
-    #[serde(deserialize_with = "switch")]
-    pub compat: bool,
+keys! {
+    /// What the user asked for.
+    struct Spec in ConfigBuilder(.0.spec) {
+        /// The layout of the file.
+        "version" version: u64 = 1;
+        /// The virtual hardware.
+        "machine" machine: u64 = 1;
 
-    #[serde(deserialize_with = "parsed", alias = "halt_poll")]
-    pub halt_poll: HaltPoll,
-    #[serde(deserialize_with = "switch", alias = "guest_haltpoll")]
-    pub guest_haltpoll: bool,
-    #[serde(deserialize_with = "some_parsed", alias = "pin_vcpus")]
-    pub pin_vcpus: Option<IdList>,
-    #[serde(deserialize_with = "some_parsed", alias = "pin_io")]
-    pub pin_io: Option<IdList>,
-    #[serde(deserialize_with = "parsed", alias = "io_threads")]
-    pub io_threads: super::IoThreads,
-    #[serde(deserialize_with = "parsed", alias = "io_poll")]
-    pub io_poll: super::IoPoll,
-    #[serde(deserialize_with = "switch", alias = "dedicated_cores")]
-    pub dedicated_cores: bool,
-    #[serde(deserialize_with = "some_parsed", alias = "numa_nodes")]
-    pub numa_nodes: Option<IdList>,
-    #[serde(deserialize_with = "parsed")]
-    pub hugepages: HugePages,
-    #[serde(deserialize_with = "switch")]
-    pub balloon: bool,
-    #[serde(deserialize_with = "switch")]
-    pub ksm: bool,
-    #[serde(deserialize_with = "parsed")]
-    pub pmu: Pmu,
-    #[serde(deserialize_with = "some_parsed", alias = "pmu_events")]
-    pub pmu_events: Option<PmuEvents>,
+        /// Boots this bzImage or PVH ELF file, without firmware.
+        "kernel" kernel or kernel_file: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(BOOT, "Boot this bzImage or PVH ELF file, without firmware");
+        /// Gives the kernel an initial RAM disk.
+        "initrd" initrd or initrd_file: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(BOOT, "The kernel's initial RAM disk");
+        /// The kernel's command line. The default is `console=ttyS0`.
+        "cmdline" cmdline: Option<String>, fn(impl Into<String>) => Host,
+            AnyText.flag(BOOT, "TEXT", "The kernel's command line [default: console=ttyS0]");
+        /// Boots this UEFI firmware: a descriptor, a code file, or `auto` for the distribution's OVMF.
+        /// Without a kernel, the default is `auto`.
+        "firmware" firmware: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(BOOT,
+                "UEFI firmware: auto, a descriptor or a code file [default: auto, without \
+                 --kernel]");
+        /// Makes the firmware boot only what its keys have signed.
+        "secure-boot" secure_boot: bool, fn(bool) => Guest,
+            switch(BOOT, "Boot only what the firmware's keys have signed");
+        /// Keeps the firmware's variables in this file. The default is `uefi-vars.fd` in the VM's
+        /// directory; a VM without one keeps them in memory.
+        "uefi-vars" uefi_vars: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(BOOT, "The firmware's variable store [default: DIR/uefi-vars.fd]");
+        /// What a new variable store starts as, instead of the firmware's own template.
+        "uefi-vars-template" uefi_vars_template: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(BOOT, "What a new variable store starts as");
+        /// What a guest's reboot does.
+        "on-reboot" on_reboot: OnReboot, fn(OnReboot) => Either,
+            Text.flag(BOOT, "ACTION", "What a reboot does: restart or stop [default: restart]");
+        /// How long the guest should get to shut down: two minutes by default. See
+        /// [`Vm::stop_timeout`](crate::Vm::stop_timeout).
+        "stop-timeout" stop_timeout: Option<Timeout>, fn(impl Into<Timeout>) => Either,
+            Text.flag(BOOT, "TIME",
+                "How long the guest gets to shut down before the power is cut [default: 120s]");
+        /// Trades speed for the best chance to boot: everything on SATA, `minimal` enlightenments
+        /// instead of `auto`, and unknown MSRs ignored.
+        "compat" compat: bool, fn(bool) => Guest,
+            switch(BOOT,
+                "For a guest that doesn't boot: SATA, the fewest enlightenments, and unknown MSRs \
+                 ignored");
 
-    #[serde(deserialize_with = "some_parsed")]
-    pub sandbox: Option<super::Sandbox>,
-    #[serde(deserialize_with = "switch", alias = "force_ssbd")]
-    pub force_ssbd: bool,
-    #[serde(deserialize_with = "switch", alias = "force_stibp")]
-    pub force_stibp: bool,
+        /// How many vCPUs there are, and how they are arranged.
+        "cpus" cpus: Topology, fn(Topology) => Guest,
+            Text.flag(CPU, "CPUS", "A count, or sockets=2,cores=3,threads=1 [default: 1]");
+        /// The guest's RAM.
+        "memory" memory: Option<Size>, fn(Size) => Guest,
+            Text.flag(CPU, "SIZE", "The guest's RAM, such as 4G [default: 1G]");
+        /// Which processor the guest sees: the host's by default, or a model that several hosts share.
+        "cpu" cpu: Cpu, fn(Cpu) => Guest,
+            AnyText.flag(CPU, "MODEL[,+F,-F]",
+                "host, or a model from `stent cpu list`, with features added or dropped [default: \
+                 host]");
+        /// Whether the VM may start with an XCR0 that differs from the host's.
+        "xsave" xsave: Xsave, fn(Xsave) => Host,
+            Text.flag(CPU, "POLICY",
+                "match refuses to start unless the guest's XCR0 can equal the host's [default: \
+                 auto]");
+        /// Lets the guest run guests of its own, as Windows does for virtualisation-based security.
+        "nested" nested: bool, fn(bool) => Guest,
+            switch(CPU,
+                "Let the guest run guests of its own, as Windows' virtualisation-based security \
+                 does");
+        /// Which Hyper-V enlightenments the guest gets.
+        "hyperv" hyperv: Hyperv, fn(Hyperv) => Guest,
+            Text.flag(CPU, "LIST",
+                "Hyper-V enlightenments: auto, minimal, off, a list, or auto,-NAME,+NAME \
+                 [default: auto]");
+        /// What the guest gets from a model-specific register that KVM doesn't know.
+        "unknown-msrs" unknown_msrs: UnknownMsrs, fn(UnknownMsrs) => Guest,
+            Text.flag(CPU, "POLICY",
+                "What an MSR that KVM doesn't know does: fault or ignore [default: fault]");
 
-    #[serde(deserialize_with = "uuid")]
-    pub uuid: Option<Uuid>,
-    #[serde(deserialize_with = "uuid", alias = "generation_id")]
-    pub generation_id: Option<Uuid>,
-    #[serde(deserialize_with = "some_parsed", alias = "system_serial")]
-    pub system_serial: Option<String>,
+        "disk" disks: Vec<DiskSpec> => Host,
+            Device.flag(DEVICES, "FILE[,KEY=VALUE]...",
+                "Add a disk. Keys: bus, target, readonly, direct, serial, format, backing, \
+                 sector-size, discard-granularity, shared, reservations, iops, bandwidth, \
+                 on-error, fencing");
+        "cdrom" cdroms: Vec<CdromSpec> => Host,
+            Device.flag(DEVICES, "FILE[,bus=BUS]", "Add a CD drive");
+        "vhost-user-scsi" vhost_user_scsi: Vec<VhostUserSpec> => Host,
+            Device.flag(DEVICES, "SOCKET[,KEY=VALUE]...",
+                "Add a SCSI adapter that a vhost-user backend serves. Keys: queues, queue-size");
+        "net" nets: Vec<NetSpec> => Host,
+            Device.flag(DEVICES, "BACKEND[,KEY=VALUE]...",
+                "Add a network card: user[,forward=13389:3389]..., tap=NAME or bridge=NAME. Keys: \
+                 mac, vlan, queues");
+        /// Gives the VM a TPM 2.0, on swtpm. Its state is in the VM's directory, or else temporary.
+        "tpm" tpm: bool, fn(bool) => Guest,
+            switch(DEVICES, "Add a TPM 2.0, on swtpm");
+        /// Adds the channel for qemu-guest-agent, which [`Vm::agent`](crate::Vm::agent) talks to.
+        "agent" agent: bool, fn(bool) => Guest,
+            switch(DEVICES, "Add the channel for qemu-guest-agent");
+        /// What time the real-time clock starts at.
+        "rtc" rtc: Rtc, fn(Rtc) => Guest,
+            Text.flag(DEVICES, "TIME", "The real-time clock: utc or local [default: utc]");
+        /// Whether the VM has an HPET, as it does by default. Without one, the real-time clock makes up
+        /// for the ticks that its guest misses.
+        "hpet" hpet: bool = true, fn(bool) => Guest,
+            switch(DEVICES, "The high precision event timer [default: on]");
+        "serial" serial: SerialSpec => Host,
+            Text.flag(DEVICES, "WHERE",
+                "The serial console: stdio, none, or a file to append to [default: stdio]");
 
-    #[serde(rename = "disk")]
-    pub disks: Vec<DiskSpec>,
-    #[serde(rename = "cdrom")]
-    pub cdroms: Vec<CdromSpec>,
-    #[serde(alias = "vhost_user_scsi")]
-    pub vhost_user_scsi: Vec<VhostUserSpec>,
-    #[serde(rename = "net")]
-    pub nets: Vec<NetSpec>,
-    #[serde(deserialize_with = "switch")]
-    pub tpm: bool,
-    #[serde(deserialize_with = "switch")]
-    pub agent: bool,
-    #[serde(deserialize_with = "parsed")]
-    pub rtc: Rtc,
-    #[serde(deserialize_with = "switch")]
-    pub hpet: bool,
+        /// The screen, which comes with a pointer. By default a VM has one if it boots firmware or
+        /// has a VNC address.
+        "display" display: Option<Display>, fn(Display) => Guest,
+            Text.flag(SCREEN, "SIZE",
+                "The screen's size, or none [default: 1280x800, with firmware or --vnc]");
+        /// Where the VNC server listens. The default is `vnc.sock` in the VM's directory, if it has
+        /// one and a screen.
+        "vnc" vnc: Option<Vnc>, fn(Vnc) => Host,
+            Text.flag(SCREEN, "ADDRESS",
+                "Where VNC listens: unix:PATH, :1, ADDRESS:PORT or none [default: DIR/vnc.sock]");
+        /// Asks VNC viewers for the password in this file.
+        "vnc-password-file" vnc_password_file: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(SCREEN, "Ask viewers for the password in this file");
+        /// Makes VNC viewers use TLS, with the certificate chain in this PEM file.
+        "vnc-tls-certificate" vnc_tls_certificate: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(SCREEN, "Make viewers use TLS, with this PEM certificate chain");
+        /// The certificate's private key, unless it is in the same file.
+        "vnc-tls-key" vnc_tls_key: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
+            file(SCREEN, "The certificate's private key");
 
-    #[serde(deserialize_with = "some_parsed")]
-    pub display: Option<Display>,
-    #[serde(deserialize_with = "some_parsed")]
-    pub vnc: Option<Vnc>,
-    #[serde(alias = "vnc_password_file")]
-    pub vnc_password_file: Option<PathBuf>,
-    #[serde(alias = "vnc_tls_certificate")]
-    pub vnc_tls_certificate: Option<PathBuf>,
-    #[serde(alias = "vnc_tls_key")]
-    pub vnc_tls_key: Option<PathBuf>,
-    #[serde(deserialize_with = "parsed")]
-    pub serial: SerialSpec,
-    #[serde(deserialize_with = "parsed", alias = "on_reboot")]
-    pub on_reboot: OnReboot,
-    #[serde(deserialize_with = "some_parsed", alias = "stop_timeout")]
-    pub stop_timeout: Option<Timeout>,
+        "uuid" uuid: Option<Uuid> => Host,
+            Text.flag(IDENTITY, "UUID", "What the guest knows the machine by");
+        "generation-id" generation_id: Option<Uuid> => Host,
+            Text.flag(IDENTITY, "UUID",
+                "Change this after going back to an older copy of the disks");
+        /// The machine's serial number in SMBIOS. The default is its UUID.
+        "system-serial" system_serial: Option<String>, fn(impl Into<String>) => Guest,
+            Text.flag(IDENTITY, "TEXT", "The machine's serial number [default: its UUID]");
 
-    #[serde(skip)]
-    pub kernel_file: Option<DescriptorId>,
-    #[serde(skip)]
-    pub initrd_file: Option<DescriptorId>,
-}
+        /// How long a halted vCPU may poll for a wake-up on its host CPU.
+        "halt-poll" halt_poll: HaltPoll, fn(HaltPoll) => Host,
+            Text.flag(TUNING, "TIME",
+                "How long a halted vCPU may poll: auto, off, or a time such as 50us [default: \
+                 auto]");
+        /// Asks a Linux guest to poll before it halts, which spares it the exit. It needs Hyper-V off.
+        "guest-haltpoll" guest_haltpoll: bool, fn(bool) => Guest,
+            switch(TUNING, "Ask a Linux guest to poll before it halts");
+        /// The host CPUs for the vCPUs: one each, in order, if there are as many; otherwise shared.
+        "pin-vcpus" pin_vcpus: Option<IdList>, fn(IdList) => Host,
+            Text.flag(TUNING, "LIST",
+                "Host CPUs for the vCPUs, such as 2-5: one each if there are as many, else shared");
+        /// The host CPUs for the VM's other threads, and for swtpm and passt.
+        "pin-io" pin_io: Option<IdList>, fn(IdList) => Host,
+            Text.flag(TUNING, "LIST", "Host CPUs for the other threads");
+        /// How many threads share virtio-scsi's queues.
+        "io-threads" io_threads: IoThreads, fn(IoThreads) => Host,
+            Text.flag(TUNING, "COUNT",
+                "Threads for virtio-scsi, at most one for each vCPU [default: auto, up to 4]");
+        /// How long each of them may poll for more work before it sleeps.
+        "io-poll" io_poll: IoPoll, fn(IoPoll) => Host,
+            Text.flag(TUNING, "TIME",
+                "How long each may poll for work: auto, off, or a time such as 20us [default: \
+                 auto]");
+        /// Promises that nothing else needs the vCPUs' host CPUs, so that HLT, PAUSE and MWAIT need
+        /// not exit.
+        "dedicated-cores" dedicated_cores: bool, fn(bool) => Host,
+            switch(TUNING,
+                "Turn off HLT, PAUSE and MWAIT exits, as the pinned CPUs run nothing else");
+        /// Takes the guest's RAM from these NUMA nodes, and keeps unpinned threads on their CPUs.
+        "numa-nodes" numa_nodes: Option<IdList>, fn(IdList) => Host,
+            Text.flag(TUNING, "LIST", "NUMA nodes for the guest's RAM and the unpinned threads");
+        /// The pages under the guest's RAM.
+        "hugepages" hugepages: HugePages, fn(HugePages) => Host,
+            Text.flag(TUNING, "PAGES",
+                "transparent, or 2M or 1G from hugetlbfs [default: transparent]");
+        /// Adds a balloon, through which the guest gives back its free memory. See
+        /// [`Vm::balloon`](crate::Vm::balloon).
+        "balloon" balloon: bool, fn(bool) => Guest,
+            switch(TUNING, "Add a balloon, through which the guest gives back memory");
+        /// Lets the host merge the guest's pages with equal ones. Guests that share pages can learn of
+        /// each other's contents by timing.
+        "ksm" ksm: bool, fn(bool) => Host,
+            switch(TUNING, "Let the host merge equal pages, which guests can detect");
+        /// Whether the guest has performance counters.
+        "pmu" pmu: Pmu, fn(Pmu) => Guest,
+            Text.flag(TUNING, "KIND",
+                "Performance counters: off, emulated or mediated [default: off]");
+        /// Which events those counters may count. The default is all.
+        "pmu-events" pmu_events: Option<PmuEvents>, fn(PmuEvents) => Either,
+            Text.flag(TUNING, "LIST",
+                "The events that they may count, such as cycles,r01c2 or all,-cache-misses");
 
-impl Default for Spec {
-    fn default() -> Self {
-        Self {
-            _version: Default::default(),
-            _machine: Default::default(),
-            kernel: Default::default(),
-            initrd: Default::default(),
-            cmdline: Default::default(),
-            firmware: Default::default(),
-            secure_boot: Default::default(),
-            uefi_vars: Default::default(),
-            uefi_vars_template: Default::default(),
-            cpus: Default::default(),
-            memory: Default::default(),
-            cpu: Default::default(),
-            xsave: Default::default(),
-            nested: Default::default(),
-            hyperv: Default::default(),
-            compat: Default::default(),
-            halt_poll: Default::default(),
-            guest_haltpoll: Default::default(),
-            pin_vcpus: Default::default(),
-            pin_io: Default::default(),
-            io_threads: Default::default(),
-            io_poll: Default::default(),
-            dedicated_cores: Default::default(),
-            numa_nodes: Default::default(),
-            hugepages: Default::default(),
-            balloon: Default::default(),
-            ksm: Default::default(),
-            pmu: Default::default(),
-            pmu_events: Default::default(),
-            sandbox: Default::default(),
-            force_ssbd: Default::default(),
-            force_stibp: Default::default(),
-            uuid: Default::default(),
-            generation_id: Default::default(),
-            system_serial: Default::default(),
-            disks: Default::default(),
-            cdroms: Default::default(),
-            vhost_user_scsi: Default::default(),
-            nets: Default::default(),
-            tpm: Default::default(),
-            agent: Default::default(),
-            rtc: Default::default(),
-            display: Default::default(),
-            vnc: Default::default(),
-            vnc_password_file: Default::default(),
-            vnc_tls_certificate: Default::default(),
-            vnc_tls_key: Default::default(),
-            serial: Default::default(),
-            on_reboot: Default::default(),
-            kernel_file: Default::default(),
-            initrd_file: Default::default(),
-            unknown_msrs: Default::default(),
-            stop_timeout: Default::default(),
-            hpet: true,
-        }
+        /// Confines the VM's threads with seccomp and Landlock. The caller's own stay as they are.
+        "sandbox" sandbox: Option<Sandbox>, fn(Sandbox) => Host,
+            Text.flag(SECURITY, "MODE",
+                "A system call that a thread has no need of: on fails it, strict kills the VM, \
+                 off runs it [default: on]");
+        /// Turns off speculative store bypass in the VM's threads. Exits then cost more.
+        "force-ssbd" force_ssbd: bool, fn(bool) => Host,
+            switch(SECURITY,
+                "Turn off speculative store bypass in the VM's threads, at a cost to each exit");
+        /// Keeps a core's other thread from steering the VM's indirect branches. Exits then cost more.
+        "force-stibp" force_stibp: bool, fn(bool) => Host,
+            switch(SECURITY,
+                "Keep a core's other thread from steering their branches, at a cost to each exit");
     }
 }
 
-impl Spec {
-    pub fn memory(&self) -> Size {
-        self.memory.unwrap_or(Size::from_bytes(1 << 30))
+keys! {
+    struct DiskSpec in Disk(.0) {
+        "path" path or file: PathBuf;
+        "format" format: Option<Format>;
+        /// Opens the backing files that a qcow2 image names. They could be any files of the host, so
+        /// allow it only for an image that you trust.
+        "backing" backing: bool, fn(bool);
+        /// The controller that it is attached to: virtio-scsi by default.
+        "bus" bus: Option<Bus>, fn(Bus);
+        /// Its target on virtio-scsi, from 0 to 254. By default it takes the first that is free.
+        "target" target: Option<Target>, fn(u8);
+        /// What the guest knows the disk by: up to 20 ASCII letters, digits and punctuation marks.
+        "serial" serial: Option<String>, fn(impl Into<String>);
+        /// Refuses the guest's writes. Several VMs can then share the file.
+        "readonly" readonly: bool, fn(bool);
+        /// Whether it bypasses the host's page cache. By default a writable disk does, if its storage can.
+        "direct" direct: Option<Direct>, fn(bool);
+        /// Limits the requests a second, reads and writes together.
+        "iops" iops: Option<Iops>, fn(u64);
+        /// Limits the bytes a second, reads and writes together.
+        "bandwidth" bandwidth: Option<Size>, fn(Size);
+        /// What a failure of the host's storage does. The default is [`OnError::PauseWhenFull`], but a
+        /// shared disk always reports.
+        "on-error" on_error: Option<OnError>, fn(OnError);
+        /// The sectors that the guest sees. A disk that has been partitioned must keep its logical ones.
+        "sector-size" sector_size: Option<SectorSize>, fn(SectorSize);
+        /// The least that the guest is asked to discard at a time: a power of two, 64 KiB by default.
+        "discard-granularity" discard_granularity: Option<Size>, fn(Size);
+        /// Lets other VMs of this host that say so too write to the disk, and gives it the SCSI
+        /// reservations that a cluster needs. The VM must have a UUID.
+        "shared" shared: bool, fn(bool);
+        /// The file in which a shared disk's VMs keep its reservations. By default it is beside the
+        /// image, with `.reservations` added to the name. A block device needs this.
+        "reservations" reservations: Option<PathBuf>, fn(impl Into<PathBuf>);
+        /// What keeps other hosts from writing to it.
+        "fencing" fencing: Option<Fencing>, fn(Fencing);
     }
+}
 
-    pub fn policy(&self) -> stent_sandbox::Policy {
-        self.sandbox
-            .map_or_else(Default::default, super::sandbox_policy)
+keys! {
+    struct CdromSpec in Cdrom(.0) {
+        "path" path or file: Option<PathBuf>;
+        /// The controller that it is attached to.
+        "bus" bus: Option<Bus>, fn(Bus);
+        /// Like [`Disk::target`].
+        "target" target: Option<Target>, fn(u8);
+        /// Like [`Disk::serial`].
+        "serial" serial: Option<String>, fn(impl Into<String>);
     }
+}
 
-    pub fn stop_timeout(&self) -> Duration {
-        self.stop_timeout
-            .map_or(Duration::from_secs(120), Into::into)
+keys! {
+    struct VhostUserSpec in VhostUserScsi(.0) {
+        "path" path: PathBuf;
+        /// How many request queues it has. The default is one for each vCPU, as far as the backend can.
+        "queues" queues: Option<u16>, fn(u16);
+        /// The entries in each queue, which also bound a request's pages. The default is 128.
+        "queue-size" queue_size: Option<u16>, fn(u16);
     }
+}
 
-    /// What the settings alone ask of the processor. Placement on the host may add to it.
-    pub fn wishes(&self) -> Wishes {
-        Wishes {
-            topology: self.cpus,
-            cpu: self.cpu.clone(),
-            xsave: self.xsave,
-            nested: self.nested,
-            hyperv: self.hyperv(),
-            pmu: self.pmu,
-            dedicated_cores: self.dedicated_cores || self.guest_haltpoll,
-            ..Wishes::default()
-        }
-    }
-
-    fn hyperv(&self) -> Hyperv {
-        match self.compat && self.hyperv == Hyperv::default() {
-            true => Hyperv::minimal(),
-            false => self.hyperv.clone(),
-        }
-    }
-
-    pub fn unknown_msrs(&self) -> UnknownMsrs {
-        match self.compat {
-            true => UnknownMsrs::Ignore,
-            false => self.unknown_msrs,
-        }
-    }
-
-    /// Every file that it names.
-    pub fn files(&self) -> Vec<PathBuf> {
-        let mut copy = self.clone();
-        copy.paths_mut().map(|(_, path)| path.clone()).collect()
-    }
-
-    pub(super) fn descriptor_ids(&self) -> impl Iterator<Item = Option<DescriptorId>> {
-        let streams = match self.serial {
-            SerialSpec::Streams(id) => Some(id),
-            _ => None,
-        };
-        [self.kernel_file, self.initrd_file, streams]
-            .into_iter()
-            .chain(self.disks.iter().map(|disk| disk.file))
-            .chain(self.cdroms.iter().map(|cdrom| cdrom.file))
-            .chain(self.nets.iter().map(|net| net.open_tap))
-    }
-
-    /// Replaces each path. `map` is also given its key or, within a table such as `disk`, the table's.
-    pub fn map_paths(&mut self, mut map: impl FnMut(&'static str, PathBuf) -> PathBuf) {
-        for (key, path) in self.paths_mut() {
-            *path = map(key, std::mem::take(path));
-        }
-    }
-
-    fn paths_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut PathBuf)> {
-        let firmware = self.firmware.as_mut();
-        let optional = [
-            ("kernel", self.kernel.as_mut()),
-            ("initrd", self.initrd.as_mut()),
-            (
-                "firmware",
-                firmware.filter(|path| *path != Path::new("auto")),
-            ),
-            ("uefi-vars", self.uefi_vars.as_mut()),
-            ("uefi-vars-template", self.uefi_vars_template.as_mut()),
-            ("serial", self.serial.path_mut()),
-            ("vnc", self.vnc.as_mut().and_then(Vnc::path_mut)),
-            ("vnc-password-file", self.vnc_password_file.as_mut()),
-            ("vnc-tls-certificate", self.vnc_tls_certificate.as_mut()),
-            ("vnc-tls-key", self.vnc_tls_key.as_mut()),
-        ];
-        let disks = self.disks.iter_mut().flat_map(DiskSpec::paths_mut);
-        let cdroms = self.cdroms.iter_mut().flat_map(|cdrom| &mut cdrom.path);
-        let sockets = self.vhost_user_scsi.iter_mut().map(|one| &mut one.path);
-        optional
-            .into_iter()
-            .filter_map(|(key, path)| Some((key, path?)))
-            .chain(disks.map(|path| ("disk", path)))
-            .chain(cdroms.map(|path| ("cdrom", path)))
-            .chain(sockets.map(|path| ("vhost-user-scsi", path)))
+keys! {
+    struct NetSpec in Net(.0) {
+        "tap" tap or open_tap: Option<String>;
+        "bridge" bridge: Option<String>;
+        "vlan" vlan: Option<Vlan>;
+        "mac" mac: Option<MacAddress>;
+        "queues" queues: Option<u16>;
+        "forward" forward: Vec<Forward>;
     }
 }

@@ -1,11 +1,16 @@
 //! A VM's settings, from code, from `vm.toml` or from flags.
 
+mod access;
 mod builder;
 mod choices;
+mod declare;
 mod descriptors;
 mod disk;
-mod disk_text;
 mod display;
+mod duration;
+mod edit;
+mod effective;
+mod field;
 mod file;
 mod keys;
 mod nesting;
@@ -13,12 +18,11 @@ mod net;
 mod options;
 mod paths;
 mod pmu_events;
-mod sandbox;
+mod save;
+mod section;
 mod serial;
 mod service;
-mod shape;
 mod size;
-mod table;
 #[cfg(test)]
 mod tests;
 mod timeout;
@@ -28,34 +32,39 @@ mod vhost_user;
 
 use std::path::{self, Path, PathBuf};
 
+pub use access::fill_settings;
 pub use builder::ConfigBuilder;
-pub use choices::{Bus, OnReboot, Rtc, SectorSize, UnknownMsrs};
+pub use choices::{
+    Bus, Fencing, OnError, OnReboot, Rtc, Sandbox, SectorSize, UnknownMsrs, sandbox_policy,
+};
+pub use declare::{Flag, FlagKind};
 pub(crate) use descriptors::{DescriptorId, Descriptors, Streams};
-pub use disk::{Cdrom, Disk, DiskFormat, Fencing};
-pub(crate) use disk::{CdromSpec, DiskSpec, Target};
-pub(crate) use disk_text::path_value;
+pub use disk::{Cdrom, Disk, DiskFormat};
 pub use display::{Display, Vnc};
-pub(crate) use file::FILE_NAME;
+pub use duration::parse_duration;
 pub use file::shareable_settings;
-pub(crate) use file::{parse, read_settings, settings_from};
-pub(crate) use keys::Spec;
+pub(crate) use file::{FILE_NAME, parse, read_settings, settings_from};
+pub use keys::FLAGS;
+pub(crate) use keys::{CdromSpec, DiskSpec, NetSpec, Spec, VhostUserSpec};
 pub use net::Net;
-pub(crate) use net::NetSpec;
 pub use pmu_events::PmuEvents;
-pub use sandbox::{Sandbox, sandbox_policy};
+pub(crate) use save::{SpecFile, unsaved, unwritten};
 pub use serial::Serial;
 pub(crate) use serial::SerialSpec;
-pub use service::{IoPoll, IoThreads, OnError};
+pub use service::{IoPoll, IoThreads};
 pub use size::Size;
-pub(crate) use table::map_paths;
 pub use timeout::Timeout;
 pub use tuning::{HaltPoll, HugePages, IdList};
+pub(crate) use value::Target;
 pub use vhost_user::VhostUserScsi;
-pub(crate) use vhost_user::VhostUserSpec;
 
 use crate::Error;
 
 /// All that describes a VM. [`Vm::start`](crate::Vm::start) checks it against the files and the host.
+///
+/// It comes from a [builder](Config::builder), a [file](Config::load), [text](Config::from_toml) or
+/// serde. Read it with [`Config::get`], change it with [`Config::set`] or
+/// [`Config::into_builder`], and write it back with [`Config::save`].
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub(crate) spec: Spec,
@@ -109,6 +118,11 @@ impl Config {
     pub fn files(&self) -> Vec<PathBuf> {
         let named = self.spec.files().into_iter();
         named.chain(self.source.clone()).collect()
+    }
+
+    /// The sandbox, if the settings choose one.
+    pub fn sandbox(&self) -> Option<Sandbox> {
+        self.spec.sandbox
     }
 
     /// Whether the guest may run a hypervisor of its own.

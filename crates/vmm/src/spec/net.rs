@@ -2,12 +2,8 @@
 
 use std::str::FromStr;
 
-use serde::Deserialize;
-use stent_devices::virtio::net::MacAddress;
-use stent_host::{Forward, VLAN_IDS};
-
-use super::value::{each_parsed, some_parsed};
-use super::{DescriptorId, Descriptors, options};
+use super::field::Device;
+use super::{Descriptors, NetSpec, options};
 use crate::Error;
 
 /// A virtio network card. It parses from what `--net` takes:
@@ -18,43 +14,6 @@ use crate::Error;
 /// Either takes `mac=ADDRESS`.
 #[derive(Clone, Debug)]
 pub struct Net(pub(super) NetSpec, pub(super) Descriptors);
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct NetSpec {
-    #[serde(deserialize_with = "some_parsed")]
-    pub tap: Option<String>,
-    #[serde(deserialize_with = "some_parsed")]
-    pub bridge: Option<String>,
-    #[serde(deserialize_with = "some_parsed")]
-    pub vlan: Option<Vlan>,
-    #[serde(deserialize_with = "some_parsed")]
-    pub mac: Option<MacAddress>,
-    #[serde(deserialize_with = "some_parsed")]
-    pub queues: Option<u16>,
-    #[serde(deserialize_with = "each_parsed")]
-    pub forward: Vec<Forward>,
-    #[serde(skip)]
-    pub open_tap: Option<DescriptorId>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Vlan(pub u16);
-
-impl FromStr for Vlan {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let id = text.trim().parse().ok().filter(|id| VLAN_IDS.contains(id));
-        id.map(Self).ok_or_else(|| {
-            Error::config(format_args!(
-                "`{text}` is not a VLAN; give one number from {} to {}",
-                VLAN_IDS.start(),
-                VLAN_IDS.end()
-            ))
-        })
-    }
-}
 
 impl NetSpec {
     pub fn uses_tap(&self) -> bool {
@@ -75,14 +34,18 @@ impl FromStr for Net {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
+        NetSpec::from_flag(text).map(|spec| Self(spec, Descriptors::default()))
+    }
+}
+
+impl Device for NetSpec {
+    fn from_flag(text: &str) -> Result<Self, Error> {
         let (first, rest) = text.split_once(',').unwrap_or((text, ""));
         let is_user = first == "user";
         if is_user || first.contains('=') {
             let settings: NetSpec = options::from_list(if is_user { rest } else { text })?;
             if settings.uses_tap() != is_user {
-                return settings
-                    .check_vlan()
-                    .map(|()| Self(settings, Descriptors::default()));
+                return settings.check_vlan().map(|()| settings);
             }
         }
         Err(Error::config(

@@ -1,9 +1,8 @@
 //! A device as a flag spells it, `FIRST[,key=value]...`, read as the table that `vm.toml` has.
 
-use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
-use super::value::reword;
+use super::section::{Section, twice};
 use crate::Error;
 
 /// Keys that need no value.
@@ -12,7 +11,7 @@ const SWITCHES: [&str; 3] = ["readonly", "direct", "shared"];
 const LIST: &str = "forward";
 
 /// Reads `PATH[,key=value]...`. The path may have commas, if no `key=` follows one.
-pub(super) fn after_path<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+pub(super) fn after_path<T: Section>(text: &str) -> Result<T, Error> {
     let (mut path, mut options) = (text, Vec::new());
     while let Some((rest, last)) = path.rsplit_once(',')
         && let Some(option) = option(last)
@@ -27,7 +26,7 @@ pub(super) fn after_path<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
 }
 
 /// Reads `key=value[,key=value]...`.
-pub(super) fn from_list<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+pub(super) fn from_list<T: Section>(text: &str) -> Result<T, Error> {
     let pairs = text.split_terminator(',').map(|part| {
         option(part)
             .ok_or_else(|| Error::config(format_args!("`{part}` has no value; write `key=value`")))
@@ -46,18 +45,14 @@ fn option(text: &str) -> Option<(&str, &str)> {
     text.split_once('=').filter(|(key, _)| is_key(key))
 }
 
-fn from_pairs<'a, T: DeserializeOwned>(
-    pairs: impl Iterator<Item = (&'a str, &'a str)>,
-) -> Result<T, Error> {
+fn from_pairs<'a, T: Section>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Result<T, Error> {
     let mut table = Table::new();
     for (key, value) in pairs {
         if let (LIST, Some(Value::String(list))) = (key, table.get_mut(key)) {
             *list = format!("{list},{value}");
         } else if table.insert(key.into(), Value::from(value)).is_some() {
-            return Err(Error::config(format_args!("`{key}` comes twice; keep one")));
+            return Err(twice(key));
         }
     }
-    table
-        .try_into()
-        .map_err(|error: toml::de::Error| Error::config(reword(error.message())))
+    T::read(&table).map_err(|mistake| mistake.error)
 }

@@ -1,14 +1,36 @@
 //! The paths in `vm.toml`: those that were written for Windows or a shell, and the line of each.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use toml::de::DeValue;
 use toml_parser::Source;
 
 use super::file::{at_line, read_settings};
+use super::section::Section;
 use super::{Config, Spec};
 use crate::files::line_at;
 use crate::{Error, ErrorKind};
+
+impl Spec {
+    /// Every file that it names.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mut copy = self.clone();
+        Vec::from_iter(copy.paths().into_iter().map(|(_, path)| path.clone()))
+    }
+
+    /// Replaces each path. `map` is also given its key or, within a table such as `disk`, the table's.
+    pub fn map_paths(&mut self, mut map: impl FnMut(&'static str, PathBuf) -> PathBuf) {
+        for (key, path) in self.paths() {
+            *path = map(key, std::mem::take(path));
+        }
+    }
+}
+
+/// Whether a relative path would be taken for something else, unless it started with `./`.
+pub(super) fn needs_dot(path: &Path) -> bool {
+    let text = path.to_string_lossy();
+    text == "auto" || objection(&text).is_some()
+}
 
 /// Refuses a path that can't mean what it says, which would otherwise name a strange new file.
 /// `settings` are those of `text`, with their paths as they are written.
@@ -62,19 +84,14 @@ impl Config {
     pub(crate) fn locate(&self, error: Error) -> Error {
         let locate = || {
             let source = self.source.as_deref()?;
-            let message = error.to_string();
-            let is_named = |path: &Path| message.contains(&*path.to_string_lossy());
-            let missing = self.files().into_iter();
-            let missing = missing.filter(|path| is_named(path) && !path.exists());
-            // One name may be the start of another.
-            let missing = missing.max_by_key(|path| path.as_os_str().len())?;
+            let missing = error.path().filter(|path| !path.exists())?;
             let is_it = |value: &str| source.with_file_name(value) == missing;
             let line = line_of(&read_settings(source).ok()?, is_it)?;
             let hint = match missing.file_name()?.is_ascii() {
                 true => "",
                 false => " (an accent can be encoded in two ways, so copy the name from `ls`)",
             };
-            Some(at_line(source, line, format_args!("{message}{hint}")))
+            Some(at_line(source, line, format_args!("{error}{hint}")))
         };
         let located = (error.kind() == ErrorKind::Config).then(locate);
         located.flatten().unwrap_or(error)

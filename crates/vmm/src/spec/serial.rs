@@ -1,10 +1,13 @@
 //! The `serial` setting.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use toml::Value;
+
+use super::value::{Scalar, path_value};
 use super::{DescriptorId, Descriptors, Streams};
 use crate::Error;
 
@@ -66,28 +69,35 @@ impl FromStr for Serial {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        text.parse().map(|spec| Self(spec, Descriptors::default()))
+        SerialSpec::parse(text).map(|spec| Self(spec, Descriptors::default()))
     }
 }
 
-impl SerialSpec {
-    pub(super) fn path_mut(&mut self) -> Option<&mut PathBuf> {
-        match self {
-            Self::File(path) => Some(path),
-            _ => None,
-        }
-    }
-}
-
-impl FromStr for SerialSpec {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
+impl Scalar for SerialSpec {
+    fn parse(text: &str) -> Result<Self, Error> {
         match text.trim().to_ascii_lowercase().as_str() {
             "" => Err(Error::config("give `stdio`, `none` or a file's path")),
             "stdio" => Ok(Self::Stdio),
             "none" => Ok(Self::None),
             _ => Ok(Self::File(text.into())),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        match self {
+            Self::Stdio | Self::Streams(_) => "stdio".into(),
+            Self::None => "none".into(),
+            Self::File(path) => match Self::parse(&path.to_string_lossy()) {
+                Ok(Self::Stdio | Self::None) => path_value(&Path::new(".").join(path)),
+                _ => path_value(path),
+            },
+        }
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        match self {
+            Self::File(path) => Some(path),
+            _ => None,
         }
     }
 }

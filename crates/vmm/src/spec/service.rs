@@ -1,4 +1,4 @@
-//! Spec for how the host serves disks: limits, errors, threads and polling.
+//! Settings for how the host serves disks: limits, errors, threads and polling.
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -8,46 +8,9 @@ use std::time::Duration;
 use stent_devices::storage::{ErrorPolicy, Limits, Service};
 use stent_devices::virtio::scsi::MAX_REQUEST_QUEUES;
 
-use super::value::choice;
-use super::{Disk, DiskSpec, HaltPoll, Size};
+use super::value::Iops;
+use super::{DiskSpec, HaltPoll, OnError, Size};
 use crate::Error;
-
-/// What happens when the host fails a disk's request. It parses from `pause-when-full`, `pause`
-/// and `report`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnError {
-    /// Like [`Self::Pause`] if the host is out of space or quota, and else like [`Self::Report`].
-    PauseWhenFull,
-    /// The VM pauses with [`Pause::Disk`](crate::Pause::Disk), and tries the request again when it
-    /// is resumed.
-    Pause,
-    /// The guest gets an error.
-    Report,
-}
-
-impl OnError {
-    const NAMES: [(&str, Self); 3] = [
-        ("pause-when-full", Self::PauseWhenFull),
-        ("pause", Self::Pause),
-        ("report", Self::Report),
-    ];
-}
-
-impl FromStr for OnError {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        choice(text, &Self::NAMES)
-    }
-}
-
-impl fmt::Display for OnError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entry = Self::NAMES.iter().find(|(_, action)| action == self);
-        formatter.write_str(entry.map_or("", |(name, _)| name))
-    }
-}
 
 /// How many threads serve virtio-scsi. It parses from `auto`, which is up to four, and from a number
 /// up to 64. There are never more than the guest has vCPUs.
@@ -97,48 +60,6 @@ impl fmt::Display for IoPoll {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Iops(u64);
-
-impl FromStr for Iops {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        text.trim().parse().map(Self).map_err(|_| {
-            Error::config(format_args!(
-                "`{text}` is not a number of requests a second; write one such as `5000`"
-            ))
-        })
-    }
-}
-
-impl fmt::Display for Iops {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
-impl Disk {
-    /// Limits the requests a second, reads and writes together.
-    pub fn iops(mut self, limit: u64) -> Self {
-        self.0.iops = Some(Iops(limit));
-        self
-    }
-
-    /// Limits the bytes a second, reads and writes together.
-    pub fn bandwidth(mut self, limit: Size) -> Self {
-        self.0.bandwidth = Some(limit);
-        self
-    }
-
-    /// What a failure of the host's storage does. The default is [`OnError::PauseWhenFull`], but a
-    /// shared disk always reports.
-    pub fn on_error(mut self, action: OnError) -> Self {
-        self.0.on_error = Some(action);
-        self
-    }
-}
-
 impl DiskSpec {
     pub fn service(&self) -> Result<Service, Error> {
         let path = self.path.display();
@@ -170,6 +91,7 @@ impl DiskSpec {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Disk;
 
     #[test]
     fn what_can_not_work_is_refused_with_a_remedy() {

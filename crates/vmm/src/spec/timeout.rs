@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::parse_duration;
 use crate::Error;
 
 /// A time to wait. It parses from a number of seconds, and from such as `90s`, `10min` or `1h`.
@@ -26,13 +27,8 @@ impl FromStr for Timeout {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        const UNITS: [(&str, u64); 5] = [("", 1), ("s", 1), ("m", 60), ("min", 60), ("h", 3600)];
-        let lower = text.trim().to_ascii_lowercase();
-        let seconds = UNITS.iter().find_map(|(unit, seconds)| {
-            let count: u64 = lower.strip_suffix(unit)?.trim().parse().ok()?;
-            count.checked_mul(*seconds)
-        });
-        seconds.map(Duration::from_secs).map(Self).ok_or_else(|| {
+        let time = parse_duration(text, "s").filter(|time| time.subsec_nanos() == 0);
+        time.map(Self).ok_or_else(|| {
             Error::config(format_args!(
                 "`{text}` is not a time; give one such as `90s` or `10min`"
             ))

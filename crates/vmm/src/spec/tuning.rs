@@ -1,4 +1,4 @@
-//! Spec that place a VM on the host, and tune its exits.
+//! Settings that place a VM on the host, and tune its exits.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use rustix::thread::CpuSet;
 
-use super::value::choice;
+use super::parse_duration;
+use super::value::is_not;
 use crate::{Error, Size};
 
 /// Host CPUs or NUMA nodes, in order. It parses from, and prints as, a list such as `2-5,8`.
@@ -67,18 +68,15 @@ impl FromStr for HaltPoll {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        const UNITS: [(&str, u32); 4] = [("ns", 1), ("us", 1000), ("µs", 1000), ("ms", 1_000_000)];
-        let time = UNITS.iter().find_map(|(unit, nanoseconds)| {
-            let count: u32 = text.trim().strip_suffix(unit)?.trim().parse().ok()?;
-            count.checked_mul(*nanoseconds)
-        });
-        match time.filter(|&time| Duration::from_nanos(time.into()) <= Duration::from_secs(1)) {
-            Some(time) => Ok(Self(Some(time))),
-            None => choice(text, &[("auto", Self(None)), ("off", Self(Some(0))), ("0", Self(Some(0)))]).map_err(|_| {
-                Error::config(format_args!(
-                    "`{text}` is not a polling time; give `auto`, `off`, or one such as `50us`, up to 1000ms"
-                ))
-            }),
+        let time = parse_duration(text, "").filter(|&time| time <= Duration::from_secs(1));
+        match (time, text.trim().to_ascii_lowercase().as_str()) {
+            (Some(time), _) => Ok(Self(Some(time.as_nanos() as u32))),
+            (_, "auto") => Ok(Self(None)),
+            (_, "off" | "0") => Ok(Self(Some(0))),
+            _ => Err(is_not(
+                text,
+                "a polling time; give `auto`, `off`, or one such as `50us`, up to 1000ms",
+            )),
         }
     }
 }
@@ -109,6 +107,15 @@ impl FromStr for HugePages {
             _ => Err(Error::config(format_args!(
                 "`{text}` is not a kind of huge page; use `transparent`, `2M` or `1G`"
             ))),
+        }
+    }
+}
+
+impl fmt::Display for HugePages {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            None => formatter.write_str("transparent"),
+            Some(size) => size.fmt(formatter),
         }
     }
 }

@@ -1,85 +1,235 @@
 //! Values that read the same from a flag and from `vm.toml`.
 
+use std::ffi::OsStr;
 use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use serde::de::{Deserialize, Deserializer, Error as _};
+use stent_block::{Direct, Format};
+use stent_cpu::{Cpu, Hyperv, Pmu, Topology, Xsave};
+use stent_devices::virtio::net::MacAddress;
+use stent_host::{Forward, VLAN_IDS};
 use toml::Value;
 use uuid::Uuid;
 
+use super::{HaltPoll, HugePages, IdList, IoPoll, IoThreads, PmuEvents, Size, Timeout};
 use crate::Error;
 
-/// Picks by name, in any case.
-pub(super) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, Error> {
-    let chosen = choices
-        .iter()
-        .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
-    chosen.map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices
-            .iter()
-            .map(|(name, _)| format!("`{name}`"))
-            .collect();
-        Error::config(format_args!(
-            "`{text}` is not a choice here; use {}",
-            names.join(" or ")
-        ))
-    })
-}
+/// The value of one key.
+pub(super) trait Scalar: Sized {
+    fn parse(text: &str) -> Result<Self, Error>;
 
-/// Parses a value from the text that its flag would have. A list is joined with commas, and a table
-/// becomes `key=value` pairs.
-pub(super) fn parsed<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: FromStr<Err: Display>,
-{
-    flag_text(&Value::deserialize(deserializer)?)
-        .parse()
-        .map_err(D::Error::custom)
-}
+    fn to_value(&self) -> Value;
 
-pub(super) fn some_parsed<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    T: FromStr<Err: Display>,
-{
-    parsed(deserializer).map(Some)
-}
+    fn from_value(value: &Value) -> Result<Self, Error> {
+        Self::parse(&flag_text(value))
+    }
 
-pub(super) fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    match parsed::<D, String>(deserializer)?
-        .to_ascii_lowercase()
-        .as_str()
-    {
-        "true" | "on" | "yes" => Ok(true),
-        "false" | "off" | "no" => Ok(false),
-        other => Err(D::Error::custom(format_args!(
-            "`{other}` is not a switch's position; use `true` or `false`"
-        ))),
+    fn from_flag(text: &OsStr) -> Result<Self, Error> {
+        Self::parse(utf8(text)?)
+    }
+
+    /// The file that it names.
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        None
+    }
+
+    /// Whether it says no more than leaving the key out does.
+    fn is_automatic(&self) -> bool {
+        false
     }
 }
 
-pub(super) fn uuid<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Uuid>, D::Error> {
-    let text: String = parsed(deserializer)?;
-    text.trim().parse().map(Some).map_err(|_| {
-        D::Error::custom(format_args!(
-            "`{text}` is not a UUID; make one with `uuidgen`"
-        ))
-    })
+/// Makes a [`Scalar`] of each type, from its `FromStr` and its `Display`.
+macro_rules! scalars {
+    ($($type:ty $({ $($more:item)* })?),+) => {$(
+        impl $crate::spec::value::Scalar for $type {
+            fn parse(text: &str) -> Result<Self, Error> {
+                text.parse().map_err(Error::config)
+            }
+
+            fn to_value(&self) -> toml::Value {
+                $crate::spec::value::typed(self)
+            }
+
+            $($($more)*)?
+        }
+    )+};
 }
 
-/// Like [`parsed`], for a list of values, one value, or several joined with commas.
-pub(super) fn each_parsed<'de, D, T>(deserializer: D) -> Result<Vec<T>, D::Error>
-where
-    D: Deserializer<'de>,
-    T: FromStr<Err: Display>,
-{
-    let text: String = parsed(deserializer)?;
-    let items = text.split_terminator(',').map(|item| item.trim().parse());
-    items.collect::<Result<_, _>>().map_err(D::Error::custom)
+pub(super) use scalars;
+
+scalars!(
+    Cpu,
+    Hyperv,
+    Pmu,
+    Topology,
+    Xsave,
+    MacAddress,
+    super::Display
+);
+scalars!(
+    HaltPoll, HugePages, IdList, IoPoll, IoThreads, PmuEvents, Size, Timeout
+);
+scalars!(Direct {
+    fn is_automatic(&self) -> bool {
+        *self == Self::Auto
+    }
+});
+
+/// A drive's number on virtio-scsi.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Target(pub u8);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Iops(pub u64);
+
+/// Makes a [`Scalar`] of a number, or of a type that wraps one.
+macro_rules! numbers {
+    ($($type:ident $(($inner:ty) .$field:tt)?: $what:literal,)+) => {$(
+        impl Scalar for $type {
+            fn parse(text: &str) -> Result<Self, Error> {
+                trimmed(text, $what)$(.map(<Self as From<$inner>>::from))?
+            }
+
+            fn to_value(&self) -> Value {
+                typed(self$(.$field)?)
+            }
+        }
+
+        $(impl From<$inner> for $type {
+            fn from(number: $inner) -> Self {
+                Self(number)
+            }
+        })?
+    )+};
 }
 
-fn flag_text(value: &Value) -> String {
+numbers! {
+    u16: "a count; give a whole number up to 65535",
+    u64: "a count; give a whole number",
+    Target(u8).0: "a target; use 0 to 254",
+    Iops(u64).0: "a number of requests a second; write one such as `5000`",
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Vlan(pub u16);
+
+impl Scalar for Vlan {
+    fn parse(text: &str) -> Result<Self, Error> {
+        let id = text.trim().parse().ok().filter(|id| VLAN_IDS.contains(id));
+        let (first, last) = VLAN_IDS.into_inner();
+        let remedy = format!("a VLAN; give one number from {first} to {last}");
+        id.map(Self).ok_or_else(|| is_not(text, &remedy))
+    }
+
+    fn to_value(&self) -> Value {
+        typed(self.0)
+    }
+}
+
+impl Scalar for bool {
+    fn parse(text: &str) -> Result<Self, Error> {
+        match text.to_ascii_lowercase().as_str() {
+            "true" | "on" | "yes" => Ok(true),
+            "false" | "off" | "no" => Ok(false),
+            _ => Err(is_not(text, "a switch's position; use `true` or `false`")),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        Value::Boolean(*self)
+    }
+}
+
+impl Scalar for String {
+    fn parse(text: &str) -> Result<Self, Error> {
+        Ok(text.into())
+    }
+
+    fn to_value(&self) -> Value {
+        self.as_str().into()
+    }
+
+    fn from_value(value: &Value) -> Result<Self, Error> {
+        // Commas would spoil a command line that is given as a list.
+        match value.is_table() || value.as_array().is_some_and(|items| items.len() > 1) {
+            true => Err(is_not(value, "text; write it in one pair of quotes")),
+            false => Ok(flag_text(value)),
+        }
+    }
+}
+
+impl Scalar for PathBuf {
+    fn parse(text: &str) -> Result<Self, Error> {
+        Ok(text.into())
+    }
+
+    fn to_value(&self) -> Value {
+        path_value(self)
+    }
+
+    fn from_value(value: &Value) -> Result<Self, Error> {
+        let path = value.as_str().map(Into::into);
+        path.ok_or_else(|| is_not(value, "a path; write it in quotes"))
+    }
+
+    fn from_flag(text: &OsStr) -> Result<Self, Error> {
+        Ok(text.into())
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        Some(self)
+    }
+}
+
+impl Scalar for Uuid {
+    fn parse(text: &str) -> Result<Self, Error> {
+        trimmed(text, "a UUID; make one with `uuidgen`")
+    }
+
+    fn to_value(&self) -> Value {
+        typed(self)
+    }
+}
+
+impl Scalar for Format {
+    fn parse(text: &str) -> Result<Self, Error> {
+        text.parse().map_err(Error::config)
+    }
+
+    fn to_value(&self) -> Value {
+        self.key().into()
+    }
+}
+
+impl Scalar for Vec<Forward> {
+    fn parse(text: &str) -> Result<Self, Error> {
+        let items = text.split_terminator(',').map(|item| item.trim().parse());
+        items.collect::<Result<_, _>>().map_err(Error::config)
+    }
+
+    fn to_value(&self) -> Value {
+        Vec::from_iter(self.iter().map(ToString::to_string)).into()
+    }
+}
+
+/// As a number or a switch, if that is what it prints as.
+pub(super) fn typed(value: impl Display) -> Value {
+    let text = value.to_string();
+    let typed = text.parse().map(Value::Integer).ok();
+    let typed = typed.or(text.parse().map(Value::Boolean).ok());
+    typed.unwrap_or(Value::String(text))
+}
+
+/// Of a path that is not UTF-8, it has only a likeness.
+pub(super) fn path_value(path: &Path) -> Value {
+    path.to_string_lossy().as_ref().into()
+}
+
+/// The text that its flag would have. A list is joined with commas, and a table becomes `key=value`
+/// pairs.
+pub(super) fn flag_text(value: &Value) -> String {
     let parts: Vec<_> = match value {
         Value::String(text) => return text.clone(),
         Value::Array(items) => items.iter().map(flag_text).collect(),
@@ -92,36 +242,14 @@ fn flag_text(value: &Value) -> String {
     parts.join(",")
 }
 
-/// The key that serde complains of, if it doesn't know it.
-pub(super) fn unknown_key(complaint: &str) -> Option<&str> {
-    complaint.strip_prefix("unknown field `")?.split('`').next()
+pub(super) fn utf8(text: &OsStr) -> Result<&str, Error> {
+    (text.to_str()).ok_or_else(|| is_not(text.display(), "UTF-8; type it again"))
 }
 
-/// Rewords serde's complaint so that it names a remedy.
-pub(super) fn reword(complaint: &str) -> String {
-    let mut quoted = complaint.split('`').skip(1).step_by(2);
-    if complaint.starts_with("missing field") {
-        return format!("`{}` is missing; add it", quoted.next().unwrap_or_default());
-    }
-    if complaint.starts_with("duplicate ") {
-        return format!("{}; keep one", complaint.replace("field", "key"));
-    }
-    if complaint.starts_with("invalid type: map, expected a sequence") {
-        return "there may be several of these; put the name in double brackets".into();
-    }
-    let Some(unknown) = unknown_key(complaint) else {
-        return complaint.into();
-    };
-    let known: Vec<_> = quoted.skip(1).filter(|key| !key.contains('_')).collect();
-    const MOST_SLIPS: usize = 2;
-    let slips = |key: &str| strsim::damerau_levenshtein(&unknown.to_lowercase(), key);
-    let nearest = known
-        .iter()
-        .filter(|key| unknown.len() <= key.len() + MOST_SLIPS)
-        .map(|key| (slips(key), key))
-        .min_by_key(|&(slips, _)| slips);
-    match nearest.filter(|&(slips, _)| slips <= MOST_SLIPS) {
-        Some((_, key)) => format!("unknown key `{unknown}`; did you mean `{key}`?"),
-        None => format!("unknown key `{unknown}`; use one of {}", known.join(", ")),
-    }
+fn trimmed<T: FromStr>(text: &str, what: &str) -> Result<T, Error> {
+    text.trim().parse().map_err(|_| is_not(text, what))
+}
+
+pub(super) fn is_not(text: impl Display, what: &str) -> Error {
+    Error::config(format_args!("`{text}` is not {what}"))
 }

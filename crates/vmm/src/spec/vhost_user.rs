@@ -3,10 +3,8 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use serde::Deserialize;
-
-use super::options;
-use super::value::some_parsed;
+use super::field::Device;
+use super::{VhostUserSpec, options};
 use crate::Error;
 
 /// A SCSI adapter whose disks another process, such as SPDK, serves through a Unix socket. It parses
@@ -17,36 +15,13 @@ use crate::Error;
 #[must_use]
 pub struct VhostUserScsi(pub(super) VhostUserSpec);
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct VhostUserSpec {
-    pub path: PathBuf,
-    #[serde(default, deserialize_with = "some_parsed")]
-    pub queues: Option<u16>,
-    #[serde(default, deserialize_with = "some_parsed", alias = "queue_size")]
-    pub queue_size: Option<u16>,
-}
-
 impl VhostUserScsi {
     /// An adapter for the backend that listens on this socket.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(VhostUserSpec {
             path: path.into(),
-            queues: None,
-            queue_size: None,
+            ..VhostUserSpec::default()
         })
-    }
-
-    /// How many request queues it has. The default is one for each vCPU, as far as the backend can.
-    pub fn queues(mut self, queues: u16) -> Self {
-        self.0.queues = Some(queues);
-        self
-    }
-
-    /// The entries in each queue, which also bound a request's pages. The default is 128.
-    pub fn queue_size(mut self, entries: u16) -> Self {
-        self.0.queue_size = Some(entries);
-        self
     }
 }
 
@@ -55,5 +30,11 @@ impl FromStr for VhostUserScsi {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         options::after_path(text).map(Self)
+    }
+}
+
+impl Device for VhostUserSpec {
+    fn from_flag(text: &str) -> Result<Self, Error> {
+        options::after_path(text)
     }
 }

@@ -1,14 +1,11 @@
 //! The first start of a backup or a copy of one. It is checked, gets a generation id of its own, and
 //! is a plain VM from then on.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs;
+use std::io;
 use std::ops::ControlFlow;
-use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-use toml_edit::DocumentMut;
 use uuid::Uuid;
 
 use super::PATIENCE;
@@ -18,10 +15,8 @@ use super::settings::HEADING;
 use super::verify::{self, Fault};
 use crate::files::sync_directory_of;
 use crate::progress::detached;
-use crate::spec::{self, Config};
+use crate::spec::{self, Config, SpecFile};
 use crate::{Error, Progress, resources};
-
-const KEY: &str = "generation-id";
 
 /// Refuses a backup that is damaged, and gives `settings` its new generation id. It changes no file.
 pub(crate) fn check_first_start(
@@ -124,8 +119,8 @@ pub(crate) fn end_first_start(settings: &Config) -> Result<(), Error> {
         return Ok(());
     }
     let end = || {
-        if let Some(((path, text), id)) = settings_text(settings).zip(settings.spec.generation_id) {
-            replace(&path, &with_id(&text, id).map_err(io::Error::other)?)?;
+        if let Some(((path, _), id)) = settings_text(settings).zip(settings.spec.generation_id) {
+            save_id(&path, id)?;
         }
         let started = directory.join(STARTED_NAME);
         fs::rename(directory.join(FILE_NAME), &started)?;
@@ -140,31 +135,10 @@ pub(crate) fn end_first_start(settings: &Config) -> Result<(), Error> {
     })
 }
 
-fn with_id(text: &str, id: Uuid) -> Result<String, toml_edit::TomlError> {
-    let mut document: DocumentMut = text.strip_prefix(HEADING).unwrap_or(text).parse()?;
-    let other_spelling = KEY.replace('-', "_");
-    let key = match document.contains_key(&other_spelling) {
-        true => &other_spelling,
-        false => KEY,
-    };
-    let mut value = toml_edit::Value::from(id.to_string());
-    if let Some(old) = document.get(key).and_then(|it| it.as_value()) {
-        *value.decor_mut() = old.decor().clone();
-    }
-    document[key] = value.into();
-    Ok(document.to_string())
-}
-
-/// The file keeps its mode and, if it can, its owner. A link stays a link.
-fn replace(path: &Path, text: &str) -> io::Result<()> {
-    let path = path.canonicalize()?;
-    let old = path.metadata()?;
-    let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    draft.write_all(text.as_bytes())?;
-    let file: &File = draft.as_file();
-    _ = fchown(file, Some(old.uid()), Some(old.gid()));
-    file.set_permissions(old.permissions())?;
-    file.sync_all()?;
-    draft.persist(&path)?;
-    sync_directory_of(&path)
+/// It replaces even a read-only file, as people protect their backups so.
+fn save_id(path: &Path, id: Uuid) -> io::Result<()> {
+    let mut file = SpecFile::read(path).map_err(io::Error::other)?;
+    file.text = file.text.strip_prefix(HEADING).unwrap_or(&file.text).into();
+    file.spec.generation_id = Some(id);
+    file.draft().map_err(io::Error::other)?.commit()
 }

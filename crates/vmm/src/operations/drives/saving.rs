@@ -1,52 +1,35 @@
-//! Writing a change of drives to `vm.toml`, and leaving the rest of the file as its owner wrote it.
+//! Writing a change of drives to `vm.toml`.
 //!
 //! The file is read afresh, as it may have been edited since the start. A drive that names no
 //! target or serial takes one by its position and its file's name, so where a change would give it
 //! another, the old one is written down.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike, Value};
-
-use crate::files::sync_directory_of;
+use crate::files::Replacement;
 use crate::plan::{Layout, Place};
-use crate::spec::{self, DiskSpec, Spec};
+use crate::spec::{DiskSpec, SpecFile, Target, unsaved, unwritten};
 use crate::{Bus, Error};
-
-const DISK: &str = "disk";
-const CDROM: &str = "cdrom";
 
 pub(super) struct SettingsFile {
     path: PathBuf,
-    document: DocumentMut,
-    settings: Spec,
-    /// Where the drives are to be once the document has been edited.
+    file: SpecFile,
+    /// Where the drives are to be once the file has been changed.
     layout: Layout,
 }
 
-/// The new text, durable beside the file that it is to replace.
-pub(super) struct Draft {
-    file: NamedTempFile,
-    path: PathBuf,
-}
+/// A change that only has to be put in place.
+pub(super) struct Draft(Replacement, PathBuf);
 
 impl SettingsFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let read = || {
-            let text = spec::read_settings(path)?;
-            let settings = spec::settings_from(&text, path)?.spec;
-            Ok(Self {
-                path: path.into(),
-                document: text.parse().map_err(Error::config)?,
-                layout: Layout::of(&settings)?,
-                settings,
-            })
-        };
-        read().map_err(|error: Error| unsaved(path, error))
+        let file = SpecFile::read(path).map_err(or_temporary)?;
+        let layout = Layout::of(&file.spec).map_err(|error| or_temporary(unsaved(path, error)))?;
+        Ok(Self {
+            path: path.into(),
+            file,
+            layout,
+        })
     }
 
     /// The place of the disk that has this image, and those of the other drives.
@@ -58,30 +41,19 @@ impl SettingsFile {
 
     /// `disk` names its target, and its serial unless it is shared.
     pub fn with_disk(mut self, disk: &DiskSpec) -> Result<Draft, Error> {
-        let entries = disk.entries(Some(self.directory()))?;
-        let index = self.find_disk(&disk.path).unwrap_or_else(|| {
-            append(&mut self.document, DISK);
-            self.layout.disks.len()
-        });
-        if let Some(table) = table(&mut self.document, DISK, index) {
-            let old_keys = Vec::from_iter(table.iter().map(|(key, _)| key.to_owned()));
-            for key in old_keys {
-                if !entries.iter().any(|entry| entry.0 == key) {
-                    table.remove(&key);
-                }
-            }
-            for (key, value) in entries {
-                set(table, key, value);
-            }
-        }
         let place = Place {
             bus: Bus::Scsi,
             number: disk.target.map_or(0, |target| target.0),
             serial: disk.serial.clone(),
         };
-        match self.layout.disks.get_mut(index) {
-            Some(old) => *old = place,
-            None => self.layout.disks.push(place),
+        match self.find_disk(&disk.path) {
+            Some(index) => {
+                (self.file.spec.disks[index], self.layout.disks[index]) = (disk.clone(), place)
+            }
+            None => {
+                self.file.spec.disks.push(disk.clone());
+                self.layout.disks.push(place);
+            }
         }
         self.draft()
     }
@@ -91,7 +63,7 @@ impl SettingsFile {
         let Some(index) = self.find_disk(image) else {
             return Ok(None);
         };
-        remove(&mut self.document, DISK, index);
+        self.file.spec.disks.remove(index);
         self.layout.disks.remove(index);
         self.draft().map(Some)
     }
@@ -105,173 +77,73 @@ impl SettingsFile {
     ) -> Result<Option<Draft>, Error> {
         let mut places = self.layout.cdroms.iter();
         let index = places.position(|place| place.serial.as_deref() == Some(serial));
-        let mut paths = self.settings.cdroms.iter().map(|it| it.path.as_deref());
+        let mut paths = self.file.spec.cdroms.iter().map(|it| it.path.as_deref());
         let index = index.or_else(|| paths.position(|it| it.zip(old).is_some_and(is_same_file)));
-        let new = new.map(|path| spec::path_value(path, Some(self.directory())));
-        let Some(table) = index.and_then(|index| table(&mut self.document, CDROM, index)) else {
+        let Some(index) = index else {
             return Ok(None);
         };
-        match new.transpose()? {
-            Some(path) => set(table, "path", path),
-            None => _ = table.remove("path"),
-        }
+        self.file.spec.cdroms[index].path = new.map(Into::into);
         self.draft().map(Some)
     }
 
-    fn directory(&self) -> &Path {
-        self.path.parent().unwrap_or(&self.path)
-    }
-
     fn find_disk(&self, image: &Path) -> Option<usize> {
-        let mut disks = self.settings.disks.iter();
+        let mut disks = self.file.spec.disks.iter();
         disks.position(|disk| is_same_file((&disk.path, image)))
     }
 
     fn draft(mut self) -> Result<Draft, Error> {
-        // Each drive that is pinned may move another, but no value is pinned twice.
-        for _ in 0..=2 * (self.layout.disks.len() + self.layout.cdroms.len()) {
-            let text = self.document.to_string();
-            let layout = spec::settings_from(&text, &self.path).and_then(|it| Layout::of(&it.spec));
-            if !self.pin_moved(&layout.map_err(|error| unsaved(&self.path, error))?) {
-                return Draft::new(&self.path, &text)
-                    .map_err(|error| unwritten(&self.path, &error));
-            }
-        }
-        let cause = "its other drives would move; give each a `target` and a `serial`";
-        Err(unsaved(&self.path, cause))
+        let pinned = self.pin_moved().map_err(|error| unsaved(&self.path, error));
+        let draft = pinned.and_then(|()| self.file.check_writable());
+        let draft = draft
+            .and_then(|()| self.file.draft())
+            .map_err(or_temporary)?;
+        Ok(Draft(draft, self.path))
     }
 
-    /// Returns whether any drive had moved.
-    fn pin_moved(&mut self, found: &Layout) -> bool {
-        let mut has_moved = false;
-        for (kind, wanted, found) in [
-            (DISK, &self.layout.disks, &found.disks),
-            (CDROM, &self.layout.cdroms, &found.cdroms),
-        ] {
-            for (index, (wanted, found)) in wanted.iter().zip(found).enumerate() {
-                let Some(table) = table(&mut self.document, kind, index) else {
-                    continue;
-                };
+    fn pin_moved(&mut self) -> Result<(), Error> {
+        let (spec, wanted) = (&mut self.file.spec, &self.layout);
+        // Each drive that is pinned may move another, but no value is pinned twice.
+        for _ in 0..=2 * (wanted.disks.len() + wanted.cdroms.len()) {
+            let (found, before) = (Layout::of(spec)?, spec.clone());
+            let disks = spec
+                .disks
+                .iter_mut()
+                .map(|it| (&mut it.target, &mut it.serial));
+            let cdroms = spec
+                .cdroms
+                .iter_mut()
+                .map(|it| (&mut it.target, &mut it.serial));
+            let places = (wanted.disks.iter().zip(found.disks))
+                .chain(wanted.cdroms.iter().zip(found.cdroms));
+            for ((target, serial), (wanted, found)) in disks.chain(cdroms).zip(places) {
                 if found.bus == Bus::Scsi && found.number != wanted.number {
-                    set(table, "target", i64::from(wanted.number).into());
-                    has_moved = true;
+                    *target = Some(Target(wanted.number));
                 }
-                if let Some(serial) = wanted
-                    .serial
-                    .as_ref()
-                    .filter(|_| found.serial != wanted.serial)
-                {
-                    set(table, "serial", serial.into());
-                    has_moved = true;
+                if wanted.serial.is_some() && found.serial != wanted.serial {
+                    serial.clone_from(&wanted.serial);
                 }
             }
+            if *spec == before {
+                return Ok(());
+            }
         }
-        has_moved
+        Err(Error::config(
+            "its other drives would move; give each a `target` and a `serial`",
+        ))
     }
 }
 
 impl Draft {
-    fn new(path: &Path, text: &str) -> io::Result<Self> {
-        // A link stays a link, and a file that its owner made read-only stays as it is.
-        let path = path.canonicalize()?;
-        let metadata = File::options().write(true).open(&path)?.metadata()?;
-        let has_crlf = fs::read(&path)?.contains(&b'\r');
-        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        file.write_all(
-            text.replace('\n', if has_crlf { "\r\n" } else { "\n" })
-                .as_bytes(),
-        )?;
-        // Only root can give a file away.
-        _ = fchown(&file, None, Some(metadata.gid()));
-        _ = fchown(&file, Some(metadata.uid()), None);
-        file.as_file().set_permissions(metadata.permissions())?;
-        file.as_file().sync_all()?;
-        Ok(Self { file, path })
-    }
-
     pub fn commit(self) -> Result<(), Error> {
-        let renamed = self.file.persist(&self.path).map_err(io::Error::from);
-        let synced = renamed.and_then(|_| sync_directory_of(&self.path));
-        synced.map_err(|error| unwritten(&self.path, &error))
+        (self.0.commit()).map_err(|error| or_temporary(unwritten(&self.1, &error)))
     }
 }
 
-fn unwritten(path: &Path, error: &io::Error) -> Error {
-    let remedy = "let this user write to it and to its directory, which needs room";
-    unsaved(path, format_args!("{}; {remedy}", error.kind()))
-}
-
-fn unsaved(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::config(format_args!(
-        "cannot save the change in {}: {cause}, or make the change a temporary one",
-        path.display()
-    ))
+fn or_temporary(error: Error) -> Error {
+    Error::config(format_args!("{error}, or make the change a temporary one"))
 }
 
 fn is_same_file((one, other): (&Path, &Path)) -> bool {
     one == other
         || (one.canonicalize().ok()).is_some_and(|it| other.canonicalize().ok() == Some(it))
-}
-
-/// Drives may be `[[disk]]` tables, or a list as in `disk = [{ path = "a.raw" }]`.
-fn table<'a>(
-    document: &'a mut DocumentMut,
-    kind: &str,
-    index: usize,
-) -> Option<&'a mut dyn TableLike> {
-    document.get_mut(kind)?.get_mut(index)?.as_table_like_mut()
-}
-
-/// Keeps any comment on the old value's line.
-fn set(table: &mut dyn TableLike, key: &str, mut value: Value) {
-    match table.get_mut(key).and_then(Item::as_value_mut) {
-        Some(old) => {
-            *value.decor_mut() = old.decor().clone();
-            *old = value;
-        }
-        None => _ = table.insert(key, value.into()),
-    }
-}
-
-fn append(document: &mut DocumentMut, kind: &str) {
-    match document.entry(kind).or_insert(ArrayOfTables::new().into()) {
-        Item::ArrayOfTables(tables) => tables.push(Table::new()),
-        Item::Value(Value::Array(list)) => list.push(toml_edit::InlineTable::new()),
-        _ => {}
-    }
-}
-
-/// The comments right above a table go with it. Those that a blank line sets apart stay.
-fn remove(document: &mut DocumentMut, kind: &str, index: usize) {
-    let removed = match document.get_mut(kind) {
-        Some(Item::ArrayOfTables(tables)) => tables.remove(index),
-        Some(Item::Value(Value::Array(list))) => return drop(list.remove(index)),
-        _ => return,
-    };
-    let above = |table: &Table| {
-        let prefix = table.decor().prefix().and_then(|it| it.as_str());
-        prefix.unwrap_or("\n").to_owned()
-    };
-    let comments = above(&removed);
-    let Some((apart, _)) = comments.rsplit_once("\n\n") else {
-        return;
-    };
-    let later = document.iter_mut().flat_map(|(_, item)| match item {
-        Item::ArrayOfTables(tables) => Vec::from_iter(tables.iter_mut()),
-        other => Vec::from_iter(other.as_table_mut()),
-    });
-    let later = later.filter(|table| table.position() > removed.position());
-    match later.min_by_key(|table| table.position()) {
-        Some(next) => {
-            let prefix = format!("{apart}\n{}", above(next));
-            next.decor_mut().set_prefix(prefix);
-        }
-        None => {
-            let trailing = format!(
-                "{apart}\n{}",
-                document.trailing().as_str().unwrap_or_default()
-            );
-            document.set_trailing(trailing);
-        }
-    }
 }

@@ -1,3 +1,6 @@
+mod every_key;
+mod saving;
+
 use std::fs;
 
 use proptest::prelude::*;
