@@ -7,8 +7,7 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 
 /// For clap: a number of seconds, with or without a fraction.
 pub fn seconds(text: &str) -> Result<Duration, String> {
-    let number = text.trim().trim_end_matches('s').parse().ok();
-    let number = number.filter(|number| (0.1..=3600.0).contains(number));
-    let remedy = "give a number of seconds from 0.1 to 3600";
-    number.map(Duration::from_secs_f64).ok_or(remedy.into())
+    let range = Duration::from_millis(100)..=Duration::from_secs(3600);
+    let time = stent_vmm::parse_duration(text, "s").filter(|time| range.contains(time));
+    time.ok_or("give a number of seconds from 0.1 to 3600".into())
 }

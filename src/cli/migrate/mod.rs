@@ -154,7 +154,8 @@ pub fn describe(moved: &Migrated) -> String {
 }
 
 fn milliseconds(text: &str) -> Result<u64, String> {
-    let number = text.trim().trim_end_matches("ms").trim().parse().ok();
+    let time = stent_vmm::parse_duration(text, "ms").filter(|it| it.as_nanos() % 1_000_000 == 0);
+    let number = time.and_then(|time| u64::try_from(time.as_millis()).ok());
     let remedy = "give a whole number of milliseconds, from 1 up";
     number.filter(|&number| number > 0).ok_or(remedy.into())
 }
