@@ -26,7 +26,7 @@ impl Draft {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let (file, name) = match rustix::fs::open(&directory, flags, Mode::RUSR | Mode::WUSR) {
             Ok(file) => (file.into(), None),
-            Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
+            Err(Errno::OPNOTSUPP) => {
                 let (file, name) = NamedTempFile::with_prefix_in(PREFIX, &directory)?.into_parts();
                 (file, Some(name))
             }

@@ -6,7 +6,7 @@ use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::io::{ReadWriteFlags, preadv2};
 use vmm_sys_util::eventfd::EventFd;
 
 const CURRENT_OFFSET: u64 = u64::MAX;
@@ -28,24 +28,16 @@ impl Shared {
     pub fn take(&self) -> bool {
         let mut count = [0; 8];
         let buffers = &mut [IoSliceMut::new(&mut count)];
-        match preadv2(&self.0, buffers, CURRENT_OFFSET, ReadWriteFlags::NOWAIT) {
-            // Before Linux 5.8.
-            Err(Errno::OPNOTSUPP) => {
-                self.is(PollFlags::IN) && rustix::io::readv(self, buffers).is_ok()
-            }
-            result => result.is_ok(),
-        }
+        preadv2(&self.0, buffers, CURRENT_OFFSET, ReadWriteFlags::NOWAIT).is_ok()
     }
 
     pub fn signal(&self) {
-        if self.is(PollFlags::OUT) {
+        let watched = &mut [PollFd::new(&self.0, PollFlags::OUT)];
+        if poll(watched, Some(&Timespec::default())).is_ok()
+            && watched[0].revents().contains(PollFlags::OUT)
+        {
             _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
         }
-    }
-
-    fn is(&self, ready: PollFlags) -> bool {
-        let watched = &mut [PollFd::new(&self.0, ready)];
-        poll(watched, Some(&Timespec::default())).is_ok() && watched[0].revents().contains(ready)
     }
 }
 
