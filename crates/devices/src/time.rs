@@ -46,17 +46,17 @@ pub fn time_of_tick(ticks: u64, hertz: u64) -> Duration {
 
 /// The host's monotonic clock. Its one thread sleeps unless a timer is armed.
 pub struct HostClock {
-    shared: Arc<Shared>,
+    shared: Arc<SharedClock>,
     thread: Option<Thread>,
 }
 
-struct Shared {
-    course: RwLock<Course>,
+struct SharedClock {
+    course: RwLock<ClockState>,
     schedule: Mutex<Schedule>,
     changed: Condvar,
 }
 
-struct Course {
+struct ClockState {
     /// What the clock showed when it was last changed.
     time: Duration,
     since: Instant,
@@ -67,24 +67,24 @@ struct Course {
 #[derive(Default)]
 struct Schedule {
     /// A machine has a handful, so a search costs less than a heap.
-    timers: Vec<Entry>,
+    timers: Vec<TimerEntry>,
     closed: bool,
 }
 
-struct Entry {
+struct TimerEntry {
     deadline: Option<Duration>,
     expired: Arc<dyn Fn() + Send + Sync>,
 }
 
 struct HostTimer {
-    shared: Arc<Shared>,
+    shared: Arc<SharedClock>,
     index: usize,
 }
 
 impl HostClock {
     pub fn start() -> io::Result<Self> {
-        let shared = Arc::new(Shared {
-            course: RwLock::new(Course {
+        let shared = Arc::new(SharedClock {
+            course: RwLock::new(ClockState {
                 time: Duration::ZERO,
                 since: Instant::now(),
                 is_running: true,
@@ -119,7 +119,7 @@ impl HostClock {
         });
     }
 
-    fn change(&self, edit: impl FnOnce(&mut Course)) {
+    fn change(&self, edit: impl FnOnce(&mut ClockState)) {
         let _schedule = self.shared.schedule.lock();
         let (mut course, now) = (self.shared.course.write(), Instant::now());
         (course.time, course.since) = (course.at(now), now);
@@ -128,7 +128,7 @@ impl HostClock {
     }
 }
 
-impl Course {
+impl ClockState {
     fn at(&self, instant: Instant) -> Duration {
         match self.is_running {
             true => self.time + (instant - self.since),
@@ -137,7 +137,7 @@ impl Course {
     }
 }
 
-impl Shared {
+impl SharedClock {
     fn instant_of(&self, time: Duration) -> Option<Instant> {
         let course = self.course.read();
         let instant = course.since.checked_add(time.saturating_sub(course.time));
@@ -180,7 +180,7 @@ impl Clock for HostClock {
 
     fn timer(&self, expired: Box<dyn Fn() + Send + Sync>) -> Box<dyn Timer> {
         let mut schedule = self.shared.schedule.lock();
-        schedule.timers.push(Entry {
+        schedule.timers.push(TimerEntry {
             deadline: None,
             expired: expired.into(),
         });

@@ -19,12 +19,12 @@ const LUN_ENTRY_LENGTH: usize = 8;
 #[derive(Debug)]
 pub struct LogicalUnit {
     serial: String,
-    kind: Kind,
+    kind: UnitKind,
     state: UnitState,
 }
 
 #[derive(Debug)]
-enum Kind {
+enum UnitKind {
     Disk(Disk),
     Cdrom(Cdrom),
 }
@@ -46,15 +46,15 @@ pub struct UnitState {
 impl LogicalUnit {
     /// A disk. Its identifiers all follow from `serial`.
     pub fn disk(serial: &str, shape: DiskShape) -> Self {
-        Self::new(serial, Kind::Disk(Disk::new(shape)))
+        Self::new(serial, UnitKind::Disk(Disk::new(shape)))
     }
 
     /// A drive holding a disc of `size` bytes, or an empty one if that is less than a block.
     pub fn cdrom(serial: &str, size: u64) -> Self {
-        Self::new(serial, Kind::Cdrom(Cdrom::new(size)))
+        Self::new(serial, UnitKind::Cdrom(Cdrom::new(size)))
     }
 
-    fn new(serial: &str, kind: Kind) -> Self {
+    fn new(serial: &str, kind: UnitKind) -> Self {
         Self {
             serial: serial.into(),
             kind,
@@ -65,7 +65,7 @@ impl LogicalUnit {
     /// Makes a drive describe itself as ATAPI, and keep each failure's sense for the REQUEST SENSE
     /// that follows. Disks have no such form.
     pub fn use_atapi(&mut self) {
-        if let Kind::Cdrom(cdrom) = &mut self.kind {
+        if let UnitKind::Cdrom(cdrom) = &mut self.kind {
             cdrom.is_atapi = true;
         }
     }
@@ -77,8 +77,8 @@ impl LogicalUnit {
             opcode::REQUEST_SENSE => self.request_sense(cdb, held_sense),
             opcode::REPORT_LUNS => report_luns(cdb),
             opcode::INQUIRY => match &self.kind {
-                Kind::Disk(disk) => inquiry(cdb, Product::Disk, &self.serial, disk.vpd_pages()),
-                Kind::Cdrom(cdrom) => inquiry(cdb, cdrom.product(), &self.serial, Vec::new()),
+                UnitKind::Disk(disk) => inquiry(cdb, Product::Disk, &self.serial, disk.vpd_pages()),
+                UnitKind::Cdrom(cdrom) => inquiry(cdb, cdrom.product(), &self.serial, Vec::new()),
             },
             _ => self.execute_in_command_set(cdb, data_out),
         };
@@ -107,8 +107,8 @@ impl LogicalUnit {
     /// Gives a disk a new size, and tells the next command. Returns whether the capacity changed.
     pub fn resize(&mut self, size: u64) -> bool {
         let has_changed = match &mut self.kind {
-            Kind::Disk(disk) => disk.resize(size),
-            Kind::Cdrom(_) => false,
+            UnitKind::Disk(disk) => disk.resize(size),
+            UnitKind::Cdrom(_) => false,
         };
         if has_changed {
             self.state.attentions.raise(Sense::CAPACITY_CHANGED);
@@ -122,7 +122,7 @@ impl LogicalUnit {
         let UnitState {
             tray, attentions, ..
         } = &mut self.state;
-        if let Kind::Cdrom(cdrom) = &mut self.kind {
+        if let UnitKind::Cdrom(cdrom) = &mut self.kind {
             if !force && cdrom.disc(tray).is_ok() {
                 tray.press_eject()?;
             }
@@ -134,15 +134,15 @@ impl LogicalUnit {
     fn execute_in_command_set(&mut self, cdb: &Cdb, data_out: &mut dyn Read) -> Outcome {
         let state = &mut self.state;
         let reports_attention = match self.kind {
-            Kind::Disk(_) => true,
-            Kind::Cdrom(_) => !Cdrom::ignores_attention(cdb),
+            UnitKind::Disk(_) => true,
+            UnitKind::Cdrom(_) => !Cdrom::ignores_attention(cdb),
         };
         if reports_attention && let Some(sense) = state.attentions.take() {
             return Err(sense);
         }
         match &self.kind {
-            Kind::Disk(disk) => disk.execute(&mut state.settings, cdb, data_out),
-            Kind::Cdrom(cdrom) => cdrom.execute(&mut state.tray, &mut state.attentions, cdb),
+            UnitKind::Disk(disk) => disk.execute(&mut state.settings, cdb, data_out),
+            UnitKind::Cdrom(cdrom) => cdrom.execute(&mut state.tray, &mut state.attentions, cdb),
         }
     }
 
@@ -152,8 +152,8 @@ impl LogicalUnit {
         }
         let sense = held_sense.or_else(|| self.state.attentions.take());
         let sense = sense.or_else(|| match &self.kind {
-            Kind::Disk(_) => None,
-            Kind::Cdrom(cdrom) => cdrom.disc(&self.state.tray).err(),
+            UnitKind::Disk(_) => None,
+            UnitKind::Cdrom(cdrom) => cdrom.disc(&self.state.tray).err(),
         });
         let data = sense.unwrap_or(Sense::NONE).fixed_format();
         Ok(Action::reply(data, cdb.length(4, 1)))
@@ -167,7 +167,7 @@ impl LogicalUnit {
     }
 
     fn hold(&mut self, sense: Sense) {
-        if matches!(&self.kind, Kind::Cdrom(cdrom) if cdrom.is_atapi) {
+        if matches!(&self.kind, UnitKind::Cdrom(cdrom) if cdrom.is_atapi) {
             self.state.held_sense = Some(sense);
         }
     }

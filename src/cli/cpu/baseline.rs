@@ -7,7 +7,7 @@ use stent::Cpu;
 use stent::cpu::{self, Host};
 use stent_host::text::{printable, shorten};
 
-use super::{Report, hex, table};
+use super::{Answer, hex, table};
 use crate::failure::{Failure, Status};
 
 /// Find the richest CPU that some hosts share, and the boot options that make it fast on each
@@ -21,7 +21,7 @@ pub struct Arguments {
     cpu: Option<Cpu>,
 }
 
-pub(super) fn report(arguments: Arguments) -> Result<Report, Failure> {
+pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
     let dumps = arguments.dumps.iter().map(Host::load);
     let dumps = dumps.collect::<Result<Vec<_>, _>>()?;
     let cpu = arguments.cpu.map_or_else(|| cpu::baseline(&dumps), Ok)?;
@@ -48,7 +48,7 @@ pub(super) fn report(arguments: Arguments) -> Result<Report, Failure> {
         };
         rows.push([host, format!("{host_xcr0}, guests {guest_xcr0}"), advice]);
     }
-    Ok(Report {
+    Ok(Answer {
         text: format!("cpu = \"{cpu}\"\n\n{}", table(&rows)),
         json: json!({ "cpu": cpu.to_string(), "hosts": hosts }),
     })

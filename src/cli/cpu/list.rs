@@ -3,12 +3,12 @@
 use serde_json::json;
 use stent::cpu::{self, Host, Support};
 
-use super::{Report, table};
+use super::{Answer, table};
 
 /// The table names this many of the features that the host lacks.
 const NAMED: usize = 4;
 
-pub(super) fn report() -> Report {
+pub(super) fn report() -> Answer {
     // The list is of use even without KVM.
     let host = Host::this().inspect_err(|error| tracing::warn!("{error}"));
     let mut rows = vec![["MODEL", "PROCESSOR", "ON THIS HOST"].map(String::from)];
@@ -43,7 +43,7 @@ pub(super) fn report() -> Report {
         }));
         rows.push([model.name, model.brand, verdict]);
     }
-    Report {
+    Answer {
         text: table(&rows),
         json: json!({ "models": models }),
     }

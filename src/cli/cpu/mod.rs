@@ -32,7 +32,7 @@ enum Command {
 }
 
 /// One answer, for people and for programs.
-struct Report {
+struct Answer {
     text: String,
     json: serde_json::Value,
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Report, field, hex};
+use super::{Answer, field, hex};
 use crate::failure::Failure;
 use crate::settings::Settings;
 
@@ -15,7 +15,7 @@ pub struct Arguments {
     settings: Settings,
 }
 
-pub(super) fn report(arguments: Arguments) -> Result<Report, Failure> {
+pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
     let (plan, notes) = stent_vmm::cpu_plan(&arguments.settings.config()?)?;
     let wishes = plan.wishes();
     let (topology, mismatch) = (wishes.topology, plan.mismatch());
@@ -75,5 +75,5 @@ pub(super) fn report(arguments: Arguments) -> Result<Report, Failure> {
         "cpuid": plan.cpuid(0),
         "msrs": plan.reset_msrs().iter().map(msr).collect::<Vec<_>>(),
     });
-    Ok(Report { text, json })
+    Ok(Answer { text, json })
 }

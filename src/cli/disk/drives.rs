@@ -7,7 +7,7 @@ use stent::control::api::Drives;
 use stent::control::{Client, ClientError};
 use stent::{Config, Disk, Locked, Persistence, Sandbox, Size};
 
-use super::naming::{Kind, choose, describe, serial, table};
+use super::naming::{DriveKind, choose, describe, serial, table};
 use super::usage;
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -131,7 +131,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Remove { vm, disk, keep } => {
             let client = vm.client()?;
             let drives = client.drives().map_err(needs_a_running_vm)?;
-            let drive = choose(&drives, Kind::Disk, Some(&disk))?;
+            let drive = choose(&drives, DriveKind::Disk, Some(&disk))?;
             client.remove_disk(serial(drive), keep.persistence())?;
             tracing::info!("removed {}", describe(drive));
             Ok(())
@@ -158,7 +158,7 @@ impl Keep {
 impl Tray {
     fn change(&self, client: &Client, disc: Option<&Path>) -> Result<(), Failure> {
         let drives = client.drives().map_err(needs_a_running_vm)?;
-        let drive = choose(&drives, Kind::Cdrom, self.drive.as_deref())?;
+        let drive = choose(&drives, DriveKind::Cdrom, self.drive.as_deref())?;
         let locked = if self.force {
             Locked::Force
         } else {
@@ -176,7 +176,7 @@ impl Grow {
         }
         let client = Client::new(&self.owner)?;
         let (drives, stopped) = drives(&client)?;
-        let drive = choose(&drives, Kind::Disk, self.disk.as_deref())?;
+        let drive = choose(&drives, DriveKind::Disk, self.disk.as_deref())?;
         if let Some(config) = stopped {
             let mut disks = drives.drives.iter().zip(config.disks());
             if let Some((_, disk)) = disks.find(|(it, _)| *it == drive) {

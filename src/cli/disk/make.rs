@@ -26,7 +26,7 @@ pub struct Create {
     #[arg(long, value_name = "FORMAT", requires = "backing")]
     backing_format: Option<Format>,
     #[command(flatten)]
-    target: Target,
+    target: ImageFlags,
 }
 
 /// Copy a disk into a new, sparse image of any format
@@ -45,11 +45,11 @@ pub struct Convert {
     #[arg(long)]
     backing: bool,
     #[command(flatten)]
-    target: Target,
+    target: ImageFlags,
 }
 
 #[derive(clap::Args)]
-struct Target {
+struct ImageFlags {
     /// The new image's format, if its name doesn't say [default: raw]
     #[arg(long)]
     format: Option<Format>,
@@ -70,7 +70,7 @@ struct Target {
     json: bool,
 }
 
-impl Target {
+impl ImageFlags {
     fn new_image(&self, path: PathBuf) -> Result<NewImage, Failure> {
         let mut new = NewImage::new(path);
         (new.format, new.fixed, new.force) = (self.format, self.fixed, self.force);

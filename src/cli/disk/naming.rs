@@ -10,7 +10,7 @@ use super::usage;
 use crate::failure::Failure;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum DriveKind {
     Disk,
     Cdrom,
 }
@@ -18,14 +18,14 @@ pub enum Kind {
 /// The drive that has this serial or place, or else this file, or else a file of this name.
 pub fn choose<'a>(
     drives: &'a Drives,
-    kind: Kind,
+    kind: DriveKind,
     name: Option<&str>,
 ) -> Result<&'a Drive, Failure> {
     let those = |test: &dyn Fn(&Drive) -> bool| {
         let of_kind = drives
             .drives
             .iter()
-            .filter(|it| it.cdrom == (kind == Kind::Cdrom));
+            .filter(|it| it.cdrom == (kind == DriveKind::Cdrom));
         Some(Vec::from_iter(of_kind.filter(|it| test(it)))).filter(|found| !found.is_empty())
     };
     let path = |drive: &Drive| PathBuf::from(drive.path.clone().unwrap_or_default());
@@ -38,7 +38,7 @@ pub fn choose<'a>(
                 .or_else(|| those(&|it| !name.is_empty() && path(it).ends_with(name)))
         }
     };
-    let noun = if kind == Kind::Disk {
+    let noun = if kind == DriveKind::Disk {
         "disk"
     } else {
         "CD drive"

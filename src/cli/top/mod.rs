@@ -14,7 +14,7 @@ use stent_registry::Survey;
 use crate::failure::{Failure, Status};
 use crate::running::{self, PATIENCE};
 use rates::Frame;
-use screen::Screen;
+use screen::FullScreen;
 use tables::Order;
 
 /// Show every VM's exits by cause, halt polling, run-queue delay and disk load
@@ -38,8 +38,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let outcome = match !arguments.json && !arguments.once && Screen::is_possible() {
-        true => Screen::open().and_then(|screen| screen.show(arguments.interval, arguments.sort)),
+    let outcome = match !arguments.json && !arguments.once && FullScreen::is_possible() {
+        true => {
+            FullScreen::open().and_then(|screen| screen.show(arguments.interval, arguments.sort))
+        }
         false => print(&arguments),
     };
     match outcome {

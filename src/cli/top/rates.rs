@@ -37,7 +37,7 @@ pub struct Vm {
     pub fast_ipis_per_second: Option<f64>,
     pub apicv_inhibits: Option<Vec<Cow<'static, str>>>,
     pub disks: Vec<Disk>,
-    pub disk_queues: Vec<Queue>,
+    pub disk_queues: Vec<QueueRates>,
 }
 
 #[derive(Serialize)]
@@ -46,7 +46,7 @@ pub struct Disk {
     path: String,
     /// Named after the file.
     #[serde(flatten)]
-    pub load: Queue,
+    pub load: QueueRates,
     pub throttled_per_second: f64,
 }
 
@@ -65,7 +65,7 @@ pub struct Exits {
 }
 
 #[derive(Serialize)]
-pub struct Queue {
+pub struct QueueRates {
     pub name: String,
     pub reads_per_second: f64,
     pub writes_per_second: f64,
@@ -153,7 +153,7 @@ impl Vm {
                 .map(|disk| Disk::since(earlier, disk, seconds))
                 .collect(),
             disk_queues: (queues_before.zip(&later.disk_queues))
-                .map(|(earlier, later)| Queue::between(earlier, later, seconds))
+                .map(|(earlier, later)| QueueRates::between(earlier, later, seconds))
                 .collect(),
         }
     }
@@ -194,14 +194,14 @@ impl Disk {
         Self {
             serial: later.serial.clone(),
             path: later.path.clone(),
-            load: Queue::between(&earlier.summary(name), &later.summary(name), seconds),
+            load: QueueRates::between(&earlier.summary(name), &later.summary(name), seconds),
             throttled_per_second: later.throttled.saturating_sub(earlier.throttled) as f64
                 / seconds,
         }
     }
 }
 
-impl Queue {
+impl QueueRates {
     fn between(earlier: &DiskQueue, later: &DiskQueue, seconds: f64) -> Self {
         let growth = |count: fn(&DiskQueue) -> u64| count(later).saturating_sub(count(earlier));
         let rate = |count| growth(count) as f64 / seconds;

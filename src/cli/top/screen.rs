@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 const FIXED_LINES: usize = 3;
 
 /// Dropping it restores the terminal.
-pub struct Screen {
+pub struct FullScreen {
     saved: Termios,
     signals: SignalDelivery<UnixStream, SignalOnly>,
 }
@@ -42,7 +42,7 @@ struct View {
     scroll: usize,
 }
 
-impl Screen {
+impl FullScreen {
     /// A background job that touched its terminal would be stopped.
     pub fn is_possible() -> bool {
         let is_background = |group| group != rustix::process::getpgrp();
@@ -121,7 +121,7 @@ impl Screen {
     }
 }
 
-impl Drop for Screen {
+impl Drop for FullScreen {
     fn drop(&mut self) {
         _ = write(LEAVE);
         _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.saved);

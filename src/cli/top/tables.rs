@@ -2,7 +2,7 @@
 
 use stent_host::text::{printable, shorten};
 
-use super::rates::{Frame, Queue, Vm};
+use super::rates::{Frame, QueueRates, Vm};
 
 const NAME_WIDTH: usize = 20;
 const ABSENT: &str = "-";
@@ -23,7 +23,11 @@ impl Order {
             Self::Exits => vm.exits_per_second.as_ref().map_or(0.0, |it| it.total),
             Self::Cpu => vm.cpu_percent.unwrap_or(0.0),
             Self::Wait => vm.run_queue_percent.unwrap_or(0.0),
-            Self::Disk => vm.disk_queues.iter().map(Queue::requests_per_second).sum(),
+            Self::Disk => vm
+                .disk_queues
+                .iter()
+                .map(QueueRates::requests_per_second)
+                .sum(),
             Self::Name => 0.0,
         };
         frame.vms.sort_by(|a, b| {
@@ -61,7 +65,11 @@ pub fn summary(frame: &Frame) -> String {
         vms.len(),
         vms.iter().map(|vm| u64::from(vm.vcpus)).sum::<u64>(),
         count(exits.map(|it| it.total).reduce(|a, b| a + b)),
-        count(queues.map(Queue::requests_per_second).reduce(|a, b| a + b)),
+        count(
+            queues
+                .map(QueueRates::requests_per_second)
+                .reduce(|a, b| a + b)
+        ),
     )
 }
 
@@ -108,7 +116,7 @@ pub fn vms(frame: &Frame) -> Vec<String> {
 
 /// A heading, then a line for each disk and each queue that a guest has ever used.
 pub fn disks(frame: &Frame) -> Vec<String> {
-    let row = |vm: &Vm, queue: &Queue, throttled: Option<f64>| {
+    let row = |vm: &Vm, queue: &QueueRates, throttled: Option<f64>| {
         let rates = [
             queue.reads_per_second,
             queue.writes_per_second,

@@ -29,7 +29,7 @@ struct Entry {
     is_directory: bool,
 }
 
-struct Directory {
+struct DiscDirectory {
     identifier: Vec<u8>,
     path: String,
     parent: usize,
@@ -92,8 +92,8 @@ fn head(label: &str, files: &Files, mut block: u32) -> io::Result<Vec<u8>> {
 }
 
 /// In the path table's order: by depth, then by parent, then by name.
-fn directories(files: &Files, joliet: bool) -> Vec<Directory> {
-    let directory = |identifier, path, parent| Directory {
+fn directories(files: &Files, joliet: bool) -> Vec<DiscDirectory> {
+    let directory = |identifier, path, parent| DiscDirectory {
         identifier,
         path,
         parent,
@@ -168,7 +168,7 @@ fn identify(name: &str, joliet: bool, number: Option<usize>) -> Vec<u8> {
 fn add_hierarchy(
     image: &mut Vec<u8>,
     label: &str,
-    directories: &[Directory],
+    directories: &[DiscDirectory],
     files: &BTreeMap<String, Place>,
     joliet: bool,
 ) -> Vec<u8> {
@@ -216,7 +216,11 @@ fn descriptor(kind: u8) -> Vec<u8> {
     descriptor
 }
 
-fn records(directory: &Directory, all: &[Directory], places: &BTreeMap<String, Place>) -> Vec<u8> {
+fn records(
+    directory: &DiscDirectory,
+    all: &[DiscDirectory],
+    places: &BTreeMap<String, Place>,
+) -> Vec<u8> {
     let place = |path: &str| places.get(path).copied().unwrap_or_default();
     let mut bytes = record(&[0], place(&directory.path), true);
     bytes.extend(record(&[1], place(&all[directory.parent].path), true));
@@ -247,7 +251,11 @@ fn record(identifier: &[u8], (block, length): Place, is_directory: bool) -> Vec<
     record
 }
 
-fn path_table(directories: &[Directory], places: &BTreeMap<String, Place>, big: bool) -> Vec<u8> {
+fn path_table(
+    directories: &[DiscDirectory],
+    places: &BTreeMap<String, Place>,
+    big: bool,
+) -> Vec<u8> {
     let mut table = Vec::new();
     for directory in directories {
         let half = usize::from(big);

@@ -15,12 +15,12 @@ const MAX_WORKERS: usize = 16;
 
 pub(super) struct Pool {
     name: String,
-    shared: Arc<Shared>,
+    shared: Arc<PoolState>,
     workers: Vec<JoinHandle<()>>,
 }
 
-struct Shared {
-    backlog: Mutex<Backlog>,
+struct PoolState {
+    backlog: Mutex<JobQueue>,
     work: Condvar,
     done: Mutex<Vec<(Job, io::Result<()>)>>,
     /// Rung when `done` stops being empty.
@@ -28,7 +28,7 @@ struct Shared {
 }
 
 #[derive(Default)]
-struct Backlog {
+struct JobQueue {
     jobs: VecDeque<Job>,
     running: usize,
     closed: bool,
@@ -38,7 +38,7 @@ impl Pool {
     pub fn new(name: &str) -> io::Result<Self> {
         Ok(Self {
             name: name.into(),
-            shared: Arc::new(Shared {
+            shared: Arc::new(PoolState {
                 backlog: Mutex::default(),
                 work: Condvar::new(),
                 done: Mutex::default(),
@@ -95,7 +95,7 @@ impl Drop for Pool {
     }
 }
 
-impl Shared {
+impl PoolState {
     fn serve(&self) {
         let mut backlog = self.backlog.lock();
         loop {

@@ -10,7 +10,7 @@ use io_uring::register::Restriction;
 use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
-use super::run::Run;
+use super::run::WriteRun;
 use super::{Job, Wake};
 use crate::operation::total_length;
 use crate::{Operation, Segment};
@@ -42,7 +42,7 @@ pub(super) struct Ring {
     /// The kernel posts only so many deferred completions in one call.
     may_have_more: bool,
     unsubmitted: VecDeque<squeue::Entry>,
-    jobs: Vec<Option<(Job, Option<Run>)>>,
+    jobs: Vec<Option<(Job, Option<WriteRun>)>>,
     /// The slot of the last unsubmitted entry, if that is a cached write, and its place in its file.
     last_write: Option<(usize, RawFd, Range<u64>)>,
     free_slots: Vec<usize>,
@@ -153,7 +153,7 @@ impl Ring {
         if *its_fd != fd || place.end != range.start {
             return Some(job);
         }
-        let run = run.get_or_insert_with(|| Run::after(first));
+        let run = run.get_or_insert_with(|| WriteRun::after(first));
         if !run.has_room_for(&job) {
             return Some(job);
         }

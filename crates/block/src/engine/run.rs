@@ -13,7 +13,7 @@ use crate::raw::IOV_MAX;
 /// The first write's answer waits for the last, so this is about a millisecond of copying.
 const MOST_BYTES: u64 = 4 << 20;
 
-pub(super) struct Run {
+pub(super) struct WriteRun {
     /// All but the first.
     jobs: Vec<Job>,
     /// Of all, the first included.
@@ -21,7 +21,7 @@ pub(super) struct Run {
     bytes: u64,
 }
 
-impl Run {
+impl WriteRun {
     pub fn after(first: &Job) -> Self {
         Self {
             jobs: Vec::new(),

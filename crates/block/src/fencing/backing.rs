@@ -17,10 +17,10 @@ const SECTOR_BYTES: i64 = 3 << 61;
 const VOLUME_BYTES: i64 = SECTOR_BYTES + (1 << 60);
 
 #[derive(Debug)]
-pub(super) struct Backing(Vec<Claim>);
+pub(super) struct Backing(Vec<FileLock>);
 
 #[derive(Debug)]
-struct Claim {
+struct FileLock {
     file: File,
     /// None for the whole file.
     bytes: Option<Range<i64>>,
@@ -40,7 +40,7 @@ impl Backing {
                     checked
                         .map_err(|error| OpenErrorKind::from(error).within("backing file", path))?;
                     let bytes = bytes_of(part);
-                    claims.push(Claim { file, bytes });
+                    claims.push(FileLock { file, bytes });
                 }
                 Err(error)
                     if topology::loops_over(sysfs, path) > 1
@@ -57,13 +57,13 @@ impl Backing {
 
     pub fn whole_file(&self) -> Option<&File> {
         match &self.0[..] {
-            [Claim { file, bytes: None }] => Some(file),
+            [FileLock { file, bytes: None }] => Some(file),
             _ => None,
         }
     }
 
     pub fn claim(&self, options: &OpenOptions) -> Result<(), OpenErrorKind> {
-        let claim = |Claim { file, bytes }: &Claim| {
+        let claim = |FileLock { file, bytes }: &FileLock| {
             // The users of parts keep out a user of the whole, and let each other in.
             let shared = options.shared || bytes.is_some();
             lock::claim(file, &OpenOptions { shared, ..*options })?;
@@ -79,7 +79,7 @@ impl Backing {
     }
 
     pub fn release(&self) {
-        for Claim { file, bytes } in &self.0 {
+        for FileLock { file, bytes } in &self.0 {
             lock::release(file);
             if let Some(bytes) = bytes {
                 _ = lock::range_call(file, libc::F_OFD_SETLK, libc::F_UNLCK, bytes.clone());

@@ -58,12 +58,12 @@ pub(crate) struct Fence {
     options: OpenOptions,
     device: Option<Device>,
     has_local_locks: bool,
-    means: Means,
+    means: Method,
     renewed: Mutex<Option<Instant>>,
 }
 
 #[derive(Debug)]
-enum Means {
+enum Method {
     None,
     Reservation(Mutex<Reservation>),
     Backing(Backing),
@@ -78,7 +78,7 @@ impl Fence {
             options: *options,
             device: None,
             has_local_locks: false,
-            means: Means::None,
+            means: Method::None,
             renewed: Mutex::default(),
         };
         if options.read_only {
@@ -110,10 +110,10 @@ impl Fence {
     /// The image must have its own locks, which keep out the rest of this host.
     pub fn raise(&self, takes_over: bool) -> Result<(), OpenErrorKind> {
         match &self.means {
-            Means::None => return Ok(()),
-            Means::Backing(backing) => backing.claim(&self.options)?,
-            Means::Activation => self.device.iter().try_for_each(check_activation)?,
-            Means::Reservation(reservation) => {
+            Method::None => return Ok(()),
+            Method::Backing(backing) => backing.claim(&self.options)?,
+            Method::Activation => self.device.iter().try_for_each(check_activation)?,
+            Method::Reservation(reservation) => {
                 let _turn = self.take_turn();
                 let mut reservation = reservation.lock();
                 if !(self.options.shared && reservation.join(self.file())) {
@@ -129,9 +129,9 @@ impl Fence {
     /// For a handover. After a failure the fence still stands.
     pub fn lower(&self) -> Result<(), FencingError> {
         match &self.means {
-            Means::Backing(backing) => backing.release(),
+            Method::Backing(backing) => backing.release(),
             // A shared disk moves only within its host, whose reservation it stays.
-            Means::Reservation(reservation) if !self.options.shared => {
+            Method::Reservation(reservation) if !self.options.shared => {
                 reservation.lock().give(self.file())?;
             }
             _ => {}
@@ -152,7 +152,7 @@ impl Fence {
 
     fn own_reservation(&self) -> Option<&Mutex<Reservation>> {
         match &self.means {
-            Means::Reservation(reservation) if !self.options.shared => Some(reservation),
+            Method::Reservation(reservation) if !self.options.shared => Some(reservation),
             _ => None,
         }
     }
@@ -183,21 +183,21 @@ impl Fence {
     /// The file on which the image's users see each other's locks and writes.
     pub fn lock_file(&self) -> Option<&File> {
         match &self.means {
-            Means::Backing(backing) => backing.whole_file(),
+            Method::Backing(backing) => backing.whole_file(),
             _ => (!self.has_local_locks).then(|| self.file()),
         }
     }
 
     pub fn check(&self) -> Result<(), FencingError> {
         match &self.means {
-            Means::Reservation(reservation) => reservation.lock().check(self.file()),
+            Method::Reservation(reservation) => reservation.lock().check(self.file()),
             _ => Ok(()),
         }
     }
 
     /// Registers the paths that have come since the start.
     pub fn renew(&self) -> Result<(), FencingError> {
-        let Means::Reservation(reservation) = &self.means else {
+        let Method::Reservation(reservation) = &self.means else {
             return Ok(());
         };
         let mut reservation = reservation.lock();
@@ -228,14 +228,14 @@ impl Fence {
         self.check()?;
         let last = self.renewed.lock().replace(Instant::now());
         let is_due = last.is_none_or(|last| last.elapsed() > RENEWAL_INTERVAL);
-        let can = is_due && matches!(self.means, Means::Reservation(_));
+        let can = is_due && matches!(self.means, Method::Reservation(_));
         can.then(|| self.renew()).transpose().map(|it| it.is_some())
     }
 }
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        let Means::Reservation(reservation) = &self.means else {
+        let Method::Reservation(reservation) = &self.means else {
             return;
         };
         let _turn = self.take_turn();
@@ -252,12 +252,12 @@ impl Drop for Fence {
     }
 }
 
-fn choose(device: &Device) -> Result<Means, OpenErrorKind> {
+fn choose(device: &Device) -> Result<Method, OpenErrorKind> {
     Ok(match &device.reach {
-        Reach::Local => Means::None,
-        Reach::Lun(lun) => Means::Reservation(Reservation::new(lun).into()),
-        Reach::Loop(files) => Means::Backing(Backing::open(SYSFS.as_ref(), files)?),
-        Reach::Shared { .. } => check_activation(device).map(|()| Means::Activation)?,
+        Reach::Local => Method::None,
+        Reach::Lun(lun) => Method::Reservation(Reservation::new(lun).into()),
+        Reach::Loop(files) => Method::Backing(Backing::open(SYSFS.as_ref(), files)?),
+        Reach::Shared { .. } => check_activation(device).map(|()| Method::Activation)?,
     })
 }
 

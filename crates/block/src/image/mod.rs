@@ -60,10 +60,10 @@ impl OpenOptions {
 
 /// An open, locked disk image. Clones share the file, and the last one releases the lock.
 #[derive(Clone, Debug)]
-pub struct Image(Arc<Shared>);
+pub struct Image(Arc<OpenImage>);
 
 #[derive(Debug)]
-struct Shared {
+struct OpenImage {
     path: PathBuf,
     options: OpenOptions,
     format: Format,
@@ -86,7 +86,7 @@ enum Body {
     Vmdk(Vmdk),
 }
 
-impl Drop for Shared {
+impl Drop for OpenImage {
     fn drop(&mut self) {
         if let Body::Mapped(mapped) = &self.body
             && !*self.dormant.get_mut()

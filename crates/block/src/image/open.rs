@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Body, Image, Shared, file};
+use super::{Body, Image, OpenImage, file};
 use crate::fencing::Fence;
 use crate::host::Host;
 use crate::mapped::{Access, CACHE_BYTES, Mapped, Opened};
@@ -106,7 +106,7 @@ impl Opener {
             // The page cache and most file systems work in pages, whatever the disk below.
             raw::PAGE_SIZE as u32
         };
-        Ok(Image(Arc::new(Shared {
+        Ok(Image(Arc::new(OpenImage {
             path: path.into(),
             options: *options,
             format,

@@ -7,12 +7,12 @@ use super::{Entry, Layout, Place};
 
 /// What a slice costs beyond its entries.
 const SLICE_OVERHEAD: u64 = 64;
-/// How many slices can have a [`Stay::Short`].
+/// How many slices can have a [`Retention::Short`].
 const PASSING_SLICES: usize = 16;
 
 /// How long a slice is kept.
 #[derive(Clone, Copy)]
-pub(super) enum Stay {
+pub(super) enum Retention {
     Long,
     /// Until the part of the disk that it covers has been read, in passing.
     Short,
@@ -76,10 +76,10 @@ impl Cache {
         self.slices.contains_key(&first)
     }
 
-    pub fn insert(&mut self, first: u64, entries: Box<[Entry]>, stay: Stay) {
+    pub fn insert(&mut self, first: u64, entries: Box<[Entry]>, stay: Retention) {
         let (queue, capacity) = match stay {
-            Stay::Long => (&mut self.arrivals, self.capacity),
-            Stay::Short => (&mut self.passing, PASSING_SLICES),
+            Retention::Long => (&mut self.arrivals, self.capacity),
+            Retention::Short => (&mut self.passing, PASSING_SLICES),
         };
         if queue.len() == capacity
             && let Some(oldest) = queue.pop_front()
@@ -151,11 +151,11 @@ mod tests {
             capacity: 2,
         };
         for (cluster, known) in [(0, 0..1), (1, 0..2), (2, 1..3)] {
-            cache.insert(cluster, Box::default(), Stay::Long);
+            cache.insert(cluster, Box::default(), Retention::Long);
             assert!((0..3).filter(|&it| cache.contains(it)).eq(known));
         }
         // A search through the whole disk neither stays nor displaces anything.
-        (3..1000).for_each(|cluster| cache.insert(cluster, Box::default(), Stay::Short));
+        (3..1000).for_each(|cluster| cache.insert(cluster, Box::default(), Retention::Short));
         assert!(cache.contains(1) && cache.contains(2) && cache.contains(999));
         assert_eq!(cache.slices.len(), 2 + PASSING_SLICES);
     }

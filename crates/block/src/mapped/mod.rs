@@ -32,7 +32,7 @@ use parking_lot::{Mutex, RwLock};
 use crate::host::Host;
 use crate::{Image, OpenErrorKind};
 use busy::{Busy, Claim};
-use cache::{Cache, Run, Stay};
+use cache::{Cache, Retention, Run};
 pub(crate) use compression::{Compression, packed_range};
 pub use driver::BackingFile;
 pub(crate) use driver::{
@@ -125,10 +125,10 @@ impl Mapped {
 
     /// The run with which `range` begins.
     fn run(&self, range: &Range<u64>) -> io::Result<Run> {
-        self.run_for(Stay::Long, range)
+        self.run_for(Retention::Long, range)
     }
 
-    fn run_for(&self, stay: Stay, range: &Range<u64>) -> io::Result<Run> {
+    fn run_for(&self, stay: Retention, range: &Range<u64>) -> io::Result<Run> {
         loop {
             if let Some(run) = self.cache.read().run(range) {
                 return Ok(run);
@@ -137,7 +137,7 @@ impl Mapped {
         }
     }
 
-    fn load_slice(&self, cluster: u64, stay: Stay) -> io::Result<()> {
+    fn load_slice(&self, cluster: u64, stay: Retention) -> io::Result<()> {
         let tables = self.tables.lock();
         let first = self.cache.read().slice_of(cluster);
         if self.cache.read().contains(first) {

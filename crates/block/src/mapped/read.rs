@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Mapped, Place, Run, Stay};
+use super::{Mapped, Place, Retention, Run};
 use crate::image::Route;
 use crate::memory::Sink;
 use crate::{Extent, Image, Operation};
@@ -103,7 +103,7 @@ impl Mapped {
     pub fn extent(&self, offset: u64) -> io::Result<Extent> {
         let slice_size = self.layout.slice_length * self.layout.cluster_size;
         let end = (offset + 1).next_multiple_of(slice_size).min(self.size());
-        let run = self.run_for(Stay::Short, &(offset..end))?;
+        let run = self.run_for(Retention::Short, &(offset..end))?;
         let length = run.length();
         let mut extent = match (run.entry.place(), self.backed_part(&run)) {
             (_, Some((backing, _))) => backing.extent(offset).map_err(|it| blame(backing, it))?,

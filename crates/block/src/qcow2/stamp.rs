@@ -16,7 +16,7 @@ const LENGTH: u64 = 16;
 type Stamp = [u8; LENGTH as usize];
 
 /// With the offset of an extension's heading.
-enum Place {
+enum StampPlace {
     Stamp(u64),
     EndOfList(u64),
     Nowhere,
@@ -32,7 +32,7 @@ fn header(host: &Host) -> Result<Header, OpenErrorKind> {
 }
 
 /// The list ends at the backing file's name at the latest.
-fn find(host: &Host, header: &Header) -> Result<Place, OpenErrorKind> {
+fn find(host: &Host, header: &Header) -> Result<StampPlace, OpenErrorKind> {
     let end = header.backing_name_offset.get().min(header.cluster_size());
     let bytes: Vec<u8> = host.read_list(0, end)?;
     let mut at = u64::from(header.length.get());
@@ -41,17 +41,19 @@ fn find(host: &Host, header: &Header) -> Result<Place, OpenErrorKind> {
     {
         let next = at + HEADING + u64::from(length.get()).next_multiple_of(8);
         match kind.get() {
-            0 => return Ok(Place::EndOfList(at)),
-            KIND if next == at + HEADING + LENGTH && next <= end => return Ok(Place::Stamp(at)),
+            0 => return Ok(StampPlace::EndOfList(at)),
+            KIND if next == at + HEADING + LENGTH && next <= end => {
+                return Ok(StampPlace::Stamp(at));
+            }
             _ => at = next,
         }
     }
-    Ok(Place::Nowhere)
+    Ok(StampPlace::Nowhere)
 }
 
 pub(crate) fn read(host: &Host) -> Result<Option<Stamp>, OpenErrorKind> {
     Ok(match find(host, &header(host)?)? {
-        Place::Stamp(at) => Some(host.read_value(at + HEADING)?),
+        StampPlace::Stamp(at) => Some(host.read_value(at + HEADING)?),
         _ => None,
     })
 }
@@ -62,8 +64,8 @@ pub(crate) fn write(host: &Host, stamp: Stamp) -> Result<bool, OpenErrorKind> {
     let durably = |at, bytes: &[u8]| host.write(at, bytes).and_then(|()| host.sync());
     let mut header = header(host)?;
     let at = match find(host, &header)? {
-        Place::EndOfList(at) => at,
-        Place::Stamp(at) if host.read_value::<Stamp>(at + HEADING)? != stamp => {
+        StampPlace::EndOfList(at) => at,
+        StampPlace::Stamp(at) if host.read_value::<Stamp>(at + HEADING)? != stamp => {
             return Ok(durably(at + HEADING, &stamp).map(|()| false)?);
         }
         _ => return Ok(false),

@@ -19,7 +19,7 @@ thread_local! {
 }
 
 /// A piece of a request, in a buffer that covers whole host blocks.
-struct Chunk<'a> {
+struct BounceBuffer<'a> {
     offset: u64,
     blocks: &'a mut [u8],
     /// The part of `blocks` that the request covers.
@@ -107,7 +107,7 @@ impl RawFile {
     fn for_each_chunk(
         &self,
         mut range: Range<u64>,
-        mut visit: impl FnMut(Chunk<'_>) -> io::Result<()>,
+        mut visit: impl FnMut(BounceBuffer<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
         let block = self.block_size();
         let alignment = self.direct.map_or(0, |direct| direct.memory).max(PAGE_SIZE);
@@ -121,7 +121,7 @@ impl RawFile {
                 }
                 let address = buffer.as_ptr().addr();
                 let padding = address.next_multiple_of(alignment) - address;
-                visit(Chunk {
+                visit(BounceBuffer {
                     offset,
                     blocks: &mut buffer[padding..][..length],
                     wanted: (range.start - offset) as usize..(end - offset) as usize,

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
-use super::footer::{Footer, Header};
+use super::footer::{DynamicHeader, Footer};
 use super::{MAX_DISK_SIZE, TOO_LARGE, damaged};
 use crate::host::Host;
 use crate::mapped::{
@@ -32,7 +32,7 @@ const SLICE_LENGTH: u64 = 16;
 #[derive(Debug)]
 struct Dynamic {
     footer: Footer,
-    header: Header,
+    header: DynamicHeader,
     /// How many have valid entries. That is more than the disk has while it grows.
     blocks: u64,
     /// Nothing from here on is in use.
@@ -41,8 +41,11 @@ struct Dynamic {
 }
 
 pub(super) fn open(host: &Host, footer: Footer, access: Access) -> Result<Opened, OpenErrorKind> {
-    host.require(footer.header_offset.get(), size_of::<Header>() as u64)?;
-    let header: Header = host.read_value(footer.header_offset.get())?;
+    host.require(
+        footer.header_offset.get(),
+        size_of::<DynamicHeader>() as u64,
+    )?;
+    let header: DynamicHeader = host.read_value(footer.header_offset.get())?;
     let (size, block_size) = (footer.size.get(), u64::from(header.block_size.get()));
     if !header.is_valid() {
         return Err(damaged("its header fails its checksum"));
@@ -80,8 +83,8 @@ pub(super) fn open(host: &Host, footer: Footer, access: Access) -> Result<Opened
 
 pub(super) fn create(host: &Host, footer: Footer) -> io::Result<()> {
     let blocks = footer.size.get().div_ceil(BLOCK_SIZE.into());
-    let bat = footer.header_offset.get() + size_of::<Header>() as u64;
-    let header = Header::new(BLOCK_SIZE).with_bat(bat, blocks);
+    let bat = footer.header_offset.get() + size_of::<DynamicHeader>() as u64;
+    let header = DynamicHeader::new(BLOCK_SIZE).with_bat(bat, blocks);
     let footer = footer.as_bytes();
     let bytes = [footer, header.as_bytes(), &empty_bat(blocks), footer].concat();
     host.write(0, &bytes[..])
@@ -110,7 +113,7 @@ impl Dynamic {
         host.require(bat, bat_bytes)?;
         let tables = [
             0..SECTOR_SIZE,
-            header..header + size_of::<Header>() as u64,
+            header..header + size_of::<DynamicHeader>() as u64,
             bat..bat + bat_bytes,
         ];
         let overlaps =
@@ -167,7 +170,7 @@ impl Dynamic {
     /// Has the header on disk name the BAT that is in use, even if that failed before, and syncs.
     fn write_header(&self, host: &Host) -> io::Result<()> {
         let offset = self.footer.header_offset.get();
-        if host.read_value::<Header>(offset)?.as_bytes() != self.header.as_bytes() {
+        if host.read_value::<DynamicHeader>(offset)?.as_bytes() != self.header.as_bytes() {
             // All that changes is in its first sector.
             host.write(offset, &self.header.as_bytes()[..SECTOR_SIZE as usize])?;
         }

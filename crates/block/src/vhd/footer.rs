@@ -45,7 +45,7 @@ pub(super) struct Footer {
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Header {
+pub(super) struct DynamicHeader {
     cookie: [u8; 8],
     next_offset: U64,
     pub bat_offset: U64,
@@ -110,7 +110,7 @@ impl Footer {
     }
 }
 
-impl Header {
+impl DynamicHeader {
     const COOKIE: [u8; 8] = *b"cxsparse";
 
     pub fn new(block_size: u32) -> Self {

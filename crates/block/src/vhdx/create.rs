@@ -7,8 +7,8 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::{U16, U64};
 
 use super::header::{
-    BAT, FILE_SIGNATURE, HEADER_OFFSETS, Header, METADATA, REGION_TABLE_OFFSETS, Region, Regions,
-    new_guid,
+    BAT, FILE_SIGNATURE, HEADER_OFFSETS, METADATA, REGION_TABLE_OFFSETS, Region, Regions,
+    VhdxHeader, new_guid,
 };
 use super::metadata::{BLOCK_SIZES, MAX_DISK_SIZE, Metadata, SECTOR_SIZES};
 use super::{FULLY_PRESENT, MIB, TOO_LARGE};
@@ -47,7 +47,7 @@ pub(crate) fn create(host: &Host, size: u64, new: &NewImage) -> io::Result<()> {
     host.write(0, &[&FILE_SIGNATURE, creator.as_bytes()].concat()[..])?;
     let (file_write, data_write) = (new_guid(), new_guid());
     for (sequence, offset) in (1..).zip(HEADER_OFFSETS) {
-        let mut header = Header::new(LOG, sequence);
+        let mut header = VhdxHeader::new(LOG, sequence);
         (header.file_write, header.data_write) = (file_write, data_write);
         host.write(offset, &header.sealed()[..])?;
     }

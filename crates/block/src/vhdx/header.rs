@@ -46,7 +46,7 @@ pub(super) fn is_sealed(bytes: &[u8], signature: [u8; 4]) -> bool {
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Header {
+pub(super) struct VhdxHeader {
     signature: [u8; 4],
     checksum: U32,
     sequence: U64,
@@ -60,7 +60,7 @@ pub(super) struct Header {
     log_offset: U64,
 }
 
-impl Header {
+impl VhdxHeader {
     const SIGNATURE: [u8; 4] = *b"head";
 
     pub fn new(log: Range<u64>, sequence: u64) -> Self {
@@ -86,7 +86,7 @@ impl Header {
 
 #[derive(Debug)]
 pub(super) struct Headers {
-    pub current: Header,
+    pub current: VhdxHeader,
     slot: usize,
 }
 
@@ -99,8 +99,8 @@ impl Headers {
         let mut valid = Vec::new();
         for (slot, offset) in HEADER_OFFSETS.into_iter().enumerate() {
             let bytes = host.read_list(offset, HEADER_SIZE)?;
-            if is_sealed(&bytes, Header::SIGNATURE)
-                && let Ok((current, _)) = Header::read_from_prefix(&bytes)
+            if is_sealed(&bytes, VhdxHeader::SIGNATURE)
+                && let Ok((current, _)) = VhdxHeader::read_from_prefix(&bytes)
             {
                 valid.push(Self { current, slot });
             }
@@ -123,7 +123,7 @@ impl Headers {
     }
 
     /// Durably makes a changed header the current one, by overwriting the other.
-    pub fn update(&mut self, host: &Host, change: impl FnOnce(&mut Header)) -> io::Result<()> {
+    pub fn update(&mut self, host: &Host, change: impl FnOnce(&mut VhdxHeader)) -> io::Result<()> {
         let (mut current, slot) = (self.current, 1 - self.slot);
         change(&mut current);
         current.sequence += 1;

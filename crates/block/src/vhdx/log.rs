@@ -9,7 +9,7 @@ use std::ops::Range;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::header::{Header, REGION_TABLE_OFFSETS, is_sealed, seal};
+use super::header::{REGION_TABLE_OFFSETS, VhdxHeader, is_sealed, seal};
 use super::{Guid, MAX_FILE_SIZE, MIB, damaged, unsupported};
 use crate::OpenErrorKind;
 use crate::host::{Host, Patch};
@@ -104,7 +104,7 @@ pub(super) fn encode(log: Guid, file_length: u64, sectors: &[(u64, Vec<u8>)]) ->
 }
 
 /// Has the host's file read as the log says that it should, and returns the length it should have.
-pub(super) fn replay(host: &Host, header: &Header) -> Result<u64, OpenErrorKind> {
+pub(super) fn replay(host: &Host, header: &VhdxHeader) -> Result<u64, OpenErrorKind> {
     let range = header.log_range();
     let length = range.end - range.start;
     host.require(range.start, length)?;

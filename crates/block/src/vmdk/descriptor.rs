@@ -15,7 +15,7 @@ const NO_PARENT: &[u8] = b"ffffffff";
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 const FLATTEN: &str = "copy it to a plain one with `vmkfstools -i` or `vmware-vdiskmanager -r`";
 
-pub(super) struct Part {
+pub(super) struct ExtentLine {
     pub size: u64,
     pub storage: Storage,
 }
@@ -27,7 +27,7 @@ pub(super) enum Storage {
     Zero,
 }
 
-pub(super) fn parse(text: &[u8]) -> Result<Vec<Part>, OpenErrorKind> {
+pub(super) fn parse(text: &[u8]) -> Result<Vec<ExtentLine>, OpenErrorKind> {
     let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
     let text = text.split(|&byte| byte == 0).next().unwrap_or_default();
     let (mut parts, mut total) = (Vec::new(), 0);
@@ -66,7 +66,7 @@ pub(super) fn parse(text: &[u8]) -> Result<Vec<Part>, OpenErrorKind> {
 }
 
 /// `SECTORS TYPE "FILE" OFFSET`, of which the last two may be missing.
-fn parse_part(line: &[u8]) -> Result<Part, OpenErrorKind> {
+fn parse_part(line: &[u8]) -> Result<ExtentLine, OpenErrorKind> {
     let shown = || String::from_utf8_lossy(&line[..line.len().min(100)]);
     let invalid = || damaged(format_args!("it has the invalid extent {:?}", shown()));
     let bytes = |sectors: &str| {
@@ -96,7 +96,7 @@ fn parse_part(line: &[u8]) -> Result<Part, OpenErrorKind> {
             ));
         }
     };
-    Ok(Part {
+    Ok(ExtentLine {
         size: size.ok_or_else(invalid)?,
         storage,
     })

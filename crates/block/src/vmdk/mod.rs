@@ -17,7 +17,7 @@ use crate::mapped::{CACHE_BYTES, Flat, Layout, Mapped};
 use crate::memory::Sink;
 use crate::{Extent, Format, OpenErrorKind, OpenOptions};
 use descriptor::Storage;
-use sparse::Header;
+use sparse::SparseHeader;
 
 #[derive(Debug)]
 pub(crate) struct Vmdk {
@@ -61,7 +61,7 @@ impl Vmdk {
         let listed = descriptor::parse(&text)?;
         let count = listed.len() as u64;
         let (mut parts, mut end, mut variant) = (Vec::new(), 0, "flat");
-        for descriptor::Part { size, storage } in listed {
+        for descriptor::ExtentLine { size, storage } in listed {
             end += size;
             let (name, start) = match storage {
                 Storage::Sparse(name) => (name, None),
@@ -92,7 +92,7 @@ impl Vmdk {
                     }
                     None => {
                         variant = "sparse";
-                        Header::read(&host)?.open(&host, count)?
+                        SparseHeader::read(&host)?.open(&host, count)?
                     }
                 };
                 if opened.0.size < size {
@@ -113,7 +113,7 @@ impl Vmdk {
     }
 
     fn open_single(host: &Arc<Host>) -> Result<Self, OpenErrorKind> {
-        let header = Header::read(host)?;
+        let header = SparseHeader::read(host)?;
         let range = header.descriptor();
         host.require(0, range.end)?;
         let length = (range.end - range.start).min(descriptor::MAX_LENGTH);

@@ -34,7 +34,7 @@ const TABLES_PER_STEP: u64 = 4096;
 /// Places and sizes are in sectors.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes)]
 #[repr(C)]
-pub(super) struct Header {
+pub(super) struct SparseHeader {
     magic: [u8; 4],
     version: U32,
     flags: U32,
@@ -55,7 +55,7 @@ fn bytes(sectors: U64) -> u64 {
     sectors.get().saturating_mul(SECTOR_SIZE)
 }
 
-impl Header {
+impl SparseHeader {
     pub fn read(host: &Host) -> Result<Self, OpenErrorKind> {
         let mut header: Self = host.read_value(0)?;
         if header.magic != MAGIC {
@@ -145,7 +145,7 @@ impl Header {
     }
 }
 
-impl Driver for Header {
+impl Driver for SparseHeader {
     fn skip_absent(&self, host: &Host, grains: Range<u64>) -> io::Result<u64> {
         let length = self.table_length();
         let (first, end) = (grains.start / length, grains.end.div_ceil(length));

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 use stent_block::{IoError, Operation, SECTOR_SIZE};
 
 use super::command::Command;
-use super::fis::{Request, TaskFile, seal};
-use super::identify::{self, HEADS, MAX_MULTIPLE, MAX_TRIM_BLOCKS, SECTORS_PER_TRACK, Settings};
+use super::fis::{CommandFis, TaskFile, seal};
+use super::identify::{
+    self, DriveSettings, HEADS, MAX_MULTIPLE, MAX_TRIM_BLOCKS, SECTORS_PER_TRACK,
+};
 use crate::memory::Memory;
 use crate::registers::value_of;
 use crate::storage::{Action, Cdb, Refusal, Task, Unit};
@@ -100,7 +102,7 @@ pub(super) enum Protocol {
 }
 
 impl Protocol {
-    pub fn of(request: &Request) -> Self {
+    pub fn of(request: &CommandFis) -> Self {
         match request.opcode().unwrap_or_default() {
             READ_QUEUED | WRITE_QUEUED => Self::Queued {
                 tag: request.count() as u8 >> 3,
@@ -127,7 +129,7 @@ type Outcome = Result<Action, u8>;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Drive {
     is_atapi: bool,
-    settings: Settings,
+    settings: DriveSettings,
     /// The tag and the registers of the last queued command that failed.
     queued_error: (u8, TaskFile),
 }
@@ -136,7 +138,7 @@ impl Drive {
     pub fn new(unit: &Unit) -> Self {
         Self {
             is_atapi: unit.is_cdrom(),
-            settings: Settings::default(),
+            settings: DriveSettings::default(),
             queued_error: Default::default(),
         }
     }
@@ -249,7 +251,7 @@ impl Drive {
         }
     }
 
-    fn set_features(&mut self, request: &Request) -> Outcome {
+    fn set_features(&mut self, request: &CommandFis) -> Outcome {
         use feature::*;
         match request.features() as u8 {
             ENABLE_WRITE_CACHE => self.settings.write_cache = true,
@@ -264,7 +266,7 @@ impl Drive {
         Ok(DONE)
     }
 
-    fn read_log(&self, request: &Request) -> Outcome {
+    fn read_log(&self, request: &CommandFis) -> Outcome {
         let mut page = vec![0; BLOCK];
         // Above the log's address, the LBA holds the page number. Each log has one page.
         match (request.lba(), request.count()) {
@@ -313,7 +315,7 @@ fn transfer(operation: Operation, range: Range<u64>) -> Action {
 }
 
 /// The first sector and the sector count of a 28-bit command.
-fn short_extent(request: &Request) -> Result<(u64, u64), u8> {
+fn short_extent(request: &CommandFis) -> Result<(u64, u64), u8> {
     let count = u64::from((request.count() as u8).wrapping_sub(1)) + 1;
     let (low, head) = (
         request.lba() & 0xFF_FFFF,
@@ -333,7 +335,7 @@ fn short_extent(request: &Request) -> Result<(u64, u64), u8> {
 }
 
 /// As in a short extent, a count of zero means the most.
-fn long_extent(request: &Request, count: u16) -> (u64, u64) {
+fn long_extent(request: &CommandFis, count: u16) -> (u64, u64) {
     (request.lba(), u64::from(count.wrapping_sub(1)) + 1)
 }
 

@@ -2,7 +2,7 @@
 
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
-use super::fis::Request;
+use super::fis::CommandFis;
 use crate::memory::{Memory, ScatterList};
 use crate::registers::value_of;
 
@@ -20,7 +20,7 @@ pub(super) const MAX_REGIONS: u64 = 4096;
 #[derive(Default)]
 pub(super) struct Command {
     header: u64,
-    pub request: Request,
+    pub request: CommandFis,
     pub packet: [u8; PACKET_LENGTH],
     pub buffer: ScatterList,
     /// The buffer stops short at a region that is not in RAM, or is one too many.
@@ -38,7 +38,7 @@ impl Command {
         let header: [u8; 16] = memory.read_obj(GuestAddress(self.header))?;
         let table = value_of(&header[8..]) & !(TABLE_ALIGNMENT - 1);
         // Once this has been read, the table lies too low for the sums below to overflow.
-        self.request = Request(memory.read_obj(GuestAddress(table))?);
+        self.request = CommandFis(memory.read_obj(GuestAddress(table))?);
         self.packet = memory.read_obj(GuestAddress(table + TABLE_PACKET))?;
 
         self.buffer.clear();

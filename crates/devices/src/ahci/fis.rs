@@ -28,9 +28,9 @@ pub(super) const LENGTH: usize = 20;
 
 /// A frame from the driver.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Request(pub [u8; LENGTH]);
+pub(super) struct CommandFis(pub [u8; LENGTH]);
 
-impl Request {
+impl CommandFis {
     /// The command, if the frame has one.
     pub fn opcode(&self) -> Option<u8> {
         (self.0[0] == REGISTER_TO_DEVICE && self.0[1] & IS_COMMAND != 0).then_some(self.0[2])
@@ -70,7 +70,7 @@ pub(super) struct TaskFile {
 }
 
 impl TaskFile {
-    pub fn success(request: &Request) -> Self {
+    pub fn success(request: &CommandFis) -> Self {
         Self {
             status: STATUS_READY | STATUS_SEEK_COMPLETE,
             error: 0,

@@ -90,14 +90,14 @@ const ULTRA_5: u8 = 0x45;
 
 /// What a driver can change. It lasts until the machine is reset.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Settings {
+pub(super) struct DriveSettings {
     pub write_cache: bool,
     /// Sectors in each block of READ MULTIPLE and WRITE MULTIPLE.
     pub multiple: u8,
     dma_mode: u8,
 }
 
-impl Default for Settings {
+impl Default for DriveSettings {
     fn default() -> Self {
         Self {
             write_cache: true,
@@ -107,7 +107,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl DriveSettings {
     /// Returns whether the drive has that transfer mode.
     pub fn select_mode(&mut self, mode: u8) -> bool {
         match mode {
@@ -159,7 +159,7 @@ pub(super) fn serial(unit: &Unit) -> [u8; SERIAL_LENGTH] {
     padded(unit.serial())
 }
 
-pub(super) fn describe(unit: &Unit, settings: &Settings) -> Vec<u8> {
+pub(super) fn describe(unit: &Unit, settings: &DriveSettings) -> Vec<u8> {
     let mut words = Words([0; 256]);
     words.put_text(word::SERIAL, &serial(unit));
     words.put_text(word::FIRMWARE, &padded::<8>("1.0"));
@@ -189,7 +189,7 @@ fn describe_cdrom(words: &mut Words) {
     words.put(word::ENABLED, &[features, 0, VALID]);
 }
 
-fn describe_disk(words: &mut Words, image: &Image, physical: u32, settings: &Settings) {
+fn describe_disk(words: &mut Words, image: &Image, physical: u32, settings: &DriveSettings) {
     words.0[word::CONFIGURATION] = FIXED_DISK;
     words.put_text(word::MODEL, &padded::<40>("STENT Virtual Disk"));
 

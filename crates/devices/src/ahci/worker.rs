@@ -33,7 +33,7 @@ pub(super) fn spawn(hba: Arc<Hba>, platform: &Platform) -> io::Result<Thread> {
     stent_sandbox::spawn_soon(NAME, Role::Disk, move || {
         activity.enlist_this_thread();
         let jobs = (0..hba.units.len() * SLOTS).map(|_| Job::default());
-        let worker = Worker {
+        let worker = PortWorker {
             engine,
             jobs: jobs.collect(),
             loads,
@@ -53,7 +53,7 @@ pub(super) fn spawn(hba: Arc<Hba>, platform: &Platform) -> io::Result<Thread> {
     })
 }
 
-struct Worker<'a> {
+struct PortWorker<'a> {
     engine: Engine,
     /// One for each slot of each port with a drive. An engine token is an index into this.
     jobs: Vec<Job>,
@@ -78,7 +78,7 @@ struct Job {
     task: Option<Task>,
 }
 
-impl Worker<'_> {
+impl PortWorker<'_> {
     fn run(mut self) -> io::Result<()> {
         let (hba, mut events) = (self.hba, Vec::new());
         loop {

@@ -18,7 +18,7 @@ const CHUNK: usize = 64 << 10;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
-struct Request {
+struct DmaRequest {
     control: U32,
     length: U32,
     address: U64,
@@ -27,7 +27,7 @@ struct Request {
 impl FwCfg {
     pub(super) fn serve_request(&self, state: &mut State, address: u64) {
         let address = GuestAddress(address);
-        let mut request = Request::new_zeroed();
+        let mut request = DmaRequest::new_zeroed();
         let fetched = self.memory.read_slice(request.as_mut_bytes(), address);
         let done = fetched.ok().and_then(|()| self.transfer(state, &request));
         let control = if done.is_some() { 0 } else { ERROR };
@@ -35,7 +35,7 @@ impl FwCfg {
         _ = self.memory.write_slice(&control.to_be_bytes(), address);
     }
 
-    fn transfer(&self, state: &mut State, request: &Request) -> Option<()> {
+    fn transfer(&self, state: &mut State, request: &DmaRequest) -> Option<()> {
         let (control, length) = (request.control.get(), request.length.get() as usize);
         if control & SELECT != 0 {
             self.select(state, (control >> 16) as u16);

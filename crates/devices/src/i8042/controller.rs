@@ -58,24 +58,24 @@ const WIRES_ARE_SOUND: u8 = 0x00;
 const INPUT_PORT_UNLOCKED: u8 = 0x80;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Channel {
+pub enum Ps2Port {
     Keyboard,
     Mouse,
 }
 
 #[derive(Clone, Copy)]
 enum Source {
-    Controller(Channel),
+    Controller(Ps2Port),
     Keyboard,
     Mouse,
 }
 
 impl Source {
-    fn channel(self) -> Channel {
+    fn channel(self) -> Ps2Port {
         match self {
             Self::Controller(channel) => channel,
-            Self::Keyboard => Channel::Keyboard,
-            Self::Mouse => Channel::Mouse,
+            Self::Keyboard => Ps2Port::Keyboard,
+            Self::Mouse => Ps2Port::Mouse,
         }
     }
 }
@@ -89,7 +89,7 @@ pub struct Controller {
     tested: bool,
     /// The command whose parameter comes next.
     awaiting: Option<u8>,
-    reply: Option<(Channel, u8)>,
+    reply: Option<(Ps2Port, u8)>,
     /// What the data port repeats while nothing is new.
     last_read: u8,
 }
@@ -133,13 +133,13 @@ impl Controller {
         self.keyboard.is_scanning() && !self.has(mode::KEYBOARD_DISABLED)
     }
 
-    pub fn interrupting(&self) -> Option<Channel> {
+    pub fn interrupting(&self) -> Option<Ps2Port> {
         let channel = self.source()?.channel();
         let enabled = match channel {
-            Channel::Keyboard => {
+            Ps2Port::Keyboard => {
                 self.has(mode::KEYBOARD_INTERRUPT) && !self.has(mode::KEYBOARD_DISABLED)
             }
-            Channel::Mouse => self.has(mode::MOUSE_INTERRUPT),
+            Ps2Port::Mouse => self.has(mode::MOUSE_INTERRUPT),
         };
         enabled.then_some(channel)
     }
@@ -147,8 +147,8 @@ impl Controller {
     pub fn status(&self) -> u8 {
         let output = match self.source().map(Source::channel) {
             None => 0,
-            Some(Channel::Keyboard) => status::FULL,
-            Some(Channel::Mouse) => status::FULL | status::FROM_MOUSE,
+            Some(Ps2Port::Keyboard) => status::FULL,
+            Some(Ps2Port::Mouse) => status::FULL | status::FROM_MOUSE,
         };
         let system = if self.tested { status::SYSTEM } else { 0 };
         output | system | status::COMMAND | status::UNLOCKED
@@ -202,7 +202,7 @@ impl Controller {
                 return reset_if_low(byte);
             }
             Some(command::ECHO_AS_KEYBOARD) => self.answer(byte),
-            Some(command::ECHO_AS_MOUSE) => self.reply = Some((Channel::Mouse, byte)),
+            Some(command::ECHO_AS_MOUSE) => self.reply = Some((Ps2Port::Mouse, byte)),
             Some(command::WRITE_TO_MOUSE) => {
                 self.mode &= !mode::MOUSE_DISABLED;
                 self.mouse.write(byte);
@@ -216,7 +216,7 @@ impl Controller {
     }
 
     fn answer(&mut self, byte: u8) {
-        self.reply = Some((Channel::Keyboard, byte));
+        self.reply = Some((Ps2Port::Keyboard, byte));
     }
 }
 

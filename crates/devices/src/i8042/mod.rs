@@ -20,7 +20,7 @@ use crate::bus::{Access, BusDevice};
 use crate::irq::IrqLine;
 use crate::state::{Outline, Saved, StateError};
 use crate::{Device, Platform, Power, PowerRequest};
-use controller::{Channel, Controller};
+use controller::{Controller, Ps2Port};
 pub use keyboard::Leds;
 
 const DATA_PORT: u64 = 0x60;
@@ -79,9 +79,9 @@ impl I8042 {
         self.interrupt(controller.interrupting());
     }
 
-    fn interrupt(&self, channel: Option<Channel>) {
-        self.keyboard_irq.set(channel == Some(Channel::Keyboard));
-        self.mouse_irq.set(channel == Some(Channel::Mouse));
+    fn interrupt(&self, channel: Option<Ps2Port>) {
+        self.keyboard_irq.set(channel == Some(Ps2Port::Keyboard));
+        self.mouse_irq.set(channel == Some(Ps2Port::Mouse));
     }
 
     fn write(&self, data: &[u8], take: fn(&mut Controller, u8) -> Option<PowerRequest>) {

@@ -22,9 +22,9 @@ pub(super) struct MappedBar {
 }
 
 /// Configuration space as the guest reads it.
-struct Config(Vec<u8>);
+struct ConfigSpace(Vec<u8>);
 
-impl Config {
+impl ConfigSpace {
     fn value(&self, offset: usize, width: usize) -> u64 {
         value_of(&self.0[offset..offset + width])
     }
@@ -42,7 +42,7 @@ impl Config {
 pub struct FunctionState {
     #[serde(with = "serde_bytes")]
     config: Vec<u8>,
-    msix: Vec<msix::Entry>,
+    msix: Vec<msix::MsixEntry>,
 }
 
 /// Any thread may call any method, under any of its device's locks.
@@ -50,7 +50,7 @@ pub struct Function {
     pub(super) address: Address,
     pub(super) bars: Vec<MappedBar>,
     pub(super) msix: Option<Msix>,
-    config: Mutex<Config>,
+    config: Mutex<ConfigSpace>,
     power_on: Vec<u8>,
     writable: Vec<u8>,
     intx: IrqLine,
@@ -69,7 +69,7 @@ impl Function {
             intx: parts.platform.pirqs.line(parts.address),
             bars: parts.bars,
             msix: parts.msix,
-            config: Mutex::new(Config(parts.power_on.clone())),
+            config: Mutex::new(ConfigSpace(parts.power_on.clone())),
             power_on: parts.power_on,
             writable: parts.writable,
             bus_master: AtomicBool::new(false),
@@ -197,14 +197,14 @@ impl Function {
         }
     }
 
-    fn msi_is_enabled(&self, config: &Config) -> bool {
+    fn msi_is_enabled(&self, config: &ConfigSpace) -> bool {
         self.msi
             .as_ref()
             .is_some_and(|(offset, _)| config.0[offset + msi::CONTROL] & msi::ENABLE != 0)
     }
 
     /// Makes the function act as its configuration now says.
-    fn apply(&self, config: &Config) {
+    fn apply(&self, config: &ConfigSpace) {
         let command = config.word(register::COMMAND);
         for mapped in &self.bars {
             let base = config.bar_address(mapped);
@@ -224,7 +224,7 @@ impl Function {
         self.drive_intx(config);
     }
 
-    fn drive_intx(&self, config: &Config) {
+    fn drive_intx(&self, config: &ConfigSpace) {
         self.intx.set(
             config.0[register::STATUS] & status::INTERRUPT != 0
                 && config.word(register::COMMAND) & command::INTX_DISABLE == 0

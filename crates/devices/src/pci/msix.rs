@@ -24,13 +24,13 @@ const ENTRY_DATA: u64 = 8;
 const ENTRY_CONTROL: u64 = 12;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct MsixEntry {
     message: Message,
     masked: bool,
     pending: bool,
 }
 
-impl Default for Entry {
+impl Default for MsixEntry {
     fn default() -> Self {
         Self {
             message: Message::default(),
@@ -41,7 +41,7 @@ impl Default for Entry {
 }
 
 struct Vector {
-    entry: Entry,
+    entry: MsixEntry,
     sender: Box<dyn MessageSender>,
     /// These send the message themselves, unless it is masked.
     triggers: Vec<Arc<Doorbell>>,
@@ -63,7 +63,7 @@ impl Msix {
     ) -> Self {
         let vector = |_| {
             Mutex::new(Vector {
-                entry: Entry::default(),
+                entry: MsixEntry::default(),
                 sender: interrupts.clone().message_sender(),
                 triggers: Vec::new(),
             })
@@ -78,16 +78,16 @@ impl Msix {
 
     pub fn reset(&self) {
         for vector in &self.vectors {
-            vector.lock().entry = Entry::default();
+            vector.lock().entry = MsixEntry::default();
         }
     }
 
-    pub fn save(&self) -> Vec<Entry> {
+    pub fn save(&self) -> Vec<MsixEntry> {
         let entry = |vector: &Mutex<Vector>| vector.lock().entry.clone();
         self.vectors.iter().map(entry).collect()
     }
 
-    pub fn restore(&self, entries: &[Entry]) -> Result<(), StateError> {
+    pub fn restore(&self, entries: &[MsixEntry]) -> Result<(), StateError> {
         require(entries.len() == self.vectors.len(), "MSI-X table")?;
         for (vector, entry) in self.vectors.iter().zip(entries) {
             vector.lock().entry = entry.clone();

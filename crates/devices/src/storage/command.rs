@@ -7,8 +7,8 @@ use std::time::Instant;
 use stent_block::{Call, Image, Operation};
 use stent_scsi::{Change, Work};
 
-use super::task::Answer;
-use super::{Cdb, Inner, Refusal, Sense, Task, Unit};
+use super::task::Reply;
+use super::{Cdb, LockedUnit, Refusal, Sense, Task, Unit};
 
 /// What is left for a controller to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Unit {
         data_out: &mut dyn DataOut,
     ) -> Result<(Action, Option<Task>), Refusal> {
         let mut inner = self.0.inner.lock();
-        let Inner { logic, medium } = &mut *inner;
+        let LockedUnit { logic, medium } = &mut *inner;
         let mut task = medium.as_ref().map(|medium| Task::new(self, medium));
         let mut reservations = None;
         if let Some(sharing) = medium.as_ref().and_then(|medium| medium.sharing.as_ref()) {
@@ -102,7 +102,7 @@ impl Unit {
 fn call(
     mut task: Task,
     length: u64,
-    code: impl FnOnce(&Image) -> Answer + Send + 'static,
+    code: impl FnOnce(&Image) -> Reply + Send + 'static,
 ) -> (Action, Option<Task>) {
     let answer = task.answer.insert(Arc::new(OnceLock::new())).clone();
     let operation = Operation::Call(Call::new(move |image| _ = answer.set(code(image))));

@@ -43,21 +43,21 @@ pub const MAX_DISCARD_GRANULARITY: u32 = DiskShape::MAX_UNMAP_GRANULARITY;
 
 /// A disk or a DVD drive. Clones are the same unit, so that several I/O threads can serve it.
 #[derive(Clone, Debug)]
-pub struct Unit(Arc<Shared>);
+pub struct Unit(Arc<SharedUnit>);
 
 #[derive(Debug)]
-struct Shared {
+struct SharedUnit {
     serial: String,
     /// A drive has none.
     sectors: Option<Sectors>,
     service: Service,
-    inner: Mutex<Inner>,
+    inner: Mutex<LockedUnit>,
     log: LogLimit,
 }
 
 /// Under one lock, so that a command runs on the image that it was checked against.
 #[derive(Debug)]
-struct Inner {
+struct LockedUnit {
     logic: LogicalUnit,
     /// An empty drive has none, nor has a disk that was removed.
     medium: Option<Arc<Medium>>,
@@ -126,7 +126,7 @@ impl Unit {
             serial,
             Some(sectors),
             options.service,
-            Inner { logic, medium },
+            LockedUnit { logic, medium },
         )
     }
 
@@ -136,11 +136,16 @@ impl Unit {
         let (disc, serial) = (disc.into(), serial.into());
         let logic = LogicalUnit::cdrom(&serial, disc.as_ref().map_or(0, Image::size));
         let medium = disc.map(|image| Medium::new(image, None));
-        Self::new(serial, None, Service::default(), Inner { logic, medium })
+        Self::new(
+            serial,
+            None,
+            Service::default(),
+            LockedUnit { logic, medium },
+        )
     }
 
-    fn new(serial: String, sectors: Option<Sectors>, service: Service, inner: Inner) -> Self {
-        Self(Arc::new(Shared {
+    fn new(serial: String, sectors: Option<Sectors>, service: Service, inner: LockedUnit) -> Self {
+        Self(Arc::new(SharedUnit {
             serial,
             sectors,
             service,

@@ -9,7 +9,7 @@ use super::sharing::Ticket;
 use super::{Refusal, Unit};
 
 /// A command's reply, or why it has none.
-pub(super) type Answer = Result<Vec<u8>, Refusal>;
+pub(super) type Reply = Result<Vec<u8>, Refusal>;
 
 /// A command's own unit and image, which stay valid whatever is unplugged meanwhile.
 ///
@@ -21,7 +21,7 @@ pub struct Task {
     /// For a write to a shared disk.
     pub(super) ticket: Option<Ticket>,
     /// Where an [`Operation::Call`](stent_block::Operation::Call) leaves its result.
-    pub(super) answer: Option<Arc<OnceLock<Answer>>>,
+    pub(super) answer: Option<Arc<OnceLock<Reply>>>,
 }
 
 impl Task {
@@ -43,7 +43,7 @@ impl Task {
     }
 
     /// Ends a SCSI command whose operation has run. The bytes, often none, go to the initiator.
-    pub fn finish(self, result: Result<(), IoError>) -> Answer {
+    pub fn finish(self, result: Result<(), IoError>) -> Reply {
         result.map_err(|error| self.unit.fail(&error))?;
         match &self.answer {
             None => Ok(Vec::new()),

@@ -38,7 +38,7 @@ const INTERFACE_SELECTS_CRB: u32 = 1 << 17;
 /// The maker that swtpm names, too.
 const VENDOR_IBM: u32 = 0x1014;
 
-pub(super) enum Request {
+pub(super) enum CrbRequest {
     Start,
     Cancel,
 }
@@ -85,7 +85,7 @@ impl Crb {
         read_bytes(&self.buffer, offset.saturating_sub(BUFFER), buffer);
     }
 
-    pub fn write(&mut self, offset: u64, data: &[u8]) -> Option<Request> {
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> Option<CrbRequest> {
         let (registers, buffer) = data.split_at(register_bytes(offset, data.len()));
         write_bytes(&mut self.buffer, offset.saturating_sub(BUFFER), buffer);
         let mut request = None;
@@ -118,7 +118,7 @@ impl Crb {
         }
     }
 
-    fn write_register(&mut self, register: u64, write: DwordWrite) -> Option<Request> {
+    fn write_register(&mut self, register: u64, write: DwordWrite) -> Option<CrbRequest> {
         let sets = |bit| write.value & bit != 0;
         match register {
             LOCALITY_CONTROL if sets(CONTROL_REQUEST) => self.is_granted = true,
@@ -127,12 +127,12 @@ impl Crb {
             REQUEST if sets(REQUEST_IDLE) => self.is_idle = true,
             CANCEL => {
                 write.apply(&mut self.cancel, 1);
-                return sets(1).then_some(Request::Cancel);
+                return sets(1).then_some(CrbRequest::Cancel);
             }
             // Drivers older than localities and idle states ask for neither.
             START if sets(1) && !self.is_executing => {
                 self.is_executing = true;
-                return Some(Request::Start);
+                return Some(CrbRequest::Start);
             }
             _ => {}
         }

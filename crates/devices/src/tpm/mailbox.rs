@@ -26,7 +26,7 @@ const CLEAR_MEMORY: u8 = 1 << 0;
 
 /// The file has this byte, and then the lasting ones.
 const FILE_VERSION: u8 = 1;
-type Record = [u8; 1 + LASTING.end - LASTING.start];
+type StoredRecord = [u8; 1 + LASTING.end - LASTING.start];
 
 pub struct Mailbox {
     state: Mutex<State>,
@@ -36,20 +36,20 @@ pub struct Mailbox {
 }
 
 struct State {
-    contents: Contents,
+    contents: MailboxState,
     /// What the file stands for.
-    stored: Record,
+    stored: StoredRecord,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Contents {
+struct MailboxState {
     #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
 }
 
-impl Contents {
-    fn record(&self) -> Record {
-        let mut record: Record = [FILE_VERSION; _];
+impl MailboxState {
+    fn record(&self) -> StoredRecord {
+        let mut record: StoredRecord = [FILE_VERSION; _];
         record[1..].copy_from_slice(&self.bytes[LASTING]);
         record
     }
@@ -63,14 +63,14 @@ impl Mailbox {
 
     /// A file that is new, or that can't be understood, holds no request.
     pub fn new(platform: &Platform, file: Option<File>) -> Arc<Self> {
-        let (mut bytes, mut found) = (vec![0; Self::SIZE as usize], Record::default());
+        let (mut bytes, mut found) = (vec![0; Self::SIZE as usize], StoredRecord::default());
         if let Some(file) = &file
             && file.read_exact_at(&mut found, 0).is_ok()
             && found[0] == FILE_VERSION
         {
             bytes[LASTING].copy_from_slice(&found[1..]);
         }
-        let contents = Contents { bytes };
+        let contents = MailboxState { bytes };
         let stored = contents.record();
         let this = Arc::new(Self {
             state: Mutex::new(State { contents, stored }),
@@ -134,7 +134,7 @@ impl Device for Mailbox {
     }
 
     fn restore(&self, saved: &Saved) -> Result<(), StateError> {
-        let contents: Contents = saved.read()?;
+        let contents: MailboxState = saved.read()?;
         require(contents.bytes.len() as u64 == Self::SIZE, "size")?;
         self.state.lock().contents = contents;
         Ok(())
@@ -177,7 +177,7 @@ mod tests {
         moved.resume();
         assert_eq!(power_on(&there).0.read_mmio(REQUEST, 4), 5);
 
-        let short = Saved::of(&Contents { bytes: vec![0; 9] }).unwrap();
+        let short = Saved::of(&MailboxState { bytes: vec![0; 9] }).unwrap();
         assert!(moved.restore(&short).is_err());
     }
 

@@ -25,7 +25,7 @@ use crate::state::{Outline, Saved, StateError, require};
 use crate::{Device, Platform};
 pub use backend::Backend;
 use backend::Blobs;
-use crb::{BUFFER_SIZE, Crb, Request};
+use crb::{BUFFER_SIZE, Crb, CrbRequest};
 pub use mailbox::Mailbox;
 
 pub const BASE: u64 = 0xFED4_0000;
@@ -37,11 +37,11 @@ const QUIESCE_PATIENCE: Duration = Duration::from_secs(2);
 const SAVE_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Tpm {
-    shared: Arc<Shared>,
+    shared: Arc<SharedTpm>,
     thread: Option<Thread>,
 }
 
-struct Shared {
+struct SharedTpm {
     backend: Backend,
     state: Mutex<State>,
     changed: Condvar,
@@ -68,7 +68,7 @@ struct SavedTpm<C> {
 
 impl Tpm {
     pub fn new(platform: &Platform, backend: Backend) -> io::Result<Arc<Self>> {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedTpm {
             backend,
             state: Mutex::default(),
             changed: Condvar::new(),
@@ -83,7 +83,7 @@ impl Tpm {
     }
 }
 
-impl Shared {
+impl SharedTpm {
     fn serve(&self) {
         let mut state = self.state.lock();
         let failure = self.forward(&mut state);
@@ -171,7 +171,7 @@ impl BusDevice for Tpm {
     fn write(&self, access: Access, data: &[u8]) {
         let state = &mut *self.shared.state.lock();
         match state.crb.write(access.offset, data) {
-            Some(Request::Start) => match frame::command(state.crb.buffer()) {
+            Some(CrbRequest::Start) => match frame::command(state.crb.buffer()) {
                 Ok(command) => {
                     state.command = Some(command.to_vec());
                     self.shared.changed.notify_all();
@@ -179,7 +179,7 @@ impl BusDevice for Tpm {
                 Err(code) => state.crb.respond(&frame::error(code)),
             },
             // swtpm can't be interrupted, and a TPM may finish a command that it has begun.
-            Some(Request::Cancel) if state.command.take().is_some() => {
+            Some(CrbRequest::Cancel) if state.command.take().is_some() => {
                 self.shared.respond(state, &frame::error(frame::CANCELED));
             }
             _ => {}
@@ -189,7 +189,7 @@ impl BusDevice for Tpm {
 
 impl Device for Tpm {
     fn quiesce(&self) {
-        let Shared { state, changed, .. } = &*self.shared;
+        let SharedTpm { state, changed, .. } = &*self.shared;
         let is_executing = |state: &mut State| state.crb.is_executing();
         changed.wait_while_for(&mut state.lock(), is_executing, QUIESCE_PATIENCE);
     }

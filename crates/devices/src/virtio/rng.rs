@@ -33,14 +33,14 @@ impl VirtioDevice for Rng {
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
         workers.spawn("rng", vec![0], |doorbells| {
-            Sleeper::new(&doorbells, None).map(Server)
+            Sleeper::new(&doorbells, None).map(RngServer)
         })
     }
 }
 
-struct Server(Sleeper);
+struct RngServer(Sleeper);
 
-impl QueueServer for Server {
+impl QueueServer for RngServer {
     fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError> {
         let (mut chain, mut bytes) = (Chain::default(), [0; MOST_PER_REQUEST]);
         while !session.should_stop() {

@@ -61,14 +61,14 @@ pub struct Doorbells<'a> {
     pub stop: BorrowedFd<'a>,
 }
 
-type Queues = Vec<Option<Virtqueue>>;
+type OwnedQueues = Vec<Option<Virtqueue>>;
 
 struct Worker {
     queues: Vec<u16>,
     stop: Arc<AtomicBool>,
     stop_doorbell: Doorbell,
-    lend: Sender<(Queues, u64)>,
-    returned: Receiver<Queues>,
+    lend: Sender<(OwnedQueues, u64)>,
+    returned: Receiver<OwnedQueues>,
     thread: Thread,
 }
 
@@ -115,7 +115,7 @@ impl Workers {
             stop: stop_doorbell.as_fd(),
         })?;
 
-        let (lend, lent) = mpsc::channel::<(Queues, u64)>();
+        let (lend, lent) = mpsc::channel::<(OwnedQueues, u64)>();
         let (give_back, returned) = mpsc::channel();
         let stop = Arc::new(AtomicBool::new(false));
         let (memory, signals, stopping) = (self.memory.clone(), self.signals.clone(), stop.clone());
@@ -152,7 +152,7 @@ impl Workers {
     }
 
     /// `queues` has an entry for each of the device's queues.
-    pub(super) fn run(&mut self, mut queues: Queues, features: u64) {
+    pub(super) fn run(&mut self, mut queues: OwnedQueues, features: u64) {
         for worker in &self.workers {
             let take = |&queue: &u16| queues[usize::from(queue)].take();
             let own = worker.queues.iter().map(take).collect();

@@ -25,10 +25,10 @@ const DEALLOCATED: u8 = 1;
 
 /// A command that has to wait for the image.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Inspection(Kind);
+pub struct Inspection(InspectionKind);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Kind {
+enum InspectionKind {
     /// With the data that follows, or with one block over and over.
     Compare {
         range: Range<u64>,
@@ -57,11 +57,11 @@ impl Disk {
         let block = (check == CHECK_AGAINST_ONE_BLOCK)
             .then(|| parameters(data_out, self.block_size as usize))
             .transpose()?;
-        Ok(inspect(Kind::Compare { range, block }))
+        Ok(inspect(InspectionKind::Compare { range, block }))
     }
 
     pub(super) fn lba_status(&self, cdb: &Cdb) -> Outcome {
-        Ok(inspect(Kind::Status {
+        Ok(inspect(InspectionKind::Status {
             range: self.range((cdb.number(2, 8), 1))?.start..self.blocks * self.block_size,
             block_size: self.block_size,
             allocation_length: cdb.length(10, 4),
@@ -69,7 +69,7 @@ impl Disk {
     }
 }
 
-fn inspect(kind: Kind) -> Action {
+fn inspect(kind: InspectionKind) -> Action {
     Action::Work(Work::Inspect(Inspection(kind)))
 }
 
@@ -77,7 +77,7 @@ impl Inspection {
     /// How many more bytes of the initiator's data [`Self::run`] reads.
     pub fn data_length(&self) -> u64 {
         match &self.0 {
-            Kind::Compare { range, block: None } => range.end - range.start,
+            InspectionKind::Compare { range, block: None } => range.end - range.start,
             _ => 0,
         }
     }
@@ -89,8 +89,10 @@ impl Inspection {
         data_out: &mut dyn Read,
     ) -> Result<Result<Vec<u8>, Sense>, IoError> {
         match self.0 {
-            Kind::Compare { range, block } => compare(image, range, block.as_deref(), data_out),
-            Kind::Status {
+            InspectionKind::Compare { range, block } => {
+                compare(image, range, block.as_deref(), data_out)
+            }
+            InspectionKind::Status {
                 range,
                 block_size,
                 allocation_length,

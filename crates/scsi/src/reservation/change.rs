@@ -6,12 +6,12 @@ use super::{
 };
 use crate::{Refusal, Sense};
 
-type Outcome<T = ()> = Result<T, Refusal>;
+type Checked<T = ()> = Result<T, Refusal>;
 
 impl Reservations {
     /// Gives the new reservations, and the initiators whose writes must have ended before the
     /// change is answered.
-    pub fn changed(&self, by: Initiator, change: Change) -> Outcome<(Self, Vec<Initiator>)> {
+    pub fn changed(&self, by: Initiator, change: Change) -> Checked<(Self, Vec<Initiator>)> {
         let (mut next, mut aborted) = (self.clone(), Vec::new());
         match change.0 {
             Request::ResetUnit => {
@@ -45,7 +45,7 @@ impl Reservations {
         Ok((next, aborted))
     }
 
-    fn take_step(&mut self, by: Initiator, step: Step) -> Outcome<Vec<Initiator>> {
+    fn take_step(&mut self, by: Initiator, step: Step) -> Checked<Vec<Initiator>> {
         let mut aborted = Vec::new();
         match step {
             Step::Reserve(kind) => return self.reserve(by, kind).map(|()| aborted),
@@ -82,7 +82,7 @@ impl Reservations {
         Ok(aborted)
     }
 
-    fn register(&mut self, by: Initiator, key: u64, persist: bool) -> Outcome {
+    fn register(&mut self, by: Initiator, key: u64, persist: bool) -> Checked {
         self.generation = self.generation.wrapping_add(1);
         match (self.key_of(by), key) {
             (None, 0) => return Ok(()),
@@ -93,7 +93,7 @@ impl Reservations {
         Ok(())
     }
 
-    fn set_key(&mut self, initiator: Initiator, key: u64) -> Outcome {
+    fn set_key(&mut self, initiator: Initiator, key: u64) -> Checked {
         let is_full = self.registrations.len() >= MAX_REGISTRATIONS;
         let mut registrations = self.registrations.iter_mut();
         match registrations.find(|it| it.initiator == initiator) {
@@ -113,7 +113,7 @@ impl Reservations {
         }
     }
 
-    fn reserve(&mut self, by: Initiator, kind: Kind) -> Outcome {
+    fn reserve(&mut self, by: Initiator, kind: Kind) -> Checked {
         if self.reservation.is_none() {
             self.reservation = Some(Reservation { holder: by, kind });
         }
@@ -123,7 +123,7 @@ impl Reservations {
         }
     }
 
-    fn release(&mut self, by: Initiator, kind: Option<Kind>) -> Outcome {
+    fn release(&mut self, by: Initiator, kind: Option<Kind>) -> Checked {
         match self.held_by(by) {
             Some(held) if Some(held.kind) == kind => self.end_reservation(by),
             Some(_) => return Err(Sense::INVALID_RELEASE.into()),
@@ -140,7 +140,7 @@ impl Reservations {
     }
 
     /// Returns the others who lost their registration.
-    fn preempt(&mut self, by: Initiator, key: u64, kind: Option<Kind>) -> Outcome<Vec<Initiator>> {
+    fn preempt(&mut self, by: Initiator, key: u64, kind: Option<Kind>) -> Checked<Vec<Initiator>> {
         // A reservation that all registrants hold goes by the key 0.
         let taken = self
             .reservation
@@ -176,7 +176,7 @@ impl Reservations {
         Ok(victims)
     }
 
-    fn hand_over(&mut self, by: Initiator, heir: Initiator, key: u64) -> Outcome {
+    fn hand_over(&mut self, by: Initiator, heir: Initiator, key: u64) -> Checked {
         let held = self.held_by(by).filter(|it| !it.kind.is_held_by_all());
         let Reservation { kind, .. } = held.ok_or(Refusal::Conflict)?;
         if heir == by {

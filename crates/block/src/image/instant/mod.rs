@@ -22,7 +22,7 @@ use std::time::Duration;
 use super::Image;
 use buffer::Buffer;
 use scratch::Scratch;
-use state::{CALLED_OFF, Disk, Shared};
+use state::{CALLED_OFF, CopyState, Disk};
 pub(super) use watch::Watch;
 
 /// What a small write reads, the first time.
@@ -77,7 +77,7 @@ impl Piece<'_> {
 /// The reading end of a copy. Between its steps it holds no image and no lock, so its thread may hang
 /// there. Dropping it ends the copy.
 pub struct InstantCopy {
-    shared: Arc<Shared>,
+    shared: Arc<CopyState>,
     scratch: Arc<Scratch>,
     buffer: Buffer,
     /// The disk that the sweep has come to, and the end of the data that it is known to be in.
@@ -88,7 +88,7 @@ pub struct InstantCopy {
 
 /// Begins and ends a copy from other threads. It never waits for the destination or the scratch file.
 #[derive(Clone)]
-pub struct CopyHandle(Arc<Shared>);
+pub struct CopyHandle(Arc<CopyState>);
 
 impl CopyHandle {
     /// Adds a disk as it is now, and returns its size. No request may be in flight, and no other copy.
@@ -128,7 +128,7 @@ impl CopyHandle {
 impl InstantCopy {
     /// A copy of no disk yet. This starts the thread that writes the scratch file.
     pub fn new(backlog: Backlog) -> io::Result<Self> {
-        let shared = Arc::new(Shared::new(backlog));
+        let shared = Arc::new(CopyState::new(backlog));
         Ok(Self {
             scratch: Scratch::start(&shared)?,
             shared,

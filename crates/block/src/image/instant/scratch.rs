@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use super::state::{InMemory, InScratch, Shared, State};
+use super::state::{CopyState, InMemory, InScratch, State};
 use super::{Backlog, CHUNK};
 
 /// How often it looks whether others need the space that it has.
@@ -19,7 +19,7 @@ pub(super) struct Scratch(OnceLock<File>);
 
 impl Scratch {
     /// The thread ends with the copy.
-    pub fn start(shared: &Arc<Shared>) -> io::Result<Arc<Self>> {
+    pub fn start(shared: &Arc<CopyState>) -> io::Result<Arc<Self>> {
         let this = Arc::<Self>::default();
         let (scratch, shared) = (this.clone(), shared.clone());
         let serve = move || {
@@ -41,7 +41,7 @@ impl Scratch {
             .map_err(|error| io::Error::other(explain(&error, backlog)))
     }
 
-    fn serve(&self, shared: &Shared) -> io::Result<()> {
+    fn serve(&self, shared: &CopyState) -> io::Result<()> {
         let backlog = &shared.backlog;
         let overflows = |state: &State| state.memory_used() > backlog.memory / 2;
         let is_idle = |state: &mut State| state.failure.is_none() && !overflows(state);
@@ -89,7 +89,7 @@ impl Scratch {
 }
 
 /// Moves a chunk that has been written, unless the copy has taken it from memory meanwhile.
-fn settle(shared: &Shared, old: &Arc<InMemory>, slot: u64) {
+fn settle(shared: &CopyState, old: &Arc<InMemory>, slot: u64) {
     let mut state = shared.state.lock();
     match state.in_memory.pop_front_if(|it| Arc::ptr_eq(it, old)) {
         Some(_) => state.in_scratch.push_back(InScratch {

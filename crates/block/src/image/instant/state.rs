@@ -16,7 +16,7 @@ const TURNS: usize = 64;
 /// What one word of [`Disk::taken`] covers.
 const WORD: u64 = CHUNK * u64::BITS as u64;
 
-pub(super) struct Shared {
+pub(super) struct CopyState {
     pub backlog: Backlog,
     pub state: Mutex<State>,
     pub changed: Condvar,
@@ -122,7 +122,7 @@ impl State {
     }
 }
 
-impl Shared {
+impl CopyState {
     pub fn new(backlog: Backlog) -> Self {
         Self {
             backlog,

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use parking_lot::RwLock;
 
-use super::state::{InMemory, Shared};
+use super::state::{CopyState, InMemory};
 use super::{Buffer, CHUNK, Image};
 use crate::host::is_zero;
 use crate::operation::total_length;
@@ -22,17 +22,17 @@ const MOST_CHUNKS_DISCARDED: usize = 64;
 pub(in crate::image) struct Watch {
     /// Spares requests the lock.
     is_on: AtomicBool,
-    copy: RwLock<(Weak<Shared>, usize)>,
+    copy: RwLock<(Weak<CopyState>, usize)>,
 }
 
 /// A disk of a copy.
 struct Watched {
-    shared: Arc<Shared>,
+    shared: Arc<CopyState>,
     disk: usize,
 }
 
 impl Watch {
-    pub(super) fn begin(&self, shared: &Arc<Shared>, disk: usize) {
+    pub(super) fn begin(&self, shared: &Arc<CopyState>, disk: usize) {
         *self.copy.write() = (Arc::downgrade(shared), disk);
         self.is_on.store(true, Ordering::Release);
     }
@@ -42,7 +42,7 @@ impl Watch {
             return None;
         }
         let (shared, disk) = self.copy.read().clone();
-        let is_needed = |shared: &Arc<Shared>| {
+        let is_needed = |shared: &Arc<CopyState>| {
             let disk = &shared.state.lock().disks[disk];
             disk.passed < disk.size
         };
@@ -136,7 +136,7 @@ impl Watched {
 
     /// Each worker may overshoot the limit by a chunk.
     fn wait_for_room(&self, deadline: Instant) -> io::Result<()> {
-        let Shared {
+        let CopyState {
             backlog, changed, ..
         } = &*self.shared;
         let state = &mut self.shared.state.lock();

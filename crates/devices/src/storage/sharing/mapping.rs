@@ -18,22 +18,22 @@ use vm_memory::{AtomicInteger, FileOffset, MmapRegion, VolatileMemory};
 use crate::sigbus::{self, Interest};
 
 /// The handler walks this list, so an entry is reused and never freed.
-static ENTRIES: OnceLock<&'static Entry> = OnceLock::new();
+static ENTRIES: OnceLock<&'static MappingEntry> = OnceLock::new();
 
 #[derive(Debug, Default)]
-struct Entry {
+struct MappingEntry {
     is_taken: AtomicBool,
     /// 0 while there is no mapping.
     start: AtomicUsize,
     length: AtomicUsize,
     has_faulted: AtomicBool,
-    next: OnceLock<&'static Entry>,
+    next: OnceLock<&'static MappingEntry>,
 }
 
 #[derive(Debug)]
 pub(super) struct Mapping {
     region: MmapRegion,
-    entry: &'static Entry,
+    entry: &'static MappingEntry,
 }
 
 impl Mapping {
@@ -71,7 +71,7 @@ impl Drop for Mapping {
     }
 }
 
-fn take_entry() -> &'static Entry {
+fn take_entry() -> &'static MappingEntry {
     let mut link = &ENTRIES;
     loop {
         let entry = *link.get_or_init(|| Box::leak(Box::default()));

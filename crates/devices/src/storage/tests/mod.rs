@@ -11,11 +11,11 @@ use std::path::PathBuf;
 use stent_block::{Image, OpenOptions, Operation};
 use tempfile::TempDir;
 
-use super::task::Answer;
+use super::task::Reply;
 use super::{Action, Cdb, DataOut, DiskOptions, Task, Unit};
 
 const SIZE: u64 = 4 << 20;
-const GOOD: Answer = Ok(Vec::new());
+const GOOD: Reply = Ok(Vec::new());
 const TEST_UNIT_READY: &[u8] = &[0];
 const READ: &[u8] = &[0x28, 0, 0, 0, 0, 0, 0, 0, 1];
 const WRITE: &[u8] = &[0x2a, 0, 0, 0, 0, 0, 0, 0, 1];
@@ -47,7 +47,7 @@ impl Site {
 }
 
 /// Runs a command to its end, but for the data of a read or a write.
-fn send(unit: &Unit, cdb: &[u8], mut data: &[u8]) -> Answer {
+fn send(unit: &Unit, cdb: &[u8], mut data: &[u8]) -> Reply {
     match unit.execute(&Cdb::new(cdb), &mut data)? {
         (Action::Reply(data), _) => Ok(data),
         (Action::Io { operation, .. }, task) => {
@@ -60,7 +60,7 @@ fn send(unit: &Unit, cdb: &[u8], mut data: &[u8]) -> Answer {
     }
 }
 
-fn run(unit: &Unit, cdb: &[u8]) -> Answer {
+fn run(unit: &Unit, cdb: &[u8]) -> Reply {
     send(unit, cdb, &[])
 }
 

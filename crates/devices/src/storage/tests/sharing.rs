@@ -18,7 +18,7 @@ const REGISTER: u8 = 0;
 const RESERVE: u8 = 1;
 const PREEMPT_AND_ABORT: u8 = 5;
 const REGISTRANTS_ONLY: u8 = 5;
-const CONFLICT: Answer = Err(Refusal::Conflict);
+const CONFLICT: Reply = Err(Refusal::Conflict);
 const LEDGER: &str = "reservations";
 
 fn sharer(name: &str) -> Sharer<'_> {
@@ -79,7 +79,7 @@ impl Site {
     }
 }
 
-fn out(unit: &Unit, action: u8, key: u8, other_key: u8, persist: bool) -> Answer {
+fn out(unit: &Unit, action: u8, key: u8, other_key: u8, persist: bool) -> Reply {
     let mut list = [0; 24];
     (list[7], list[15], list[20]) = (key, other_key, persist.into());
     send(
@@ -308,7 +308,7 @@ fn a_file_of_version_1_still_opens() {
     );
 }
 
-const FAILURE: Answer = Err(Refusal::Check(Sense::INTERNAL_FAILURE));
+const FAILURE: Reply = Err(Refusal::Check(Sense::INTERNAL_FAILURE));
 
 /// A copy of the file from before the winner preempted a victim, which has been idle since.
 fn fenced(site: &Site) -> (Vec<u8>, Unit, Unit) {

@@ -8,15 +8,15 @@ const LENGTH_LIMIT: usize = 512;
 const IMMEDIATE_LIMIT: usize = 8;
 
 /// A TRB and its place in the ring.
-pub type Entry = (Cursor, Trb);
+pub type PlacedTrb = (Cursor, Trb);
 
 /// An event, and the TRB that names its interrupter.
-pub type Event = (Trb, Trb);
+pub type TransferEvent = (Trb, Trb);
 
 /// One transfer. A control transfer's three stages count as one.
 pub struct Descriptor {
     /// Never empty.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<PlacedTrb>,
     /// Where the next descriptor starts.
     pub end: Cursor,
 }
@@ -108,7 +108,7 @@ impl Descriptor {
 }
 
 /// The events that these TRBs ask for once `bytes` have moved.
-pub fn completions(entries: &[Entry], mut bytes: usize) -> Vec<Event> {
+pub fn completions(entries: &[PlacedTrb], mut bytes: usize) -> Vec<TransferEvent> {
     let mut events = Vec::new();
     let (mut code, mut accumulated, mut told_of_short) = (Code::Success, 0, false);
     for &(place, trb) in entries {
@@ -142,7 +142,7 @@ pub fn completions(entries: &[Entry], mut bytes: usize) -> Vec<Event> {
 }
 
 /// The event for a TRB at which a transfer ended before it moved anything.
-pub fn failure((place, trb): Entry, code: Code) -> Event {
+pub fn failure((place, trb): PlacedTrb, code: Code) -> TransferEvent {
     let event = Trb::event(kind::TRANSFER_EVENT, code, place.address);
     (event.counting(trb.length()), trb)
 }

@@ -4,7 +4,7 @@
 
 use super::context::{CONTROL_ENDPOINT, Endpoint, EndpointState, Slot};
 use super::controller::{Controller, TRB_BUDGET};
-use super::descriptor::{Descriptor, Event, completions, failure};
+use super::descriptor::{Descriptor, TransferEvent, completions, failure};
 use super::ring::Fault;
 use super::trb::{Code, kind};
 use crate::usb::{Poll, Setup, Stall};
@@ -16,7 +16,7 @@ struct Pipe {
     endpoint: u8,
 }
 
-enum Outcome {
+enum TransferOutcome {
     Moved(usize),
     /// With the index of the TRB to blame.
     Failed(Code, usize),
@@ -41,7 +41,7 @@ impl Controller {
         })
     }
 
-    fn report(&mut self, pipe: Pipe, (event, cause): Event) -> Result<(), Fault> {
+    fn report(&mut self, pipe: Pipe, (event, cause): TransferEvent) -> Result<(), Fault> {
         self.post(cause.interrupter(), event.about(pipe.slot, pipe.endpoint))
     }
 
@@ -91,14 +91,14 @@ impl Controller {
             };
             let entries = &descriptor.entries;
             match self.attempt(pipe, &descriptor)? {
-                Outcome::NotYet => break,
-                Outcome::Moved(bytes) => {
+                TransferOutcome::NotYet => break,
+                TransferOutcome::Moved(bytes) => {
                     self.endpoint(pipe).dequeue = descriptor.end;
                     for event in completions(entries, bytes) {
                         self.report(pipe, event)?;
                     }
                 }
-                Outcome::Failed(code, index) => {
+                TransferOutcome::Failed(code, index) => {
                     // The driver reads the context as soon as it sees the event.
                     self.endpoint(pipe).dequeue = entries[index].0;
                     let (state, done) = match code {
@@ -117,23 +117,23 @@ impl Controller {
         Ok(())
     }
 
-    fn attempt(&mut self, pipe: Pipe, descriptor: &Descriptor) -> Result<Outcome, Fault> {
+    fn attempt(&mut self, pipe: Pipe, descriptor: &Descriptor) -> Result<TransferOutcome, Fault> {
         let first = descriptor.entries[0].1;
         let setup = (first.kind() == kind::SETUP).then(|| Setup::parse(first.parameter));
         let reads = setup.map_or(pipe.endpoint % 2 == 1, Setup::reads);
         if let Some(index) = descriptor.first_error(pipe.endpoint == CONTROL_ENDPOINT, reads) {
-            return Ok(Outcome::Failed(Code::TrbError, index));
+            return Ok(TransferOutcome::Failed(Code::TrbError, index));
         }
         if !descriptor.is_transfer() {
-            return Ok(Outcome::Moved(0));
+            return Ok(TransferOutcome::Moved(0));
         }
         let index = self.slot(pipe).port;
         let port = &self.state.ports[index];
         let Some(device) = self.devices.at(index).filter(|_| port.is_enabled()) else {
-            return Ok(Outcome::Failed(Code::TransactionError, 0));
+            return Ok(TransferOutcome::Failed(Code::TransactionError, 0));
         };
         if port.is_asleep() {
-            return Ok(Outcome::NotYet);
+            return Ok(TransferOutcome::NotYet);
         }
         let answer = match setup {
             Some(setup) if reads => device.control(setup, &[]).map(|mut data| {
@@ -143,7 +143,7 @@ impl Controller {
             Some(setup) => {
                 let sent = descriptor.gather(&self.dma, setup.length.into())?;
                 match device.control(setup, &sent) {
-                    Ok(_) => return Ok(Outcome::Moved(sent.len())),
+                    Ok(_) => return Ok(TransferOutcome::Moved(sent.len())),
                     refusal => refusal,
                 }
             }
@@ -151,20 +151,22 @@ impl Controller {
                 Ok(Poll::Data(data)) => Ok(data),
                 Ok(Poll::Later(time)) => {
                     self.look_again_at(time);
-                    return Ok(Outcome::NotYet);
+                    return Ok(TransferOutcome::NotYet);
                 }
                 Err(Stall) => Err(Stall),
             },
             // No device has an OUT endpoint to answer.
-            None => return Ok(Outcome::Failed(Code::TransactionError, 0)),
+            None => return Ok(TransferOutcome::Failed(Code::TransactionError, 0)),
         };
         let blamed = descriptor.first_refusable();
         Ok(match answer {
-            Err(Stall) => Outcome::Failed(Code::Stall, blamed),
-            Ok(data) if data.len() > descriptor.capacity() => Outcome::Failed(Code::Babble, blamed),
+            Err(Stall) => TransferOutcome::Failed(Code::Stall, blamed),
+            Ok(data) if data.len() > descriptor.capacity() => {
+                TransferOutcome::Failed(Code::Babble, blamed)
+            }
             Ok(data) => {
                 descriptor.scatter(&self.dma, &data)?;
-                Outcome::Moved(data.len())
+                TransferOutcome::Moved(data.len())
             }
         })
     }

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use crate::bus::Doorbell;
 
 pub struct BalloonHandle {
-    inner: Mutex<Inner>,
+    inner: Mutex<BalloonShared>,
     pub(super) doorbell: Doorbell,
     pub(super) has_fresh_figures: Condvar,
 }
 
 #[derive(Default)]
-pub(super) struct Inner {
+pub(super) struct BalloonShared {
     pub state: State,
     pub has_driver: bool,
     /// Whether the driver has ever sent statistics, and so will again.
@@ -71,7 +71,7 @@ impl BalloonHandle {
             inner.wants_figures = true;
             self.doorbell.ring();
             let seen = inner.updates;
-            let is_stale = |inner: &mut Inner| inner.updates == seen;
+            let is_stale = |inner: &mut BalloonShared| inner.updates == seen;
             (self.has_fresh_figures).wait_while_for(&mut inner, is_stale, patience);
         }
         Reading {
@@ -84,12 +84,12 @@ impl BalloonHandle {
         }
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Inner> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, BalloonShared> {
         self.inner.lock()
     }
 }
 
-impl Inner {
+impl BalloonShared {
     /// The next driver finds the same target.
     pub fn reset(&mut self) {
         *self = Self {

@@ -20,7 +20,7 @@ pub use handle::{BalloonHandle, Reading};
 use super::{Description, UNCLASSIFIED, VirtioDevice, Workers};
 use crate::registers::read_bytes;
 use crate::state::{Saved, StateError};
-use server::Server;
+use server::BalloonServer;
 
 /// The balloon's unit, whatever the size of the guest's pages or the host's.
 pub const PAGE: u64 = 4096;
@@ -51,7 +51,7 @@ impl VirtioDevice for Balloon {
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
         workers.spawn("balloon", (0..QUEUES).collect(), |doorbells| {
-            Server::new(self.0.clone(), &doorbells)
+            BalloonServer::new(self.0.clone(), &doorbells)
         })
     }
 

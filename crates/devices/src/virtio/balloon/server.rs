@@ -29,7 +29,7 @@ enum Purpose {
     Report,
 }
 
-pub(super) struct Server {
+pub(super) struct BalloonServer {
     handle: Arc<BalloonHandle>,
     sleeper: Sleeper,
     chain: Chain,
@@ -37,7 +37,7 @@ pub(super) struct Server {
     held: Option<u16>,
 }
 
-impl Server {
+impl BalloonServer {
     pub fn new(handle: Arc<BalloonHandle>, doorbells: &Doorbells<'_>) -> io::Result<Self> {
         Ok(Self {
             sleeper: Sleeper::new(doorbells, Some(handle.doorbell.as_fd()))?,
@@ -141,7 +141,7 @@ impl Server {
     }
 }
 
-impl QueueServer for Server {
+impl QueueServer for BalloonServer {
     fn serve(&mut self, mut session: Session<'_>) -> Result<(), QueueError> {
         let outcome = self.run(&mut session);
         let mut queues = session.queues.iter_mut().zip(purposes(session.features));

@@ -16,7 +16,7 @@ use std::sync::{Arc, Weak};
 use rustix::event::{EventfdFlags, eventfd};
 use virtio_bindings::virtio_net::VIRTIO_NET_F_GUEST_ANNOUNCE;
 
-use super::{Backend, Card, MacAddress, Net, has, packet, tap};
+use super::{Backend, CardState, MacAddress, Net, has, packet, tap};
 
 const TYPE_RARP: [u8; 2] = [0x80, 0x35];
 /// Ethernet, IPv4, their addresses' lengths, and "request reverse" (RFC 903).
@@ -24,7 +24,7 @@ const REVERSE_REQUEST: [u8; 8] = [0, 1, 0x08, 0, 6, 4, 0, 3];
 const SHORTEST_FRAME: usize = 60;
 
 /// The host's hold on a card. It keeps nothing open.
-pub struct Jack(Weak<Card>);
+pub struct Jack(Weak<CardState>);
 
 impl Net {
     /// A card for a tap with so many queues and such an MTU, or else for passt, that another VM
@@ -68,7 +68,7 @@ impl Jack {
     }
 
     /// Lets packet sockets that don't block pass for the queues of an unplugged card's tap.
-    #[doc(hidden)]
+    #[cfg(any(test, feature = "testing"))]
     pub fn plug_mock_tap(&self, sockets: &[OwnedFd]) -> io::Result<()> {
         let card = self.0.upgrade().ok_or(io::ErrorKind::NotFound)?;
         for (stand_in, socket) in card.tap.iter().flat_map(|tap| tap.queues()).zip(sockets) {

@@ -6,7 +6,7 @@ use virtio_bindings::virtio_net::*;
 
 use super::filter::VLAN_COUNT;
 use super::settings::{RECEIVE_OFFLOADS, Settings};
-use super::{Card, MacAddress, has};
+use super::{CardState, MacAddress, has};
 use crate::memory::{Memory, ScatterList};
 use crate::virtio::{Chain, QueueError};
 
@@ -14,13 +14,13 @@ use crate::virtio::{Chain, QueueError};
 const TABLE_SIZE: usize = 64;
 
 /// Carries out a command, and returns the length of the answer that it wrote.
-pub fn execute(card: &Card, memory: &Memory, request: &Chain) -> Result<u32, QueueError> {
+pub fn execute(card: &CardState, memory: &Memory, request: &Chain) -> Result<u32, QueueError> {
     if request.writable.is_empty() {
         return Err(QueueError::Malformed(
             "a command with no room for its answer",
         ));
     }
-    let mut command = Reader {
+    let mut command = CommandReader {
         memory,
         bytes: &request.readable,
         position: 0,
@@ -33,7 +33,7 @@ pub fn execute(card: &Card, memory: &Memory, request: &Chain) -> Result<u32, Que
 }
 
 /// A command that it refuses changes nothing.
-fn apply(command: &mut Reader<'_>, settings: &mut Settings, pairs: u16) -> Option<()> {
+fn apply(command: &mut CommandReader<'_>, settings: &mut Settings, pairs: u16) -> Option<()> {
     let [class, code] = command.take()?.map(u32::from);
     let (features, filter) = (settings.features, &mut settings.filter);
     let accepted = |feature| has(features, feature);
@@ -86,13 +86,13 @@ fn apply(command: &mut Reader<'_>, settings: &mut Settings, pairs: u16) -> Optio
 }
 
 /// Each method returns `None` if the command is too short or its value is impossible.
-struct Reader<'a> {
+struct CommandReader<'a> {
     memory: &'a Memory,
     bytes: &'a ScatterList,
     position: usize,
 }
 
-impl Reader<'_> {
+impl CommandReader<'_> {
     fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
         let mut value = [0; N];
         let count = self.bytes.read(self.memory, self.position, &mut value);

@@ -80,7 +80,7 @@ pub struct Net {
     mac: MacAddress,
     mtu: u16,
     features: u64,
-    card: Arc<Card>,
+    card: Arc<CardState>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,7 +91,7 @@ struct SavedNet<S> {
 }
 
 /// What the threads share.
-struct Card {
+struct CardState {
     pairs: u16,
     /// A thread holds this through a batch, so a command is in force by the time it is answered.
     settings: RwLock<Settings>,
@@ -117,7 +117,7 @@ impl Net {
             Backend::Stream(socket) => (1, 0, 0, None, Some(Arc::new(socket.into()))),
         };
         features |= BASIC_FEATURES | u64::from(pairs > 1) << VIRTIO_NET_F_MQ;
-        let card = Card {
+        let card = CardState {
             pairs,
             settings: RwLock::new(Settings::new(mac)),
             link_is_up: AtomicBool::new(true),
@@ -227,7 +227,7 @@ impl VirtioDevice for Net {
     }
 }
 
-impl Card {
+impl CardState {
     /// Changes the settings, and the tap to match.
     fn change<T>(&self, edit: impl FnOnce(&mut Settings) -> T) -> T {
         let mut settings = self.settings.write();

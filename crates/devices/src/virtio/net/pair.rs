@@ -16,7 +16,7 @@ use stent_sandbox::Role;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MQ;
 
 use super::receive::{HeldBuffers, Receiver};
-use super::{Card, control, has, packet};
+use super::{CardState, control, has, packet};
 use crate::memory::{Memory, ScatterList};
 use crate::virtio::{Chain, Doorbells, QueueError, QueueServer, Session, Virtqueue};
 
@@ -53,7 +53,7 @@ enum Needs {
 
 pub struct Pair<P> {
     index: u16,
-    card: Arc<Card>,
+    card: Arc<CardState>,
     port: P,
     poller: OwnedFd,
     watched: EventFlags,
@@ -65,7 +65,7 @@ pub struct Pair<P> {
 impl<P: Port> Pair<P> {
     pub fn new(
         index: u16,
-        card: Arc<Card>,
+        card: Arc<CardState>,
         port: P,
         doorbells: &Doorbells<'_>,
     ) -> io::Result<Self> {

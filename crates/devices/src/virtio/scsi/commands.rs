@@ -15,7 +15,7 @@ use stent_block::{Engine, Event, IoError, Segment};
 
 use super::request::{Progress, Request};
 use super::server::Queues;
-use super::{Context, FIRST_REQUEST_QUEUE};
+use super::{ControllerContext, FIRST_REQUEST_QUEUE};
 use crate::activity::Pending;
 use crate::storage::Ticket;
 use crate::virtio::{Chain, QueueError, Virtqueue};
@@ -27,10 +27,10 @@ pub(super) const MAX_PIECES: usize = 1 << 18;
 pub(super) struct Commands {
     // Before `context`, so that it has finished with guest memory when that goes.
     engine: Engine,
-    context: Context,
+    context: ControllerContext,
     thread: usize,
     /// An engine token is an index into this, and so is what the lists below hold.
-    slots: Vec<Slot>,
+    slots: Vec<CommandSlot>,
     free: Vec<usize>,
     /// By when each is due, and then by arrival.
     delayed: BinaryHeap<Reverse<(Instant, u64, usize)>>,
@@ -45,7 +45,7 @@ pub(super) struct Commands {
 }
 
 #[derive(Default)]
-struct Slot {
+struct CommandSlot {
     request: Request,
     /// Its queue's position in the session, and among the request queues.
     position: usize,
@@ -57,7 +57,7 @@ struct Slot {
 }
 
 impl Commands {
-    pub fn new(engine: Engine, thread: usize, context: Context) -> Self {
+    pub fn new(engine: Engine, thread: usize, context: ControllerContext) -> Self {
         Self {
             engine,
             context,
@@ -73,7 +73,7 @@ impl Commands {
         }
     }
 
-    pub fn context(&self) -> &Context {
+    pub fn context(&self) -> &ControllerContext {
         &self.context
     }
 
@@ -98,7 +98,7 @@ impl Commands {
         now: Instant,
     ) -> Result<usize, QueueError> {
         let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(Slot::default());
+            self.slots.push(CommandSlot::default());
             self.slots.len() - 1
         });
         let slot = &mut self.slots[index];

@@ -6,7 +6,7 @@
 
 use virtio_bindings::virtio_scsi::*;
 
-use super::Context;
+use super::ControllerContext;
 use super::address::{self, Addressee};
 use crate::registers::value_of;
 use crate::storage::Unit;
@@ -24,10 +24,10 @@ const FUNCTION_COMPLETE: u32 = 0;
 pub(super) struct Control {
     chain: Chain,
     /// The function in `chain`, while it waits at the barrier.
-    waiting: Option<Function>,
+    waiting: Option<TaskManagement>,
 }
 
-struct Function {
+struct TaskManagement {
     unit_to_reset: Option<Unit>,
 }
 
@@ -36,12 +36,12 @@ impl Control {
     pub fn advance(
         &mut self,
         queue: &mut Virtqueue,
-        context: &Context,
+        context: &ControllerContext,
     ) -> Result<bool, QueueError> {
         if self.waiting.is_some() && !context.barrier.all_have_passed() {
             return Ok(false);
         }
-        if let Some(Function { unit_to_reset }) = self.waiting.take() {
+        if let Some(TaskManagement { unit_to_reset }) = self.waiting.take() {
             if let Some(unit) = unit_to_reset {
                 unit.reset_by_initiator();
             }
@@ -61,7 +61,11 @@ impl Control {
         }
     }
 
-    fn begin(&mut self, queue: &mut Virtqueue, context: &Context) -> Result<(), QueueError> {
+    fn begin(
+        &mut self,
+        queue: &mut Virtqueue,
+        context: &ControllerContext,
+    ) -> Result<(), QueueError> {
         let mut request = [0; TASK_REQUEST_LENGTH];
         let length = self.chain.readable.read(&context.memory, 0, &mut request);
         let unit = |at: usize| match address::resolve(&request[at..], &context.units) {
@@ -72,7 +76,7 @@ impl Control {
         match value_of(&request[..4]) as u32 {
             VIRTIO_SCSI_T_TMF if length == TASK_REQUEST_LENGTH => {
                 let code = value_of(&request[4..8]) as u32;
-                match unit(TASK_ADDRESS).and_then(|unit| Function::decode(code, unit)) {
+                match unit(TASK_ADDRESS).and_then(|unit| TaskManagement::decode(code, unit)) {
                     Ok(function) => {
                         self.waiting = Some(function);
                         context.barrier.start_round();
@@ -95,7 +99,7 @@ impl Control {
     fn answer(
         &self,
         queue: &mut Virtqueue,
-        context: &Context,
+        context: &ControllerContext,
         response: &[u8],
     ) -> Result<(), QueueError> {
         if self.chain.writable.write(&context.memory, 0, response) < response.len() {
@@ -107,7 +111,7 @@ impl Control {
     }
 }
 
-impl Function {
+impl TaskManagement {
     fn decode(code: u32, unit: Unit) -> Result<Self, u32> {
         let unit_to_reset = match code {
             VIRTIO_SCSI_T_TMF_LOGICAL_UNIT_RESET | VIRTIO_SCSI_T_TMF_I_T_NEXUS_RESET => Some(unit),

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_scsi::*;
 
-use super::Context;
+use super::ControllerContext;
 use crate::storage::Sense;
 use crate::virtio::{Chain, QueueError, Virtqueue};
 
@@ -59,7 +59,7 @@ impl Event {
 /// Delivers one event. Returns whether to call again without waiting for a doorbell.
 pub(super) fn deliver(
     queue: &mut Virtqueue,
-    context: &Context,
+    context: &ControllerContext,
     features: u64,
 ) -> Result<bool, QueueError> {
     let mut events = context.units.targets.events();

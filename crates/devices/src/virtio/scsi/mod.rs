@@ -146,7 +146,7 @@ impl VirtioDevice for Controller {
                 .step_by(self.threads);
             let own = (thread == barrier::LEADER).then_some([CONTROL_QUEUE, EVENT_QUEUE]);
             let queues = own.into_iter().flatten().chain(request_queues).collect();
-            let context = Context {
+            let context = ControllerContext {
                 activity: workers.activity.clone(),
                 units: self.targets.view(),
                 config: self.config.clone(),
@@ -211,7 +211,7 @@ impl VirtioDevice for Controller {
 }
 
 /// What every thread has of the controller.
-struct Context {
+struct ControllerContext {
     units: View,
     config: Arc<Config>,
     barrier: Arc<Barrier>,

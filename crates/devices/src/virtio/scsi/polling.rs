@@ -14,7 +14,7 @@ pub(super) struct Polling {
     limit: Duration,
     phase: Phase,
     /// With and without I/O in flight, as a quick guest may have a slow disk, or the reverse.
-    habits: [Habit; 2],
+    habits: [PollHistory; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ enum Phase {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Habit {
+struct PollHistory {
     penalty: u32,
     skips: u32,
 }

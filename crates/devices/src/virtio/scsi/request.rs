@@ -14,7 +14,7 @@ use virtio_bindings::virtio_scsi::{
     VIRTIO_SCSI_S_RESET,
 };
 
-use super::Context;
+use super::ControllerContext;
 use super::address::{self, Addressee};
 use crate::memory::{Memory, ScatterList};
 use crate::storage::{Action, Cdb, DataOut, Refusal, Sense, Task};
@@ -57,7 +57,7 @@ enum Failure {
 
 impl Request {
     /// Starts the command in `self.chain`.
-    pub fn begin(&mut self, context: &Context) -> Result<Progress, QueueError> {
+    pub fn begin(&mut self, context: &ControllerContext) -> Result<Progress, QueueError> {
         self.find_data(context)?;
         Ok(match self.execute(context) {
             Ok(Some(operation)) => Progress::Needs(operation),
@@ -66,12 +66,12 @@ impl Request {
     }
 
     /// Responds to it with BUSY instead, and returns how many bytes of the chain are used.
-    pub fn turn_away(&mut self, context: &Context) -> Result<u32, QueueError> {
+    pub fn turn_away(&mut self, context: &ControllerContext) -> Result<u32, QueueError> {
         self.find_data(context)?;
         Ok(self.respond(&context.memory, Some(Failure::Refused(Refusal::Busy))))
     }
 
-    fn find_data(&mut self, context: &Context) -> Result<(), QueueError> {
+    fn find_data(&mut self, context: &ControllerContext) -> Result<(), QueueError> {
         let header_length = HEADER_CDB + context.config.cdb_size();
         self.data_out = header_length..self.chain.readable.len();
         self.data_in = RESPONSE_SENSE + context.config.sense_size()..self.chain.writable.len();
@@ -84,7 +84,7 @@ impl Request {
         Ok(())
     }
 
-    fn execute(&mut self, context: &Context) -> Result<Option<Operation>, Failure> {
+    fn execute(&mut self, context: &ControllerContext) -> Result<Option<Operation>, Failure> {
         let (memory, chain) = (&context.memory, &self.chain);
         let is_bidirectional = !self.data_out.is_empty() && !self.data_in.is_empty();
         if self.data_out.start > self.data_out.end || is_bidirectional {
@@ -160,7 +160,7 @@ impl Request {
     }
 
     /// Responds once the operation has run, and returns how many bytes of the chain are used.
-    pub fn finish(&mut self, context: &Context, result: Result<(), IoError>) -> u32 {
+    pub fn finish(&mut self, context: &ControllerContext, result: Result<(), IoError>) -> u32 {
         self.mark_dirty(context);
         let answer = self.task.take().map(|task| task.finish(result));
         let failure = answer.and_then(|answer| match answer {
@@ -171,18 +171,18 @@ impl Request {
     }
 
     /// Lets go of the unit without responding. The command can then begin again, or be cancelled.
-    pub fn put_off(&mut self, context: &Context) {
+    pub fn put_off(&mut self, context: &ControllerContext) {
         self.mark_dirty(context);
         self.task = None;
     }
 
     /// Responds to a command that was put off, such that Linux and Windows send it again.
-    pub fn cancel(&self, context: &Context) -> u32 {
+    pub fn cancel(&self, context: &ControllerContext) -> u32 {
         let reset = Failure::Transport(VIRTIO_SCSI_S_RESET);
         self.respond(&context.memory, Some(reset))
     }
 
-    fn mark_dirty(&self, context: &Context) {
+    fn mark_dirty(&self, context: &ControllerContext) {
         // A read that failed may have filled part of its buffer.
         let read = self.data_in.start..self.data_in.start + self.moved;
         self.chain.writable.mark_dirty(&context.memory, read);

@@ -12,7 +12,7 @@ use stent_sandbox::Role;
 use super::commands::Commands;
 use super::control::Control;
 use super::polling::Polling;
-use super::{CONTROL_QUEUE, Context, EVENT_QUEUE, FIRST_REQUEST_QUEUE, events};
+use super::{CONTROL_QUEUE, ControllerContext, EVENT_QUEUE, FIRST_REQUEST_QUEUE, events};
 use crate::virtio::{Doorbells, QueueError, QueueServer, Session, Virtqueue};
 
 /// Small enough that no queue keeps another waiting for long.
@@ -30,12 +30,12 @@ pub(super) struct Server {
     control: Control,
     polling: Polling,
     /// For each queue.
-    lanes: Vec<Lane>,
+    lanes: Vec<RequestQueue>,
     events: Vec<Event>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Lane {
+struct RequestQueue {
     /// Look at the queue without waiting for a kick.
     is_active: bool,
     last_batch: u16,
@@ -46,7 +46,7 @@ impl Server {
         name: &str,
         thread: usize,
         poll_limit: Duration,
-        context: Context,
+        context: ControllerContext,
         doorbells: &Doorbells<'_>,
     ) -> io::Result<Self> {
         let mut engine = context.activity.new_engine(name)?;
@@ -59,7 +59,7 @@ impl Server {
             commands: Commands::new(engine, thread, context),
             control: Control::default(),
             polling: Polling::new(poll_limit),
-            lanes: vec![Lane::default(); doorbells.kicks.len()],
+            lanes: vec![RequestQueue::default(); doorbells.kicks.len()],
             events: Vec::new(),
         })
     }
@@ -187,7 +187,7 @@ impl QueueServer for Server {
     }
 }
 
-fn activate(lanes: &mut [Lane]) {
+fn activate(lanes: &mut [RequestQueue]) {
     lanes.iter_mut().for_each(|lane| lane.is_active = true);
 }
 

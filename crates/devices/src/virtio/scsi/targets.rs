@@ -19,10 +19,10 @@ const MAX_EVENTS: usize = 3 * super::MAX_UNITS;
 
 /// A controller's units. Clones are the same table.
 #[derive(Clone, Default)]
-pub struct Targets(Arc<Shared>);
+pub struct Targets(Arc<SharedTargets>);
 
 #[derive(Default)]
-struct Shared {
+struct SharedTargets {
     /// How often `units` has changed.
     version: AtomicU64,
     units: Mutex<Vec<Option<Unit>>>,

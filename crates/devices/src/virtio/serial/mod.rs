@@ -20,7 +20,7 @@ pub use channel::{Channel, ChannelError, Connection};
 use super::{Description, VirtioDevice, Workers};
 use crate::registers::read_bytes;
 use crate::state::{Saved, StateError};
-use server::Server;
+use server::SerialServer;
 
 const COMMUNICATION_CONTROLLER: u32 = 0x07_80_00;
 const MULTIPORT: u64 = 1 << 1;
@@ -48,7 +48,7 @@ impl VirtioDevice for Serial {
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
         workers.spawn("agent", server::QUEUES.into(), |doorbells| {
-            Server::new(self.0.clone(), &doorbells)
+            SerialServer::new(self.0.clone(), &doorbells)
         })
     }
 

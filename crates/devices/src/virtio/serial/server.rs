@@ -32,13 +32,13 @@ enum Step {
     Give(fn(&Port) -> bool, fn(&mut Port, &Chain, &Memory) -> usize),
 }
 
-pub(super) struct Server {
+pub(super) struct SerialServer {
     channel: Arc<Channel>,
     sleeper: Sleeper,
     chain: Chain,
 }
 
-impl Server {
+impl SerialServer {
     pub fn new(channel: Arc<Channel>, doorbells: &Doorbells<'_>) -> io::Result<Self> {
         Ok(Self {
             sleeper: Sleeper::new(doorbells, Some(channel.doorbell.as_fd()))?,
@@ -75,7 +75,7 @@ impl Server {
     }
 }
 
-impl QueueServer for Server {
+impl QueueServer for SerialServer {
     fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError> {
         while !session.should_stop() {
             let mut again = false;

@@ -18,7 +18,7 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
-use super::eventfd::Shared;
+use super::eventfd::SharedEventFd;
 use super::ring::Ring;
 use super::watchdog::{self, Awaited, PATIENCE};
 use super::{FIRST_REQUEST_QUEUE, MAX_REQUEST_QUEUES};
@@ -66,15 +66,15 @@ impl From<vhost::Error> for BackendError {
 pub(super) struct InflightLog(VhostUserInflight, File);
 
 /// What a backend needs to serve the guest.
-pub(super) struct Loan<'a> {
+pub(super) struct GuestResources<'a> {
     pub memory: &'a Memory,
     /// Those that the driver accepted.
     pub features: u64,
     /// Those that the driver uses.
     pub rings: &'a [Ring<'a>],
     /// These have an entry for each of the device's queues.
-    pub kicks: &'a [Shared],
-    pub calls: &'a [Shared],
+    pub kicks: &'a [SharedEventFd],
+    pub calls: &'a [SharedEventFd],
 }
 
 pub struct Backend {
@@ -157,7 +157,7 @@ impl Backend {
     /// Has it serve each ring from its used index, after the requests that `log` holds.
     pub(super) fn lend(
         &mut self,
-        loan: &Loan<'_>,
+        loan: &GuestResources<'_>,
         log: &mut Option<InflightLog>,
         awaited: Awaited<'_>,
     ) -> Result<(), BackendError> {
@@ -237,7 +237,7 @@ fn is_closed(socket: &UnixStream) -> bool {
 
 fn share_log(
     frontend: &mut Frontend,
-    loan: &Loan<'_>,
+    loan: &GuestResources<'_>,
     log: &mut Option<InflightLog>,
 ) -> vhost::Result<()> {
     let InflightLog(layout, file) = match log {
@@ -268,7 +268,11 @@ fn memory_table(memory: &Memory) -> io::Result<Vec<VhostUserMemoryRegionInfo>> {
     table.ok_or_else(|| io::Error::other("the guest's memory is private"))
 }
 
-fn lend_ring(frontend: &Frontend, ring: &Ring<'_>, kick: &Shared) -> Result<(), BackendError> {
+fn lend_ring(
+    frontend: &Frontend,
+    ring: &Ring<'_>,
+    kick: &SharedEventFd,
+) -> Result<(), BackendError> {
     let queue = ring.queue.into();
     let addresses = VringConfigData {
         queue_max_size: ring.size,

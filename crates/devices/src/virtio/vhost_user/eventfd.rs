@@ -11,9 +11,9 @@ use vmm_sys_util::eventfd::EventFd;
 
 const CURRENT_OFFSET: u64 = u64::MAX;
 
-pub(super) struct Shared(OwnedFd);
+pub(super) struct SharedEventFd(OwnedFd);
 
-impl Shared {
+impl SharedEventFd {
     pub fn of(eventfd: impl AsFd) -> io::Result<Self> {
         eventfd.as_fd().try_clone_to_owned().map(Self)
     }
@@ -41,7 +41,7 @@ impl Shared {
     }
 }
 
-impl AsFd for Shared {
+impl AsFd for SharedEventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -24,7 +24,7 @@ enum State {
     Dialing,
 }
 
-struct Mailbox {
+struct LinkState {
     answer: Mutex<Option<io::Result<UnixStream>>>,
     doorbell: Doorbell,
 }
@@ -33,7 +33,7 @@ pub(super) struct Link {
     name: String,
     state: State,
     dialer: Dialer,
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<LinkState>,
     delay: Duration,
     /// What was last logged about this outage.
     complaint: Option<String>,
@@ -46,7 +46,7 @@ impl Link {
             name,
             state: State::Up(backend),
             dialer,
-            mailbox: Arc::new(Mailbox {
+            mailbox: Arc::new(LinkState {
                 answer: Mutex::default(),
                 doorbell: Doorbell::new()?,
             }),

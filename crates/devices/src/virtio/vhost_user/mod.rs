@@ -31,7 +31,7 @@ use crate::registers::read_bytes;
 use crate::state::{Saved, StateError};
 pub use backend::{Backend, BackendError};
 use link::Link;
-use server::{History, Server};
+use server::{History, VhostServer};
 
 pub const MAX_REQUEST_QUEUES: u16 = 64;
 /// The control and event queues come first.
@@ -119,7 +119,7 @@ impl VirtioDevice for Controller {
         let signals = workers.signals.clone();
         let name = format!("vhost{}", self.settings.index);
         workers.spawn(&name, (0..self.queue_count()).collect(), |doorbells| {
-            Server::new(link, self.history.clone(), signals, &doorbells)
+            VhostServer::new(link, self.history.clone(), signals, &doorbells)
         })
     }
 

@@ -10,8 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use stent_sandbox::Role;
 
-use super::backend::{BackendError, InflightLog, Loan};
-use super::eventfd::Shared;
+use super::backend::{BackendError, GuestResources, InflightLog};
+use super::eventfd::SharedEventFd;
 use super::link::Link;
 use super::ring::Ring;
 use super::watchdog::Awaited;
@@ -49,16 +49,16 @@ impl History {
     }
 }
 
-pub(super) struct Server {
+pub(super) struct VhostServer {
     link: Link,
     history: Arc<Mutex<History>>,
     signals: Arc<Signals>,
-    kicks: Vec<Shared>,
-    calls: Vec<Shared>,
-    stop: Shared,
+    kicks: Vec<SharedEventFd>,
+    calls: Vec<SharedEventFd>,
+    stop: SharedEventFd,
 }
 
-impl Server {
+impl VhostServer {
     pub fn new(
         link: Link,
         history: Arc<Mutex<History>>,
@@ -69,9 +69,9 @@ impl Server {
         Ok(Self {
             link,
             history,
-            kicks: kicks.map(Shared::of).collect::<Result<_, _>>()?,
-            calls: calls.map(Shared::of).collect::<Result<_, _>>()?,
-            stop: Shared::of(doorbells.stop)?,
+            kicks: kicks.map(SharedEventFd::of).collect::<Result<_, _>>()?,
+            calls: calls.map(SharedEventFd::of).collect::<Result<_, _>>()?,
+            stop: SharedEventFd::of(doorbells.stop)?,
             signals,
         })
     }
@@ -99,7 +99,7 @@ impl Server {
                 return Err(io::Error::other(UNTRACKED).into());
             }
         }
-        let loan = Loan {
+        let loan = GuestResources {
             memory: session.memory,
             features: session.features,
             rings,
@@ -164,7 +164,7 @@ impl Server {
     }
 }
 
-impl QueueServer for Server {
+impl QueueServer for VhostServer {
     const ROLE: Role = Role::VhostUser;
 
     fn serve(&mut self, session: Session<'_>) -> Result<(), QueueError> {
