@@ -243,7 +243,8 @@ proptest! {
         prop_assert!(distinct(slots(&plan).iter().map(u8::to_string).collect()));
         prop_assert!(distinct(plan.macs.iter().map(ToString::to_string).collect()));
         prop_assert!(distinct(plan.drives.places().flat_map(|it| it.serial.clone()).collect()));
-        prop_assert!(distinct(plan.boot_order.iter().map(|it| format!("{it:?}")).collect()));
+        let boot_order = plan.boot_order.iter().map(|it| format!("{it:?}"));
+        prop_assert!(distinct(boot_order.collect()));
         let ranges = plan.memory.ram.iter().chain([&plan.memory.tseg]);
         let bytes = ranges.map(|range| range.end - range.start).sum();
         prop_assert_eq!(Size::from_bytes(bytes), Size::from_bytes(mebibytes << 20));
