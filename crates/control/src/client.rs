@@ -18,7 +18,7 @@ use crate::socket;
 
 const SETTINGS: &str = "vm.toml";
 /// For an answer, beyond the time that the work may take.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(45);
+const PATIENCE: Duration = Duration::from_secs(45);
 /// For the socket of a VM that is starting, and for the files of one that is dying.
 const SETTLING: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(20);
@@ -157,7 +157,7 @@ impl Client {
         use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
         let request = route.request(&())?;
         let ask = || {
-            let stream = socket::connect(&self.directory, socket::WAITING, PATIENCE)?;
+            let stream = socket::connect(&self.directory, socket::WAITING, patience.min(PATIENCE))?;
             let mut stream = Timed::new(&stream, patience);
             request.write(&mut stream)?;
             match ResponseBody::read(stream)? {

@@ -12,6 +12,9 @@ use super::Route;
 use crate::api::{Code, Problem, Progress};
 use crate::{Client, ClientError};
 
+/// Short, so that a destination which is suspended doesn't hold up those who came for the source.
+const PATIENCE: Duration = Duration::from_secs(5);
+
 /// A destination that waits for its guest, or is receiving it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -48,7 +51,7 @@ impl Client {
     /// The destination that waits for a guest in this directory, on this host, if there is one. The
     /// source may run there meanwhile.
     pub fn incoming(&self) -> Result<Option<Incoming>, ClientError> {
-        self.call_destination(&INCOMING, crate::client::PATIENCE)
+        self.call_destination(&INCOMING, PATIENCE)
     }
 
     /// Ends that destination, and gives false if there is none. It is refused as busy if the guest
