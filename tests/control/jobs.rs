@@ -187,7 +187,9 @@ fn an_embedded_vm_has_jobs_and_a_status_without_a_socket() {
         return;
     }
     let site = Site::named("ehr1", "");
-    let vm = Vm::start(Config::load(&site.directory).unwrap()).unwrap();
+    let kernel = fs::File::open(site.file("guest.elf")).unwrap();
+    let config = Config::load(&site.directory).unwrap().into_builder();
+    let vm = Vm::start(config.kernel_file(kernel, "/given").build()).unwrap();
     let dump = vm.start_dump(site.root.path().join("core")).unwrap();
     assert!(matches!(dump.wait(), Ok(JobOutput::Dump(_))));
     assert_eq!(vm.job(dump.id()).unwrap().kind(), JobKind::Dump);
@@ -198,6 +200,7 @@ fn an_embedded_vm_has_jobs_and_a_status_without_a_socket() {
     assert_eq!(refusal.kind(), ErrorKind::Busy);
     let status = api::Status::of(&vm);
     assert_eq!((&*status.name, status.state), ("ehr1", api::State::Running));
+    assert_eq!(status.settings["kernel"], "/given");
     assert_eq!(status.job.unwrap().id, migration.id());
     assert!(!site.file("control.sock").exists());
 

@@ -2,7 +2,9 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::json;
-use stent_testkit::require_kvm;
+use stent::control::Client;
+use stent::{Disk, Persistence};
+use stent_testkit::{require_kvm, require_program};
 
 use crate::harness::{Outcome, SCREEN, STENT, Site, assert_has, json, names_in};
 
@@ -39,6 +41,42 @@ fn it_follows_a_vm_from_before_its_start_to_after_its_end() {
     assert_has(outcome.output, &["not running", "the guest powered off"]);
     let names = names_in(&site.directory);
     assert_eq!(names, [".lock", "guest.elf", "last-run.json", "vm.toml"]);
+}
+
+#[test]
+fn it_has_the_identity_and_the_settings_in_effect_and_records_no_secret() {
+    if !require_kvm() || require_program("passt", "passt").is_none() {
+        return;
+    }
+    let uuid = "12345678-9abc-def0-1234-56789abcdef0";
+    let site = Site::named("ehr1", &format!("uuid = '{uuid}'\n"));
+    let cmdline = "desktop key=hunter2";
+    let mut vm = site.start(&["--net", "user", "--cmdline", cmdline, "--cpus", "2"]);
+    let disk = site.file("extra.raw");
+    fs::write(&disk, [0; 4096]).unwrap();
+    let client = Client::new(&site.directory).unwrap();
+    let added = client.add_disk(&Disk::new(&disk), Persistence::Temporary);
+    fs::write(site.file("vm.toml"), "cpus = 7").unwrap();
+
+    let live = site.status(0);
+    assert_eq!(live["settings"]["cmdline"], cmdline);
+    let text = site.stent("status", &[]).output;
+    assert_has(text, &["ehr1", uuid, "52:3d:5f:02:5b:02"]);
+    vm.power_off();
+    for status in [live, site.status(6)] {
+        assert_eq!(status["name"], "ehr1");
+        assert_eq!(status["uuid"], uuid);
+        assert_eq!(status["mac_addresses"], json!(["52:3d:5f:02:5b:02"]));
+        let settings = &status["settings"];
+        assert!(settings["cpus"].to_string().contains('2'), "{settings}");
+        assert_eq!(settings["disk"][0]["path"], json!(disk));
+        assert_eq!(
+            settings["disk"][0]["serial"],
+            json!(added.as_ref().unwrap().serial)
+        );
+    }
+    let record = fs::read_to_string(site.file("last-run.json")).unwrap();
+    assert!(!record.contains("hunter2"));
 }
 
 #[test]

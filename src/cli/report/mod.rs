@@ -128,6 +128,7 @@ impl Report {
             self.gaps.push(gap.into());
             return Ok(None);
         };
+        let status = status.without_secrets();
         let about = "the VM's state, enlightenments and stop code";
         self.add("status.txt", about, status::describe(&status));
         self.add(

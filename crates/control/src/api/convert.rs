@@ -50,6 +50,10 @@ impl Status {
             stuck: vm.stuck().into_iter().map(Stuck::from).collect(),
             job: job.filter(|job| job.state == JobState::Running),
             end,
+            settings: match serde_json::to_value(vm.settings_to_show()) {
+                Ok(serde_json::Value::Object(settings)) => settings,
+                _ => serde_json::Map::new(),
+            },
         }
     }
 }

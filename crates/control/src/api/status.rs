@@ -57,6 +57,20 @@ pub struct Status {
     pub job: Option<Job>,
     /// How the VM ended, if it has.
     pub end: Option<End>,
+    /// The settings in effect, under their keys in vm.toml, with the drives as they are now. A key
+    /// that is missing has its default. last-run.json has "(left out)" for `cmdline`.
+    #[serde(default)]
+    pub settings: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Status {
+    /// For keeping or sharing: it leaves out the kernel's command line, which may hold a password.
+    pub fn without_secrets(mut self) -> Self {
+        if let Some(cmdline) = self.settings.get_mut("cmdline") {
+            *cmdline = "(left out)".into();
+        }
+        self
+    }
 }
 
 /// Work that has stopped moving.

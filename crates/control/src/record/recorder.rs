@@ -165,7 +165,7 @@ impl Recorder {
         let record = to_json(&Record {
             version: VERSION,
             arguments: self.arguments.clone(),
-            status: Status::of(&self.vm),
+            status: Status::of(&self.vm).without_secrets(),
             unclaimed: Unclaimed::of(&self.vm),
             jobs: self.jobs(),
         });

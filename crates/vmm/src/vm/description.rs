@@ -34,6 +34,13 @@ impl Vm {
         self.overview().config.lock().clone()
     }
 
+    /// [`Vm::config`] for the API's status. Unlike that, it serialises even if a file was given open,
+    /// or has a path that is not UTF-8.
+    #[doc(hidden)]
+    pub fn settings_to_show(&self) -> impl serde::Serialize + use<> {
+        self.config().spec.to_table().unwrap_or_default()
+    }
+
     /// When the guest began to run in this VM.
     pub fn started(&self) -> SystemTime {
         self.supervisor.started.1
