@@ -174,12 +174,17 @@ fn card(card: &Card) -> Result<String, Error> {
     let options = card.options.iter();
     let mut values =
         Vec::from_iter(options.map(|(key, value)| (format!("net.0.{key}"), value.clone())));
+    // The address keeps its spelling, for whoever looks for it.
+    let mac = card.options.iter().find(|(key, _)| key == "mac");
+    let mac = mac.map_or(String::new(), |(_, mac)| {
+        format!("mac = {:?}\n", mac.trim())
+    });
     if card.uses_tap() {
-        return fill_settings("[[net]]\n", &values);
+        return fill_settings(&format!("[[net]]\n{mac}"), &values);
     }
     let forwards = Vec::from_iter(card.forwards.iter().map(ToString::to_string));
     values.push(("net.0.forward".into(), forwards.join(",")));
-    let mut table = fill_settings("[[net]]\nforward = []\n", &values)?;
+    let mut table = fill_settings(&format!("[[net]]\n{mac}forward = []\n"), &values)?;
     if card.disabled {
         table = table.lines().map(|line| format!("# {line}\n")).collect();
     }
