@@ -49,7 +49,7 @@ type Report = (Progress, Sender<ControlFlow<()>>);
 pub struct Relay(Sender<Report>);
 
 impl Relay {
-    /// Like [`Progress::tell`]. It waits for the callback.
+    /// Waits for the callback, and fails if that calls the work off.
     pub fn tell(&self, step: &'static str, done: u64, total: u64) -> Result<(), Error> {
         Progress::tell(&mut |now| self.forward(now), step, done, total)
     }
