@@ -11,6 +11,12 @@ use crate::Error;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
+/// For reading. A pipe must be refused, not waited for.
+pub(crate) fn open(path: &Path) -> io::Result<File> {
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    File::options().read(true).custom_flags(flags).open(path)
+}
+
 /// Takes UTF-8, or UTF-16 with a byte order mark, and gives lines that end in LF.
 pub(crate) fn read_text(role: &str, path: &Path) -> Result<String, Error> {
     read_verbatim(role, path).map(|text| with_line_feeds(&text))
@@ -24,13 +30,7 @@ pub(crate) fn with_line_feeds(text: &str) -> String {
 pub(crate) fn read_verbatim(role: &str, path: &Path) -> Result<String, Error> {
     let unreadable = |error| Error::unreadable(role, path, &error);
     let refuse = |why| Error::config(format_args!("{} {why}", path.display()));
-    // A pipe must be refused, not waited for.
-    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = File::options()
-        .read(true)
-        .custom_flags(flags)
-        .open(path)
-        .map_err(unreadable)?;
+    let file = open(path).map_err(unreadable)?;
     if !file.metadata().map_err(unreadable)?.is_file() {
         return Err(refuse(format!("is not a regular file; name the {role}")));
     }

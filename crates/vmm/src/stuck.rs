@@ -33,7 +33,7 @@ impl fmt::Display for Stuck {
 }
 
 #[derive(Default)]
-pub(crate) struct Pulses {
+pub(crate) struct StallDetector {
     /// When the supervisor took up what it is doing.
     supervisor: Mutex<Option<Instant>>,
     pub jobs: Arc<Jobs>,
@@ -44,7 +44,7 @@ fn overdue(work: String, since: Instant) -> Option<Stuck> {
     (time >= OVERDUE).then_some(Stuck { work, disk, time })
 }
 
-impl Pulses {
+impl StallDetector {
     pub fn set_supervisor_busy(&self, is_busy: bool) {
         *self.supervisor.lock() = is_busy.then(Instant::now);
     }

@@ -15,7 +15,7 @@ use crate::event::Events;
 use crate::instance::{Context, Instance, Overview};
 use crate::lifecycle::{Halt, Inbox, Request};
 use crate::spec::Spec;
-use crate::stuck::Pulses;
+use crate::stuck::StallDetector;
 use crate::vcpu::Halter;
 use crate::{Config, Error, ErrorKind, Event, Exit};
 
@@ -59,7 +59,7 @@ pub(crate) struct Supervisor {
     pub queue: Queue,
     pub halter: Arc<Halter>,
     pub events: Arc<Events>,
-    pub pulses: Arc<Pulses>,
+    pub stalls: Arc<StallDetector>,
     pub overview: Arc<Overview>,
     /// When the guest began to run.
     pub started: (Instant, SystemTime),
@@ -108,15 +108,15 @@ fn supervise(
 ) -> Result<(), Error> {
     let (mut launcher, note) = confine(&config.spec)?;
     let (queue, steps) = mpsc::channel();
-    let (queue, events, pulses) = (
+    let (queue, events, stalls) = (
         Queue(queue),
         Arc::<Events>::default(),
-        Arc::<Pulses>::default(),
+        Arc::<StallDetector>::default(),
     );
     let context = Context {
         inbox: Arc::new(queue.clone()),
         events: events.clone(),
-        pulses: pulses.clone(),
+        stalls: stalls.clone(),
         note,
     };
     let instance = start(config, &context)?;
@@ -124,14 +124,14 @@ fn supervise(
         queue,
         halter: instance.machine.threads.halter.clone(),
         events,
-        pulses,
+        stalls,
         overview: instance.overview.clone(),
         started: (Instant::now(), SystemTime::now()),
     }));
     // The instance is gone, and its files closed, before anyone hears of the end.
-    let run = AssertUnwindSafe(|| run(instance, steps, &context.pulses, &mut launcher));
+    let run = AssertUnwindSafe(|| run(instance, steps, &context.stalls, &mut launcher));
     let outcome = panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::panicked()));
-    context.pulses.set_supervisor_busy(false);
+    context.stalls.set_supervisor_busy(false);
     context.events.post(Event::Ended(outcome));
     Ok(())
 }
@@ -139,7 +139,7 @@ fn supervise(
 fn run(
     mut instance: Instance,
     steps: Receiver<Step>,
-    pulses: &Pulses,
+    stalls: &StallDetector,
     launcher: &mut Launcher,
 ) -> Result<Exit, Error> {
     loop {
@@ -152,10 +152,10 @@ fn run(
         {
             instance.halt(Halt::Failure(unconfined(error)));
         }
-        pulses.set_supervisor_busy(false);
+        stalls.set_supervisor_busy(false);
         let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
         let step = steps.recv_timeout(instance.deadline().map_or(Duration::MAX, left));
-        pulses.set_supervisor_busy(true);
+        stalls.set_supervisor_busy(true);
         step.into_iter().for_each(|step| step(&mut instance));
     }
 }

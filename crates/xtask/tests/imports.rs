@@ -71,13 +71,16 @@ fn resolve(all: &BTreeMap<ModulePath, String>, from: &[String], path: &[String])
 }
 
 /// For each module, those beside it that it or its children import.
-fn imports(root: &Path) -> BTreeMap<String, BTreeSet<String>> {
-    let (mut all, mut imports) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
-    read(root, Vec::new(), &mut all);
-    for (module, code) in &all {
+fn imports(all: &BTreeMap<ModulePath, String>) -> BTreeMap<String, BTreeSet<String>> {
+    let mut imports = BTreeMap::<_, BTreeSet<_>>::new();
+    for (module, code) in all {
+        assert!(
+            !code.contains("super::*") && !code.contains("crate::*"),
+            "{module:?} hides its imports"
+        );
         for start in ["crate", "super"] {
             for path in paths_after(code, &format!("{start}::")) {
-                let target = resolve(&all, module, &[vec![start.into()], path].concat());
+                let target = resolve(all, module, &[vec![start.into()], path].concat());
                 if let Some(fork) = module
                     .iter()
                     .zip(&target)
@@ -92,8 +95,10 @@ fn imports(root: &Path) -> BTreeMap<String, BTreeSet<String>> {
     imports
 }
 
-fn vmm() -> BTreeMap<String, BTreeSet<String>> {
-    imports(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../vmm/src/lib.rs"))
+fn vmm() -> BTreeMap<ModulePath, String> {
+    let (root, mut all) = (Path::new(env!("CARGO_MANIFEST_DIR")), BTreeMap::new());
+    read(&root.join("../vmm/src/lib.rs"), Vec::new(), &mut all);
+    all
 }
 
 /// Takes away each module that imports none of the others, until only those in or above a cycle are left.
@@ -116,7 +121,7 @@ fn cycles(mut imports: BTreeMap<String, BTreeSet<String>>) -> BTreeMap<String, B
 
 #[test]
 fn no_module_of_vmm_imports_one_that_imports_it() {
-    let mut imports = vmm();
+    let mut imports = imports(&vmm());
     assert_eq!(cycles(imports.clone()), BTreeMap::new());
     // The check can fail.
     imports.get_mut("plan").unwrap().insert("machine".into());
@@ -125,7 +130,7 @@ fn no_module_of_vmm_imports_one_that_imports_it() {
 
 #[test]
 fn each_part_of_vmm_knows_only_what_it_should() {
-    let imports = vmm();
+    let imports = imports(&vmm());
     for (part, known) in [
         ("spec", &["error", "files"][..]),
         ("plan", &["error", "spec"]),
@@ -137,4 +142,19 @@ fn each_part_of_vmm_knows_only_what_it_should() {
             imports[part]
         );
     }
+}
+
+#[test]
+fn no_two_types_of_vmm_have_one_name() {
+    let code = Vec::from_iter(vmm().into_values()).join("\n");
+    let mut names = BTreeSet::new();
+    for word in ["struct ", "enum ", "trait "] {
+        for name in paths_after(&code, word)
+            .flatten()
+            .filter(|it| !it.is_empty())
+        {
+            assert!(names.insert(name.clone()), "{name}");
+        }
+    }
+    assert!(names.contains("Machine"));
 }

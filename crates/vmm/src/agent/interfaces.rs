@@ -38,7 +38,7 @@ impl fmt::Display for Address {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) struct Listed {
+pub(super) struct ListedInterface {
     name: String,
     hardware_address: Option<String>,
     #[serde(default)]
@@ -52,14 +52,14 @@ struct ListedAddress {
     prefix: i64,
 }
 
-pub(super) fn read(listed: Vec<Listed>) -> Vec<Interface> {
+pub(super) fn read(listed: Vec<ListedInterface>) -> Vec<Interface> {
     let address = |listed: &ListedAddress| {
         // Windows adds a zone to a link-local address, and gives -1 for a prefix that it lacks.
         let ip = listed.ip_address.split('%').next()?.parse().ok()?;
         let prefix = listed.prefix.try_into().ok();
         Some(Address { ip, prefix })
     };
-    let interface = |listed: Listed| Interface {
+    let interface = |listed: ListedInterface| Interface {
         name: tame(&listed.name),
         mac: listed.hardware_address.as_deref().map(tame),
         addresses: listed.ip_addresses.iter().filter_map(address).collect(),

@@ -28,11 +28,11 @@ pub(super) struct Exchange<'a> {
 struct Answer<T> {
     #[serde(rename = "return")]
     result: Option<T>,
-    error: Option<Refusal>,
+    error: Option<AgentError>,
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct AgentError {
     desc: String,
 }
 
@@ -87,7 +87,7 @@ pub(super) fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T, Error> {
     match (answer.error, answer.result) {
         (None, Some(result)) => Ok(result),
         (None, None) => T::deserialize(Value::Null).map_err(garbled),
-        (Some(Refusal { desc }), _) => Err(failure(&format!(
+        (Some(AgentError { desc }), _) => Err(failure(&format!(
             "the guest agent refused, saying \"{}\"; see its log in the guest",
             tame(&desc)
         ))),

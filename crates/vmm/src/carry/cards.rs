@@ -2,11 +2,11 @@
 
 use stent_host::{Conflict, Tap, Vlans};
 
-use super::{Past, pair, unknown};
+use super::{Past, unknown};
 use crate::Error;
 use crate::plan::{Attachment, identity};
 use crate::resources::EarlierPort;
-use crate::spec::{NetSpec, Spec};
+use crate::spec::{NetSpec, Spec, pair};
 
 impl Past<'_> {
     pub(super) fn cards(&self) -> Result<(Vec<NetSpec>, Vec<Option<EarlierPort>>), Error> {
@@ -127,7 +127,7 @@ fn is_on_same_bridge(had: &NetSpec, own: &NetSpec) -> bool {
 pub(super) fn spell_out(spec: &mut Spec) {
     for index in 0..spec.nets.len() {
         // Without a UUID it would be random, at each start.
-        let mac = spec.uuid.map(|_| identity::mac(&spec, index));
+        let mac = spec.uuid.map(|_| identity::mac(spec, index));
         let net = &mut spec.nets[index];
         (net.mac, net.queues) = (mac, None);
     }

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use super::{Past, pair, unknown};
+use super::{Past, unknown};
 use crate::plan::{Layout, Place, unfit};
-use crate::spec::{CdromSpec, DiskSpec, Spec, Target};
+use crate::spec::{CdromSpec, DiskSpec, Spec, Target, pair};
 use crate::{Bus, Error};
 
 impl Past<'_> {

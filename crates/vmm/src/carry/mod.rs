@@ -201,20 +201,6 @@ fn unknown(kind: &str, name: &Path, flag: &str) -> Error {
     ))
 }
 
-/// For each of the guest's things, the one here that stands for it. Each of the `rules` in turn pairs
-/// those that are left.
-fn pair(had: usize, own: usize, rules: &[&dyn Fn(usize, usize) -> bool]) -> Vec<Option<usize>> {
-    let mut pairs = vec![None; had];
-    let mut free = Vec::from_iter(0..own);
-    for rule in rules {
-        for (index, pair) in pairs.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
-            let found = free.iter().position(|&own| rule(index, own));
-            *pair = found.map(|position| free.remove(position));
-        }
-    }
-    pairs
-}
-
 /// The keys that differ, once both spell out what they leave to stent.
 fn differences(own: &Spec, shaped: &Spec) -> Vec<String> {
     let [own, shaped] = [own, shaped].map(|spec| {

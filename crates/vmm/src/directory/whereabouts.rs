@@ -106,9 +106,10 @@ const RESUME_BY_HAND: &str = "resume it with `--restore SNAPSHOT`, or give up it
                               it with `--discard-save`";
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let (mut bytes, flags) = (Vec::new(), libc::O_NONBLOCK | libc::O_NOCTTY);
-    let file = File::options().read(true).custom_flags(flags).open(path)?;
-    file.take(LONGEST_FILE).read_to_end(&mut bytes)?;
+    let mut bytes = Vec::new();
+    crate::files::open(path)?
+        .take(LONGEST_FILE)
+        .read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

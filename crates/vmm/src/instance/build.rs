@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stent_sandbox::launch;
 
-use super::monitor::{self, Gauges};
+use super::monitor::{self, Monitor};
 use super::overview::{self, Overview};
 use super::pending::PendingResources;
 use super::{BackupCopy, Instance};
@@ -14,7 +14,7 @@ use crate::lifecycle::{Inbox, Lifecycle};
 use crate::machine::Machine;
 use crate::plan::{Blueprint, Plan};
 use crate::resources::{self, Circumstances, Resources, ThisHost, screen, serial};
-use crate::stuck::Pulses;
+use crate::stuck::StallDetector;
 use crate::vcpu::{Halter, KickSignal};
 use crate::{Config, Error, Rtc};
 
@@ -22,7 +22,7 @@ use crate::{Config, Error, Rtc};
 pub(crate) struct Context {
     pub inbox: Arc<dyn Inbox>,
     pub events: Arc<Events>,
-    pub pulses: Arc<Pulses>,
+    pub stalls: Arc<StallDetector>,
     /// About the sandbox.
     pub note: Option<String>,
 }
@@ -77,13 +77,13 @@ impl Instance {
 
         let (name, mut notes) = (overview::name(config), std::mem::take(&mut plan.notes));
         notes.extend(context.note.clone());
-        let gauges = Arc::new(Gauges::new(
+        let monitor = Arc::new(Monitor::new(
             &machine,
             &resources,
             &context.events,
-            &context.pulses,
+            &context.stalls,
         ));
-        let registration = monitor::register(config, &name, &plan, gauges.clone(), &mut notes);
+        let registration = monitor::register(config, &name, &plan, monitor.clone(), &mut notes);
         let listening = machine.vnc.as_ref().map(|server| server.address().clone());
         let awaited = || screen::wanted_address(config).filter(|_| is_awaited);
         let overview = Overview {
@@ -101,7 +101,7 @@ impl Instance {
         };
         let mut this = Self {
             registration,
-            gauges,
+            monitor,
             backup_copy: BackupCopy(None),
             machine,
             resources,

@@ -23,13 +23,13 @@ use crate::plan::Blueprint;
 use crate::resources::Resources;
 use crate::{Config, Error, Exit};
 use hardware::RealHardware;
-use monitor::Gauges;
+use monitor::Monitor;
 use pending::PendingResources;
 
 /// Fields are dropped in this order.
 pub(crate) struct Instance {
     registration: Option<Registration>,
-    pub gauges: Arc<Gauges>,
+    pub monitor: Arc<Monitor>,
     pub backup_copy: BackupCopy,
     pub machine: Machine,
     pub resources: Resources,

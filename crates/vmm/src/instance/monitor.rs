@@ -14,27 +14,27 @@ use crate::event::Events;
 use crate::machine::Machine;
 use crate::plan::Plan;
 use crate::resources::Resources;
-use crate::stuck::Pulses;
+use crate::stuck::StallDetector;
 use crate::{Config, Pause};
 
 /// All that a snapshot is read from.
-pub(crate) struct Gauges {
+pub(crate) struct Monitor {
     start: Instant,
     activity: Arc<Activity>,
     vm: Option<KvmStats>,
     vcpus: Vec<Option<KvmStats>>,
     events: Arc<Events>,
-    pulses: Arc<Pulses>,
+    stalls: Arc<StallDetector>,
     cards: Vec<Traffic>,
 }
 
-impl Gauges {
+impl Monitor {
     /// Call it before any vCPU runs.
     pub(super) fn new(
         machine: &Machine,
         resources: &Resources,
         events: &Arc<Events>,
-        pulses: &Arc<Pulses>,
+        stalls: &Arc<StallDetector>,
     ) -> Self {
         Self {
             start: Instant::now(),
@@ -42,7 +42,7 @@ impl Gauges {
             vm: KvmStats::of_vm(&machine.vm).ok(),
             vcpus: Vec::from_iter(machine.threads.vcpus.iter().map(|it| it.stats().ok())),
             events: events.clone(),
-            pulses: pulses.clone(),
+            stalls: stalls.clone(),
             cards: resources.network.traffic.clone(),
         }
     }
@@ -57,7 +57,7 @@ impl Gauges {
             Pause::Disk { .. } => "disk_error",
             _ => "other",
         });
-        let stuck = self.pulses.stuck(&self.activity);
+        let stuck = self.stalls.stuck(&self.activity);
         let stuck = stuck.iter().map(|it| it.time.as_nanos() as u64);
         Snapshot {
             version: VERSION,
@@ -90,14 +90,14 @@ pub(super) fn register(
     config: &Config,
     name: &str,
     plan: &Plan,
-    gauges: Arc<Gauges>,
+    monitor: Arc<Monitor>,
     notes: &mut Vec<String>,
 ) -> Option<Registration> {
     if config.start.unregistered {
         return None;
     }
     let description = describe(config, name, &plan.processor.model);
-    let snapshot = move || gauges.read(&description);
+    let snapshot = move || monitor.read(&description);
     let directory = stent_registry::own_directory();
     let explain = |error: &_| {
         notes.push(format!(

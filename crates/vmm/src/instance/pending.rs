@@ -49,10 +49,10 @@ impl PendingResources {
         for (index, plugged_at) in self.plugged_at.iter_mut().enumerate() {
             let card = &*machine.devices.cards[index];
             match resources.network.plug(index, card, is_running) {
-                Ok(jack) => {
+                Ok(handle) => {
                     let since = self.turn - *plugged_at.get_or_insert(self.turn);
                     if ANNOUNCEMENTS.contains(&since) {
-                        jack.announce();
+                        handle.announce();
                     }
                     is_announcing |= ANNOUNCEMENTS.iter().any(|&turn| turn > since);
                 }

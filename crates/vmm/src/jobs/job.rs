@@ -54,12 +54,12 @@ struct Shared {
     kind: JobKind,
     target: String,
     started: SystemTime,
-    state: Mutex<State>,
+    state: Mutex<JobState>,
     ended: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct JobState {
     /// With the time at which it last changed.
     progress: Option<(Progress, Instant)>,
     has_logged_stall: bool,
@@ -80,9 +80,9 @@ impl Job {
             kind,
             target,
             started: SystemTime::now(),
-            state: Mutex::new(State {
+            state: Mutex::new(JobState {
                 canceller,
-                ..State::default()
+                ..JobState::default()
             }),
             ended: Condvar::new(),
         }))

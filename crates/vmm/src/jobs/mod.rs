@@ -28,13 +28,13 @@ pub(crate) type Callback<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
 
 #[derive(Default)]
 pub(crate) struct Jobs {
-    list: Mutex<List>,
+    list: Mutex<JobList>,
     /// That of the latest job in the background.
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
-struct List {
+struct JobList {
     /// The oldest first. Only the last may still run.
     recent: VecDeque<Job>,
     /// What is under way, as in "a backup".
@@ -42,7 +42,7 @@ struct List {
     wakers: Vec<Waker>,
 }
 
-impl List {
+impl JobList {
     fn occupy(&mut self, work: &'static str) -> Result<(), Error> {
         if let Some(other) = self.busy_with {
             let message = format!("{other} of this VM is under way; wait for it to end");
@@ -103,7 +103,7 @@ impl Jobs {
         join(thread);
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut List) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut JobList) -> T) -> T {
         let mut list = self.list.lock();
         let value = change(&mut list);
         let wakers = std::mem::take(&mut list.wakers);

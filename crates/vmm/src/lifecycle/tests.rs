@@ -14,13 +14,13 @@ struct Model {
     halt: Option<Halt>,
     attempt: u64,
     reboots: u64,
-    host: Host,
+    host: Surroundings,
     /// Its guest is in a snapshot or on another host.
     has_left: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-struct Host {
+struct Surroundings {
     disk_is_stuck: bool,
     loss: Option<Loss>,
     recovers: bool,
@@ -236,7 +236,7 @@ fn a_paused_guest_that_has_been_fenced_ends_without_running() {
 enum Happening {
     Request(Request),
     Halt(Halt),
-    Host(Host),
+    Surroundings(Surroundings),
     Proceed,
 }
 
@@ -253,18 +253,19 @@ fn happenings() -> impl Strategy<Value = Vec<Happening>> {
     let ends = [Halt::Stop, Halt::PowerOff, Halt::Saved, Halt::Migrated];
     let (serial, cause) = ("lun".into(), "lapsed".into());
     let loss = prop::option::weighted(0.2, select(vec![fenced(), Loss::Lapsed { serial, cause }]));
-    let host = (loss, any::<[bool; 3]>()).prop_map(|(loss, [stuck, recovers, wanted])| Host {
-        disk_is_stuck: stuck,
-        loss,
-        recovers,
-        pause_is_wanted: wanted,
-    });
+    let host =
+        (loss, any::<[bool; 3]>()).prop_map(|(loss, [stuck, recovers, wanted])| Surroundings {
+            disk_is_stuck: stuck,
+            loss,
+            recovers,
+            pause_is_wanted: wanted,
+        });
     let one = prop_oneof![
         40 => select(requests).prop_map(Happening::Request),
         5 => (0..4u64).prop_map(|attempt| Happening::Request(disk_failed(attempt))),
         3 => select(vec![Halt::Reset, Halt::TripleFault]).prop_map(Happening::Halt),
         1 => select(Vec::from(ends)).prop_map(Happening::Halt),
-        5 => host.prop_map(Happening::Host),
+        5 => host.prop_map(Happening::Surroundings),
         15 => Just(Happening::Proceed),
     ];
     prop::collection::vec(one, 0..60)
@@ -294,7 +295,7 @@ proptest! {
                     rig.machine.has_left |= is_held && matches!(halt, Halt::Saved | Halt::Migrated);
                     rig.machine.halt(halt);
                 }
-                Happening::Host(host) => rig.machine.host = host,
+                Happening::Surroundings(host) => rig.machine.host = host,
                 Happening::Proceed => {
                     let is_ending = rig.lifecycle.is_ending(rig.machine.halt_reason());
                     let now = rig.proceed();

@@ -23,7 +23,7 @@ use stent_devices::virtio::serial::{Channel, Serial};
 use stent_devices::virtio::{VirtioDevice, VirtioPci, scsi};
 
 use super::any_key::AnyKey;
-use super::console::Cable;
+use super::console::ConsolePort;
 use super::devices::Devices;
 use super::handles::Handles;
 use super::keyboard::Keyboard;
@@ -156,9 +156,9 @@ impl Builder<'_> {
     }
 
     fn add_uart(&mut self) -> io::Result<()> {
-        let cable = Cable::new()?;
-        self.devices.wired.insert(cable.clone());
-        let mut console: Arc<dyn Console> = cable;
+        let port = ConsolePort::new()?;
+        self.devices.wired.insert(port.clone());
+        let mut console: Arc<dyn Console> = port;
         if let Some(marker) = self.backends.first_boot_marker.take() {
             let (keyboard, inbox) = (self.devices.fixed(), self.inbox.clone());
             let any_key = AnyKey::new(self.platform, console, keyboard, marker, inbox);

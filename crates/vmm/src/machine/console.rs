@@ -38,7 +38,7 @@ const LINGER: Timespec = Timespec {
 };
 
 /// What lies between the UART and the thread.
-pub(crate) struct Cable {
+pub(crate) struct ConsolePort {
     outgoing: Mutex<Outgoing>,
     doorbell: Doorbell,
     log: LogLimit,
@@ -54,7 +54,7 @@ struct Outgoing {
     closing: bool,
 }
 
-impl Cable {
+impl ConsolePort {
     /// Until it is connected, it discards what the guest sends.
     pub fn new() -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
@@ -67,7 +67,7 @@ impl Cable {
     pub fn connect(self: Arc<Self>, uart: Weak<Uart>, streams: Streams) -> io::Result<Connection> {
         self.outgoing.lock().connected = true;
         let pump = Pump {
-            cable: self.clone(),
+            port: self.clone(),
             uart,
             streams,
         };
@@ -77,14 +77,14 @@ impl Cable {
             drop(running);
         })?;
         Ok(Connection {
-            cable: self,
+            port: self,
             thread: Some(thread),
             ended,
         })
     }
 }
 
-impl Console for Cable {
+impl Console for ConsolePort {
     fn transmit(&self, byte: u8) {
         let mut outgoing = self.outgoing.lock();
         if !outgoing.connected {
@@ -107,7 +107,7 @@ impl Console for Cable {
 
 /// Dropping it writes out the last output, and joins the thread.
 pub(crate) struct Connection {
-    cable: Arc<Cable>,
+    port: Arc<ConsolePort>,
     thread: Option<JoinHandle<()>>,
     /// Hangs up when the thread ends.
     ended: Receiver<()>,
@@ -115,14 +115,14 @@ pub(crate) struct Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.cable.outgoing.lock().closing = true;
-        self.cable.doorbell.ring();
+        self.port.outgoing.lock().closing = true;
+        self.port.doorbell.ring();
         // A terminal polls as writable with room for one byte, and then blocks the write. A thread
         // that is stuck there holds nothing of the machine, and is left to end when its write does.
         let linger = Duration::from_secs(LINGER.tv_sec.cast_unsigned());
         let mut unwritten = usize::MAX;
         while self.ended.recv_timeout(linger) == Err(RecvTimeoutError::Timeout) {
-            let left = self.cable.outgoing.lock().bytes.len();
+            let left = self.port.outgoing.lock().bytes.len();
             if std::mem::replace(&mut unwritten, left) == left {
                 return;
             }
@@ -134,7 +134,7 @@ impl Drop for Connection {
 }
 
 struct Pump {
-    cable: Arc<Cable>,
+    port: Arc<ConsolePort>,
     uart: Weak<Uart>,
     streams: Streams,
 }
@@ -144,7 +144,7 @@ impl Pump {
         let mut flowing = false;
         loop {
             let (waiting, closing) = {
-                let mut outgoing = self.cable.outgoing.lock();
+                let mut outgoing = self.port.outgoing.lock();
                 let waiting = !outgoing.bytes.is_empty();
                 outgoing.watched = waiting || flowing;
                 outgoing.overflowed &= waiting;
@@ -160,7 +160,7 @@ impl Pump {
             let room = self.uart.upgrade().map_or(0, |uart| uart.room());
             let [rung, writable, readable] = self.wait(waiting, room > 0 && !closing, timeout);
             if rung {
-                self.cable.doorbell.clear();
+                self.port.doorbell.clear();
             }
             if readable {
                 self.read(room);
@@ -176,9 +176,9 @@ impl Pump {
 
     /// Whether the doorbell rang, output would be taken, and input is there.
     fn wait(&self, output: bool, input: bool, timeout: Option<&Timespec>) -> [bool; 3] {
-        let doorbell = PollFd::new(&self.cable.doorbell, PollFlags::IN);
+        let doorbell = PollFd::new(&self.port.doorbell, PollFlags::IN);
         // A descriptor that has hung up is always ready, so one that isn't wanted must be left out.
-        let unwanted = PollFd::new(&self.cable.doorbell, PollFlags::empty());
+        let unwanted = PollFd::new(&self.port.doorbell, PollFlags::empty());
         let mut descriptors = [doorbell, unwanted.clone(), unwanted];
         if output {
             descriptors[1] = PollFd::new(&self.streams.output, PollFlags::OUT);
@@ -209,7 +209,7 @@ impl Pump {
         if room > 0 {
             return rustix::io::write(&self.streams.output, &chunk[..chunk.len().min(room)]);
         }
-        if self.cable.log.allows() {
+        if self.port.log.allows() {
             tracing::warn!(
                 "serial output is being dropped, as its log has {} MiB; empty the file",
                 LOG_LIMIT >> 20
@@ -221,7 +221,7 @@ impl Pump {
     fn write(&self) {
         let mut buffer = [0; CHUNK];
         let count = {
-            let outgoing = self.cable.outgoing.lock();
+            let outgoing = self.port.outgoing.lock();
             let pending = outgoing.bytes.as_slices().0;
             let count = pending.len().min(CHUNK);
             buffer[..count].copy_from_slice(&pending[..count]);
@@ -237,7 +237,7 @@ impl Pump {
                 }),
         };
 
-        let mut outgoing = self.cable.outgoing.lock();
+        let mut outgoing = self.port.outgoing.lock();
         match written {
             Ok(count) => drop(outgoing.bytes.drain(..count)),
             Err(Errno::AGAIN | Errno::INTR) => {}
@@ -245,7 +245,7 @@ impl Pump {
                 outgoing.bytes.clear();
                 // A reader that has left doesn't come back, but a full disk may be emptied.
                 outgoing.connected = error != Errno::PIPE;
-                if outgoing.connected && self.cable.log.allows() {
+                if outgoing.connected && self.port.log.allows() {
                     tracing::warn!("serial output is being dropped: {error}");
                 }
             }
@@ -271,10 +271,10 @@ mod tests {
             output: Arc::new(output.unwrap()),
             is_log: false,
         };
-        let cable = Cable::new().unwrap();
+        let port = ConsolePort::new().unwrap();
         let lines = b"line\n".iter().cycle().take(BACKLOG);
-        cable.outgoing.lock().bytes.extend(lines);
-        let connection = cable.connect(Weak::new(), streams).unwrap();
+        port.outgoing.lock().bytes.extend(lines);
+        let connection = port.connect(Weak::new(), streams).unwrap();
 
         let (report, closed) = mpsc::channel();
         std::thread::spawn(move || {
@@ -286,11 +286,11 @@ mod tests {
 
     #[test]
     fn output_past_the_backlog_is_dropped() {
-        let cable = Cable::new().unwrap();
-        cable.outgoing.lock().connected = true;
-        cable.outgoing.lock().bytes.resize(BACKLOG - 1, 0);
-        b"ab".iter().for_each(|&byte| cable.transmit(byte));
-        let bytes = &cable.outgoing.lock().bytes;
+        let port = ConsolePort::new().unwrap();
+        port.outgoing.lock().connected = true;
+        port.outgoing.lock().bytes.resize(BACKLOG - 1, 0);
+        b"ab".iter().for_each(|&byte| port.transmit(byte));
+        let bytes = &port.outgoing.lock().bytes;
         assert_eq!((bytes.len(), bytes.back()), (BACKLOG, Some(&b'a')));
     }
 
@@ -305,9 +305,9 @@ mod tests {
         };
         for (before, after) in [(LOG_LIMIT - 2, LOG_LIMIT), (0, 5)] {
             log.as_file().set_len(before).unwrap();
-            let cable = Cable::new().unwrap();
-            cable.outgoing.lock().bytes.extend(b"hello");
-            drop(cable.connect(Weak::new(), streams.clone()).unwrap());
+            let port = ConsolePort::new().unwrap();
+            port.outgoing.lock().bytes.extend(b"hello");
+            drop(port.connect(Weak::new(), streams.clone()).unwrap());
             assert_eq!(log.as_file().metadata().unwrap().len(), after);
         }
     }

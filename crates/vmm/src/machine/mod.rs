@@ -37,7 +37,7 @@ use crate::vcpu::{Halter, Threads, Vcpu};
 use capture::VcpuFacts;
 use clocks::Clocks;
 use components::Builder;
-use console::{Cable, Connection};
+use console::{Connection, ConsolePort};
 use devices::Devices;
 
 /// Fields are dropped in this order.
@@ -136,7 +136,7 @@ impl Machine {
 
     pub fn connect_console(&mut self, streams: Streams) -> Result<(), Error> {
         let uart = Arc::downgrade(&self.devices.fixed());
-        let connection = self.devices.fixed::<Cable>().connect(uart, streams);
+        let connection = self.devices.fixed::<ConsolePort>().connect(uart, streams);
         self.console = Some(connection.map_err(Error::host("start a thread"))?);
         Ok(())
     }

@@ -63,6 +63,9 @@ impl Explain for FirmwareError {
             }
             _ => ErrorKind::Config,
         };
-        Error::new(kind, self)
+        match &self {
+            Self::Unreadable { path, .. } => Error::new(kind, &self).about(path),
+            _ => Error::new(kind, self),
+        }
     }
 }

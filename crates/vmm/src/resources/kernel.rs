@@ -1,15 +1,13 @@
 //! The files of a kernel that starts without firmware.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use stent_boot::acpi;
 use stent_boot::linux::{self, Culprit, Entry, LoadError};
 use stent_devices::memory::Memory;
 
-use crate::Error;
 use crate::spec::{Descriptors, Spec};
+use crate::{Error, files};
 
 pub(crate) struct Kernel {
     image: linux::Kernel,
@@ -25,12 +23,7 @@ impl Kernel {
         };
         let open = |role, path: &Path, id| match descriptors.file(id)? {
             Some(file) => Ok(file),
-            None => File::options()
-                .read(true)
-                // A pipe must be refused, not waited for.
-                .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-                .open(path)
-                .map_err(|error| Error::unreadable(role, path, &error)),
+            None => files::open(path).map_err(|error| Error::unreadable(role, path, &error)),
         };
         let (kernel, initrd) = (
             open("kernel", &path, spec.kernel_file)?,

@@ -59,10 +59,10 @@ pub(crate) fn listen(config: &Config) -> Result<Option<Server>, Error> {
 }
 
 pub(crate) fn explain(error: stent_vnc::Error) -> Error {
-    let kind = match error {
-        stent_vnc::Error::Busy(_) => ErrorKind::Busy,
-        stent_vnc::Error::Start(_) => ErrorKind::Host,
-        _ => ErrorKind::Config,
-    };
-    Error::new(kind, error)
+    match &error {
+        stent_vnc::Error::Busy(_) => Error::new(ErrorKind::Busy, error),
+        stent_vnc::Error::Start(_) => Error::new(ErrorKind::Host, error),
+        stent_vnc::Error::File { path, .. } => Error::config(&error).about(path),
+        _ => Error::config(error),
+    }
 }

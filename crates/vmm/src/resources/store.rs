@@ -14,10 +14,10 @@ use crate::error::Explain;
 #[derive(Clone)]
 pub(crate) struct Store {
     path: PathBuf,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<StoreState>>,
 }
 
-enum State {
+enum StoreState {
     Held(VariableStore),
     Released,
     /// What the file must hold once it is this machine's.
@@ -26,12 +26,12 @@ enum State {
 
 impl Store {
     pub(super) fn held(path: PathBuf, file: VariableStore) -> Self {
-        let state = Arc::new(Mutex::new(State::Held(file)));
+        let state = Arc::new(Mutex::new(StoreState::Held(file)));
         Self { path, state }
     }
 
     pub(super) fn awaited(path: PathBuf, variables: &[u8]) -> Self {
-        let state = Arc::new(Mutex::new(State::Awaited(variables.into())));
+        let state = Arc::new(Mutex::new(StoreState::Awaited(variables.into())));
         Self { path, state }
     }
 
@@ -41,20 +41,20 @@ impl Store {
 
     pub fn release(&self) {
         let state = &mut *self.state.lock();
-        if let State::Held(file) = state {
+        if let StoreState::Held(file) = state {
             file.keep();
-            *state = State::Released;
+            *state = StoreState::Released;
         }
     }
 
     pub fn acquire(&self) -> Result<(), Error> {
         let state = &mut *self.state.lock();
         let file = match state {
-            State::Held(_) => return Ok(()),
-            State::Released => VariableStore::open(&self.path),
-            State::Awaited(variables) => VariableStore::take_over(&self.path, variables),
+            StoreState::Held(_) => return Ok(()),
+            StoreState::Released => VariableStore::open(&self.path),
+            StoreState::Awaited(variables) => VariableStore::take_over(&self.path, variables),
         };
-        *state = State::Held(file.map_err(Explain::explain)?);
+        *state = StoreState::Held(file.map_err(Explain::explain)?);
         Ok(())
     }
 }
@@ -62,9 +62,9 @@ impl Store {
 impl Medium for Store {
     fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
         match &mut *self.state.lock() {
-            State::Held(file) => file.write(offset, bytes),
-            State::Released => Err(io::Error::other("the file has been handed over")),
-            State::Awaited(variables) => {
+            StoreState::Held(file) => file.write(offset, bytes),
+            StoreState::Released => Err(io::Error::other("the file has been handed over")),
+            StoreState::Awaited(variables) => {
                 let place = variables.get_mut(offset..offset + bytes.len());
                 place
                     .ok_or(io::ErrorKind::InvalidInput)?
@@ -76,7 +76,7 @@ impl Medium for Store {
 
     fn sync(&mut self) -> io::Result<()> {
         match &*self.state.lock() {
-            State::Held(file) => file.sync(),
+            StoreState::Held(file) => file.sync(),
             _ => Ok(()),
         }
     }

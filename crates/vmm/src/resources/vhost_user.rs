@@ -41,6 +41,7 @@ fn adapter(
         Error::config(format_args!(
             "can't connect to the vhost-user backend at {name}: {error}; {remedy}"
         ))
+        .about(&wanted.path)
     };
     // The process may change its directory before the backend restarts.
     let path = path::absolute(&wanted.path).map_err(unreachable)?;

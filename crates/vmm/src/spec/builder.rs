@@ -1,13 +1,11 @@
 //! The builder's methods that do more than store a key's value. [`keys`](super::keys) has the others.
 
+use std::fs::File;
+use std::path::PathBuf;
+
 use uuid::Uuid;
 
-use super::{Cdrom, Config, Disk, Net, Serial, VhostUserScsi};
-
-/// Builds a [`Config`]. Each method has the name and meaning of a key in `vm.toml`.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct ConfigBuilder(pub(super) Config);
+use super::{Cdrom, Config, ConfigBuilder, Disk, Net, Serial, VhostUserScsi};
 
 impl ConfigBuilder {
     /// What the guest knows the machine by, as in `0x1234_5678_9abc_...`. The default serials, MAC
@@ -56,6 +54,21 @@ impl ConfigBuilder {
         self.0.spec.serial = serial.0;
         self.0.descriptors.merge(serial.1);
         self
+    }
+
+    /// Like [`ConfigBuilder::kernel`], for a file that is open already. Messages call it `name`.
+    /// The first start takes it, even if it fails.
+    pub fn kernel_file(self, file: File, name: impl Into<PathBuf>) -> Self {
+        let mut this = self.kernel(name);
+        this.0.spec.kernel_file = this.0.descriptors.add(vec![file.into()]);
+        this
+    }
+
+    /// Like [`ConfigBuilder::kernel_file`], for the initial RAM disk.
+    pub fn initrd_file(self, file: File, name: impl Into<PathBuf>) -> Self {
+        let mut this = self.initrd(name);
+        this.0.spec.initrd_file = this.0.descriptors.add(vec![file.into()]);
+        this
     }
 
     /// The real-time signal that gets a vCPU's thread out of the guest: `SIGRTMIN` by default.

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::{Cdrom, ConfigBuilder, Disk, Net, NetSpec, SerialSpec, Spec};
 use crate::Error;
 
 /// Stands in a spec for an entry of [`Descriptors`]. It is unique in the process.
@@ -75,7 +74,7 @@ impl Descriptors {
         self.insert(Slot::Streams(streams))
     }
 
-    fn add(&mut self, descriptors: Vec<OwnedFd>) -> Option<DescriptorId> {
+    pub(super) fn add(&mut self, descriptors: Vec<OwnedFd>) -> Option<DescriptorId> {
         Some(self.insert(Slot::Once(Arc::new(Mutex::new(Some(descriptors))))))
     }
 
@@ -89,79 +88,4 @@ impl Descriptors {
 
 fn used() -> Error {
     Error::config("an earlier start has used a descriptor of these settings; open it anew")
-}
-
-impl Spec {
-    pub(super) fn descriptor_ids(&self) -> impl Iterator<Item = Option<DescriptorId>> {
-        let streams = match self.serial {
-            SerialSpec::Streams(id) => Some(id),
-            _ => None,
-        };
-        [self.kernel_file, self.initrd_file, streams]
-            .into_iter()
-            .chain(self.disks.iter().map(|disk| disk.file))
-            .chain(self.cdroms.iter().map(|cdrom| cdrom.file))
-            .chain(self.nets.iter().map(|net| net.open_tap))
-    }
-}
-
-impl Disk {
-    /// Like [`Disk::new`], for an image that is open already, perhaps by a process with more rights.
-    /// `name` stands for its path: it gives the format and the default serial, and starts the paths
-    /// of backing files.
-    ///
-    /// The first start takes the file, even if it fails. Don't give a duplicate to another VM, as
-    /// their locks would be one. Open a block device with `O_EXCL`. A file that this process could
-    /// not open for itself bypasses the host's cache only with [`Disk::direct`].
-    ///
-    /// ```no_run
-    /// let file = std::fs::File::options().read(true).write(true).open("/dev/vg0/ehr1")?;
-    /// let config = stent::Config::builder().disk(stent::Disk::from_file(file, "ehr1.raw"));
-    /// # Ok::<(), std::io::Error>(())
-    /// ```
-    pub fn from_file(file: File, name: impl Into<PathBuf>) -> Self {
-        let mut disk = Self::new(name);
-        disk.0.file = disk.1.add(vec![file.into()]);
-        disk
-    }
-}
-
-impl Cdrom {
-    /// Like [`Disk::from_file`].
-    pub fn from_file(file: File, name: impl Into<PathBuf>) -> Self {
-        let mut cdrom = Self::new(name);
-        cdrom.0.file = cdrom.1.add(vec![file.into()]);
-        cdrom
-    }
-}
-
-impl Net {
-    /// A card on a tap that is open already, with a descriptor for each queue. Each must have
-    /// `IFF_TAP`, `IFF_NO_PI` and `IFF_VNET_HDR`. The first start takes them, even if it fails.
-    pub fn from_tap(queues: Vec<OwnedFd>, mac: [u8; 6]) -> Self {
-        let mut descriptors = Descriptors::default();
-        let spec = NetSpec {
-            mac: Some(stent_devices::virtio::net::MacAddress(mac)),
-            open_tap: descriptors.add(queues),
-            ..NetSpec::default()
-        };
-        Self(spec, descriptors)
-    }
-}
-
-impl ConfigBuilder {
-    /// Like [`ConfigBuilder::kernel`], for a file that is open already. Messages call it `name`.
-    /// The first start takes it, even if it fails.
-    pub fn kernel_file(self, file: File, name: impl Into<PathBuf>) -> Self {
-        let mut this = self.kernel(name);
-        this.0.spec.kernel_file = this.0.descriptors.add(vec![file.into()]);
-        this
-    }
-
-    /// Like [`ConfigBuilder::kernel_file`], for the initial RAM disk.
-    pub fn initrd_file(self, file: File, name: impl Into<PathBuf>) -> Self {
-        let mut this = self.initrd(name);
-        this.0.spec.initrd_file = this.0.descriptors.add(vec![file.into()]);
-        this
-    }
 }

@@ -122,27 +122,18 @@ fn edit_list(list: &mut Item, old: &[&Table], new: &[&Table]) -> Result<(), Erro
     Ok(())
 }
 
-/// For each of the `new` tables, the old one that becomes it. Each rule in turn pairs those that are
-/// left.
+/// For each of the `new` tables, the old one that becomes it.
 fn pair(old: &[&Table], new: &[&Table]) -> Vec<Option<usize>> {
     let agree = |one: usize, other: usize, key: &str| {
-        old[one].contains_key(key) && old[one].get(key) == new[other].get(key)
+        new[one].contains_key(key) && new[one].get(key) == old[other].get(key)
     };
     let rules: [&dyn Fn(usize, usize) -> bool; 4] = [
-        &|one, other| one == other && old[one] == new[other],
-        &|one, other| old[one] == new[other],
+        &|one, other| one == other && new[one] == old[other],
+        &|one, other| new[one] == old[other],
         &|one, other| IDENTIFYING.iter().any(|key| agree(one, other, key)),
         &|one, other| one == other,
     ];
-    let mut pairs = vec![None; new.len()];
-    let mut free = Vec::from_iter(0..old.len());
-    for rule in rules {
-        for (index, pair) in pairs.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
-            let found = free.iter().position(|&old| rule(old, index));
-            *pair = found.map(|position| free.remove(position));
-        }
-    }
-    pairs
+    super::pair(new.len(), old.len(), &rules)
 }
 
 /// The comments right above a table go with it. Those that a blank line sets apart stay.

@@ -6,7 +6,7 @@ use stent_cpu::{Hyperv, Pmu, Wishes};
 
 use super::declare::Owner;
 use super::section::Section;
-use super::{HugePages, Size, Spec, UnknownMsrs};
+use super::{DescriptorId, HugePages, SerialSpec, Size, Spec, UnknownMsrs};
 
 impl Spec {
     pub fn memory(&self) -> Size {
@@ -49,6 +49,18 @@ impl Spec {
             true => UnknownMsrs::Ignore,
             false => self.unknown_msrs,
         }
+    }
+
+    pub(super) fn descriptor_ids(&self) -> impl Iterator<Item = Option<DescriptorId>> {
+        let streams = match self.serial {
+            SerialSpec::Streams(id) => Some(id),
+            _ => None,
+        };
+        [self.kernel_file, self.initrd_file, streams]
+            .into_iter()
+            .chain(self.disks.iter().map(|disk| disk.file))
+            .chain(self.cdroms.iter().map(|cdrom| cdrom.file))
+            .chain(self.nets.iter().map(|net| net.open_tap))
     }
 
     /// This spec, with the hardware that a guest `was` given. It takes nothing from `was` that names

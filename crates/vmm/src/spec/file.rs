@@ -6,11 +6,14 @@ use std::path::{self, Path, PathBuf};
 use toml::Table;
 use toml::de::{DeTable, DeValue};
 
-use super::section::{Mistake, Section};
+use super::field::Mistake;
+use super::paths::{self, at_line, line_of};
+use super::section::Section;
 use super::value::Scalar;
-use super::{Config, Spec, nesting, paths};
-use crate::Error;
+use super::{Config, Spec, nesting};
+
 use crate::files::{line_at, read_text};
+use crate::{Error, ErrorKind};
 
 pub(crate) const FILE_NAME: &str = "vm.toml";
 pub(super) const ROLE: &str = "VM's settings";
@@ -70,10 +73,6 @@ pub fn shareable_settings(path: &Path) -> Result<String, Error> {
     Ok(table.to_string())
 }
 
-pub(super) fn at_line(path: &Path, line: usize, complaint: impl Display) -> Error {
-    Error::config(format_args!("{}, line {line}: {complaint}", path.display()))
-}
-
 /// The settings with their paths as they are written.
 pub(crate) fn parse(text: &str, path: &Path) -> Result<Spec, Error> {
     if let Some(offset) = nesting::excess(text) {
@@ -116,6 +115,25 @@ impl Spec {
         }
         table.extend(self.write());
         Ok(table)
+    }
+}
+
+impl Config {
+    /// Adds the line of `vm.toml` to an error about a missing file that it names.
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        let locate = || {
+            let source = self.source.as_deref()?;
+            let missing = error.path().filter(|path| !path.exists())?;
+            let is_it = |value: &str| source.with_file_name(value) == missing;
+            let line = line_of(&read_settings(source).ok()?, is_it)?;
+            let hint = match missing.file_name()?.is_ascii() {
+                true => "",
+                false => " (an accent can be encoded in two ways, so copy the name from `ls`)",
+            };
+            Some(at_line(source, line, format_args!("{error}{hint}")))
+        };
+        let located = (error.kind() == ErrorKind::Config).then(locate);
+        located.flatten().unwrap_or(error)
     }
 }
 

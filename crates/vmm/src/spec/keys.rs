@@ -13,8 +13,12 @@ use super::declare::FlagKind::{AnyText, Device, Text};
 use super::declare::{Owner, file, keys, switch};
 use super::field::{Assign, Field};
 use super::section::Section;
-use super::value::{Iops, Vlan};
-use super::*;
+use super::value::{Iops, Vlan, scalars};
+use super::{
+    Bus, ConfigBuilder, DescriptorId, Descriptors, Display, Fencing, Flag, HaltPoll, HugePages,
+    IdList, IoPoll, IoThreads, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, SerialSpec,
+    Size, Target, Timeout, UnknownMsrs, Vnc,
+};
 
 const BOOT: &str = "Boot";
 const CPU: &str = "Processors and memory";
@@ -26,6 +30,10 @@ const SECURITY: &str = "Security";
 
 /// The flags that stand for keys, in the order of the command's help.
 pub const FLAGS: &[Flag] = Spec::FLAGS;
+
+scalars!(
+    Display, HaltPoll, HugePages, IdList, IoPoll, IoThreads, PmuEvents, Size, Timeout
+);
 
 keys! {
     /// What the user asked for.
@@ -235,6 +243,11 @@ keys! {
     }
 }
 
+/// A disk: an image file or a block device. It parses from `PATH[,key=value]...`, as `--disk` does.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Disk(pub(crate) DiskSpec, pub(crate) Descriptors);
+
 keys! {
     struct DiskSpec in Disk(.0) {
         "path" path or file: PathBuf;
@@ -274,6 +287,12 @@ keys! {
     }
 }
 
+/// A CD drive, with an ISO image in it or empty. It parses from `PATH[,key=value]...`, as `--cdrom`
+/// does, where the path `none` leaves it empty.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Cdrom(pub(super) CdromSpec, pub(super) Descriptors);
+
 keys! {
     struct CdromSpec in Cdrom(.0) {
         "path" path or file: Option<PathBuf>;
@@ -286,15 +305,34 @@ keys! {
     }
 }
 
+/// A SCSI adapter whose disks another process, such as SPDK, serves through a Unix socket. It parses
+/// from `SOCKET[,key=value]...`, as `--vhost-user-scsi` does.
+///
+/// That process can read and write all of the guest's RAM.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct VhostUserScsi(pub(super) VhostUserSpec);
+
 keys! {
     struct VhostUserSpec in VhostUserScsi(.0) {
         "path" path: PathBuf;
         /// How many request queues it has. The default is one for each vCPU, as far as the backend can.
         "queues" queues: Option<u16>, fn(u16);
         /// The entries in each queue, which also bound a request's pages. The default is 128.
+        /// A request has two segments fewer. SPDK takes up to 129 of those, and vhost-device-scsi up to
+        /// 128 entries.
         "queue-size" queue_size: Option<u16>, fn(u16);
     }
 }
+
+/// A virtio network card. It parses from what `--net` takes:
+///
+/// - `user[,forward=13389:3389]...` needs no privileges, and goes through passt.
+/// - `tap=NAME`, `bridge=NAME` or both, with `vlan=ID` and `queues=N` if wanted, uses a tap.
+///
+/// Either takes `mac=ADDRESS`.
+#[derive(Clone, Debug)]
+pub struct Net(pub(super) NetSpec, pub(super) Descriptors);
 
 keys! {
     struct NetSpec in Net(.0) {

@@ -13,9 +13,11 @@ mod effective;
 mod field;
 mod file;
 mod keys;
+mod list;
 mod nesting;
 mod net;
 mod options;
+mod pairing;
 mod paths;
 mod pmu_events;
 mod save;
@@ -33,20 +35,21 @@ mod vhost_user;
 use std::path::{self, Path, PathBuf};
 
 pub use access::fill_settings;
-pub use builder::ConfigBuilder;
+
 pub use choices::{
     Bus, Fencing, OnError, OnReboot, Rtc, Sandbox, SectorSize, UnknownMsrs, sandbox_policy,
 };
 pub use declare::{Flag, FlagKind};
 pub(crate) use descriptors::{DescriptorId, Descriptors, Streams};
-pub use disk::{Cdrom, Disk, DiskFormat};
+pub use disk::DiskFormat;
 pub use display::{Display, Vnc};
 pub use duration::parse_duration;
 pub use file::shareable_settings;
 pub(crate) use file::{FILE_NAME, parse, read_settings, settings_from};
-pub use keys::FLAGS;
+pub use keys::{Cdrom, Disk, FLAGS, Net, VhostUserScsi};
 pub(crate) use keys::{CdromSpec, DiskSpec, NetSpec, Spec, VhostUserSpec};
-pub use net::Net;
+
+pub(crate) use pairing::pair;
 pub use pmu_events::PmuEvents;
 pub(crate) use save::{SpecFile, unsaved, unwritten};
 pub use serial::Serial;
@@ -56,7 +59,6 @@ pub use size::Size;
 pub use timeout::Timeout;
 pub use tuning::{HaltPoll, HugePages, IdList};
 pub(crate) use value::Target;
-pub use vhost_user::VhostUserScsi;
 
 use crate::Error;
 
@@ -75,6 +77,11 @@ pub struct Config {
     pub(crate) descriptors: Descriptors,
     pub(crate) start: StartOptions,
 }
+
+/// Builds a [`Config`]. Each method has the name and meaning of a key in `vm.toml`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConfigBuilder(Config);
 
 /// What holds for one start, and so has no key in `vm.toml`.
 #[derive(Clone, Debug, Default)]

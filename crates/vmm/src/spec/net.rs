@@ -1,19 +1,25 @@
 //! A `[[net]]` table.
 
+use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
-use super::field::Device;
-use super::{Descriptors, NetSpec, options};
+use super::list::Device;
+use super::{Descriptors, Net, NetSpec, options};
 use crate::Error;
 
-/// A virtio network card. It parses from what `--net` takes:
-///
-/// - `user[,forward=13389:3389]...` needs no privileges, and goes through passt.
-/// - `tap=NAME`, `bridge=NAME` or both, with `vlan=ID` and `queues=N` if wanted, uses a tap.
-///
-/// Either takes `mac=ADDRESS`.
-#[derive(Clone, Debug)]
-pub struct Net(pub(super) NetSpec, pub(super) Descriptors);
+impl Net {
+    /// A card on a tap that is open already, with a descriptor for each queue. Each must have
+    /// `IFF_TAP`, `IFF_NO_PI` and `IFF_VNET_HDR`. The first start takes them, even if it fails.
+    pub fn from_tap(queues: Vec<OwnedFd>, mac: [u8; 6]) -> Self {
+        let mut descriptors = Descriptors::default();
+        let spec = NetSpec {
+            mac: Some(stent_devices::virtio::net::MacAddress(mac)),
+            open_tap: descriptors.add(queues),
+            ..NetSpec::default()
+        };
+        Self(spec, descriptors)
+    }
+}
 
 impl NetSpec {
     pub fn uses_tap(&self) -> bool {

@@ -1,15 +1,15 @@
 //! The paths in `vm.toml`: those that were written for Windows or a shell, and the line of each.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use toml::de::DeValue;
 use toml_parser::Source;
 
-use super::file::{at_line, read_settings};
+use super::Spec;
 use super::section::Section;
-use super::{Config, Spec};
+use crate::Error;
 use crate::files::line_at;
-use crate::{Error, ErrorKind};
 
 impl Spec {
     /// Every file that it names.
@@ -69,7 +69,7 @@ fn objection(path: &str) -> Option<&'static str> {
 pub(super) const BACKSLASH: &str = "it has a backslash; separate directories with `/`";
 
 /// The first line that has such a string.
-fn line_of(text: &str, is_wanted: impl Fn(&str) -> bool) -> Option<usize> {
+pub(super) fn line_of(text: &str, is_wanted: impl Fn(&str) -> bool) -> Option<usize> {
     let strings = Source::new(text).lex();
     let mut strings = strings.filter(|token| token.kind().encoding().is_some());
     let token = strings.find(|token| {
@@ -79,21 +79,6 @@ fn line_of(text: &str, is_wanted: impl Fn(&str) -> bool) -> Option<usize> {
     token.map(|token| line_at(text, token.span().start()))
 }
 
-impl Config {
-    /// Adds the line of `vm.toml` to an error about a missing file that it names.
-    pub(crate) fn locate(&self, error: Error) -> Error {
-        let locate = || {
-            let source = self.source.as_deref()?;
-            let missing = error.path().filter(|path| !path.exists())?;
-            let is_it = |value: &str| source.with_file_name(value) == missing;
-            let line = line_of(&read_settings(source).ok()?, is_it)?;
-            let hint = match missing.file_name()?.is_ascii() {
-                true => "",
-                false => " (an accent can be encoded in two ways, so copy the name from `ls`)",
-            };
-            Some(at_line(source, line, format_args!("{error}{hint}")))
-        };
-        let located = (error.kind() == ErrorKind::Config).then(locate);
-        located.flatten().unwrap_or(error)
-    }
+pub(super) fn at_line(path: &Path, line: usize, complaint: impl Display) -> Error {
+    Error::config(format_args!("{}, line {line}: {complaint}", path.display()))
 }

@@ -6,35 +6,9 @@ use std::path::PathBuf;
 use toml::{Table, Value};
 
 use super::Flag;
-use super::field::{Field, List};
+use super::field::{Field, List, Mistake};
 use super::value::is_not;
 use crate::Error;
-
-/// What is wrong in a table, and where.
-pub(super) struct Mistake {
-    pub error: Error,
-    /// The keys and positions that lead to it, as they are written.
-    pub place: Vec<String>,
-    /// The last of those is no key of its table.
-    pub is_unknown_key: bool,
-}
-
-impl From<Error> for Mistake {
-    fn from(error: Error) -> Self {
-        Self {
-            error,
-            place: Vec::new(),
-            is_unknown_key: false,
-        }
-    }
-}
-
-impl Mistake {
-    pub fn within(mut self, step: impl ToString) -> Self {
-        self.place.insert(0, step.to_string());
-        self
-    }
-}
 
 /// The VM's own keys, or those of one drive or card.
 pub(super) trait Section: Clone + Default {

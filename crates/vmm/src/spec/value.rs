@@ -12,7 +12,6 @@ use stent_host::{Forward, VLAN_IDS};
 use toml::Value;
 use uuid::Uuid;
 
-use super::{HaltPoll, HugePages, IdList, IoPoll, IoThreads, PmuEvents, Size, Timeout};
 use crate::Error;
 
 /// The value of one key.
@@ -44,8 +43,8 @@ pub(super) trait Scalar: Sized {
 macro_rules! scalars {
     ($($type:ty $({ $($more:item)* })?),+) => {$(
         impl $crate::spec::value::Scalar for $type {
-            fn parse(text: &str) -> Result<Self, Error> {
-                text.parse().map_err(Error::config)
+            fn parse(text: &str) -> Result<Self, $crate::Error> {
+                text.parse().map_err($crate::Error::config)
             }
 
             fn to_value(&self) -> toml::Value {
@@ -59,18 +58,8 @@ macro_rules! scalars {
 
 pub(super) use scalars;
 
-scalars!(
-    Cpu,
-    Hyperv,
-    Pmu,
-    Topology,
-    Xsave,
-    MacAddress,
-    super::Display
-);
-scalars!(
-    HaltPoll, HugePages, IdList, IoPoll, IoThreads, PmuEvents, Size, Timeout
-);
+scalars!(Cpu, Hyperv, Pmu, Topology, Xsave, MacAddress);
+
 scalars!(Direct {
     fn is_automatic(&self) -> bool {
         *self == Self::Auto

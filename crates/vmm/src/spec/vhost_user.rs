@@ -3,17 +3,9 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::field::Device;
-use super::{VhostUserSpec, options};
+use super::list::Device;
+use super::{VhostUserScsi, VhostUserSpec, options};
 use crate::Error;
-
-/// A SCSI adapter whose disks another process, such as SPDK, serves through a Unix socket. It parses
-/// from `SOCKET[,key=value]...`, as `--vhost-user-scsi` does.
-///
-/// That process can read and write all of the guest's RAM.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct VhostUserScsi(pub(super) VhostUserSpec);
 
 impl VhostUserScsi {
     /// An adapter for the backend that listens on this socket.

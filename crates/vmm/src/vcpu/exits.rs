@@ -9,7 +9,7 @@ use stent_devices::bus::Dispatcher;
 use stent_devices::chipset::SMI_COMMAND_PORT;
 use stent_devices::{LogLimit, Platform};
 
-use super::run_page::{Brake, Exit};
+use super::run_page::{Brake, VcpuExit};
 use super::smm::SmmCalls;
 use super::{Halter, Space, Vcpu, poison};
 use crate::event::Events;
@@ -66,7 +66,7 @@ impl ExitHandler {
                 }
             };
             match exit {
-                Exit::Port {
+                VcpuExit::Port {
                     port,
                     width,
                     write,
@@ -89,7 +89,7 @@ impl ExitHandler {
                         self.smm.count_one();
                     }
                 }
-                Exit::Mmio {
+                VcpuExit::Mmio {
                     address,
                     write,
                     smm,
@@ -103,7 +103,7 @@ impl ExitHandler {
                             .count(Space::Memory, address, write);
                     }
                 }
-                Exit::UnknownMsr {
+                VcpuExit::UnknownMsr {
                     index,
                     write,
                     faults,
@@ -118,19 +118,19 @@ impl ExitHandler {
                         self.report_msr(index, write);
                     }
                 }
-                Exit::InvalidMsr { index, written } => {
+                VcpuExit::InvalidMsr { index, written } => {
                     let mut tally = vcpu.counters.unclaimed.lock();
                     if tally.count(Space::Msr, index.into(), written.is_some()) {
                         self.report_invalid_msr(index, written);
                     }
                 }
-                Exit::Hypercall { result } => *result = HV_STATUS_INVALID_HYPERCALL_CODE,
-                Exit::Nothing => {}
-                Exit::SystemEvent(KVM_SYSTEM_EVENT_CRASH) => self.report_crash(&vcpu.fd),
-                Exit::SystemEvent(KVM_SYSTEM_EVENT_RESET) => halter.halt(Halt::Reset),
-                Exit::SystemEvent(_) => halter.halt(Halt::PowerOff),
-                Exit::TripleFault => halter.halt(Halt::TripleFault),
-                Exit::Failure(cause) => {
+                VcpuExit::Hypercall { result } => *result = HV_STATUS_INVALID_HYPERCALL_CODE,
+                VcpuExit::Nothing => {}
+                VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_CRASH) => self.report_crash(&vcpu.fd),
+                VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET) => halter.halt(Halt::Reset),
+                VcpuExit::SystemEvent(_) => halter.halt(Halt::PowerOff),
+                VcpuExit::TripleFault => halter.halt(Halt::TripleFault),
+                VcpuExit::Failure(cause) => {
                     halter.halt(self.stuck(&vcpu.fd, &cause));
                     return Ok(());
                 }

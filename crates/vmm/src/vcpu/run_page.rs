@@ -20,7 +20,7 @@ use vm_memory::{FileOffset, MmapRegion};
 
 const KVM_RUN: libc::Ioctl = 0xAE80;
 
-pub(super) enum Exit<'a> {
+pub(super) enum VcpuExit<'a> {
     /// `data` holds one or more accesses of `width` bytes.
     Port {
         port: u16,
@@ -95,7 +95,7 @@ impl RunPage {
 
     /// Runs the guest on `vcpu`, whose page this is.
     #[inline]
-    pub fn run(&mut self, vcpu: &VcpuFd) -> io::Result<Exit<'_>> {
+    pub fn run(&mut self, vcpu: &VcpuFd) -> io::Result<VcpuExit<'_>> {
         // SAFETY: The request takes no argument, and `&mut self` means that the page is not borrowed.
         if unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_RUN, 0) } < 0 {
             return Err(io::Error::last_os_error());
@@ -112,7 +112,7 @@ impl RunPage {
                     let io = details.io;
                     let width = usize::from(io.size);
                     let start = self.0.as_ptr().add(io.data_offset as usize);
-                    Exit::Port {
+                    VcpuExit::Port {
                         port: io.port,
                         width,
                         write: u32::from(io.direction) == KVM_EXIT_IO_OUT,
@@ -122,7 +122,7 @@ impl RunPage {
                 }
                 KVM_EXIT_MMIO => {
                     let mmio = &mut details.mmio;
-                    Exit::Mmio {
+                    VcpuExit::Mmio {
                         address: mmio.phys_addr,
                         write: mmio.is_write != 0,
                         smm,
@@ -133,36 +133,36 @@ impl RunPage {
                     if details.msr.reason == KVM_MSR_EXIT_REASON_INVAL =>
                 {
                     details.msr.error = 1;
-                    Exit::InvalidMsr {
+                    VcpuExit::InvalidMsr {
                         index: details.msr.index,
                         written: (reason == KVM_EXIT_X86_WRMSR).then_some(details.msr.data),
                     }
                 }
                 reason @ (KVM_EXIT_X86_RDMSR | KVM_EXIT_X86_WRMSR) => {
                     details.msr.data = 0;
-                    Exit::UnknownMsr {
+                    VcpuExit::UnknownMsr {
                         index: details.msr.index,
                         write: reason == KVM_EXIT_X86_WRMSR,
                         faults: &mut details.msr.error,
                     }
                 }
                 KVM_EXIT_HYPERV if details.hyperv.type_ == KVM_EXIT_HYPERV_HCALL => {
-                    Exit::Hypercall {
+                    VcpuExit::Hypercall {
                         result: &mut details.hyperv.u.hcall.result,
                     }
                 }
-                KVM_EXIT_HYPERV => Exit::Nothing,
-                KVM_EXIT_SYSTEM_EVENT => Exit::SystemEvent(details.system_event.type_),
-                KVM_EXIT_SHUTDOWN => Exit::TripleFault,
-                KVM_EXIT_FAIL_ENTRY => Exit::Failure(format!(
+                KVM_EXIT_HYPERV => VcpuExit::Nothing,
+                KVM_EXIT_SYSTEM_EVENT => VcpuExit::SystemEvent(details.system_event.type_),
+                KVM_EXIT_SHUTDOWN => VcpuExit::TripleFault,
+                KVM_EXIT_FAIL_ENTRY => VcpuExit::Failure(format!(
                     "the processor refused to enter the guest (reason {:#x})",
                     details.fail_entry.hardware_entry_failure_reason
                 )),
-                KVM_EXIT_INTERNAL_ERROR => Exit::Failure(match details.internal.suberror {
+                KVM_EXIT_INTERNAL_ERROR => VcpuExit::Failure(match details.internal.suberror {
                     KVM_INTERNAL_ERROR_EMULATION => "KVM cannot emulate an instruction".into(),
                     other => format!("KVM had internal error {other}"),
                 }),
-                other => Exit::Failure(format!("KVM made unexpected exit {other}")),
+                other => VcpuExit::Failure(format!("KVM made unexpected exit {other}")),
             })
         }
     }

@@ -47,7 +47,7 @@ impl Vm {
         // A VM that starts although the caller's callback has panicked must still be stopped.
         let attended = panic::catch_unwind(AssertUnwindSafe(attend));
         let vm = starting.wait().map(|(supervisor, thread)| Self {
-            jobs: supervisor.pulses.jobs.clone(),
+            jobs: supervisor.stalls.jobs.clone(),
             supervisor,
             thread: Some(thread),
         });
@@ -200,13 +200,13 @@ impl Vm {
     /// What has been waiting for ten seconds or more: a disk's requests, a backup, a save, a
     /// migration, or a change such as a pause. It answers at once, whatever hangs.
     pub fn stuck(&self) -> Vec<Stuck> {
-        self.supervisor.pulses.stuck(&self.overview().activity)
+        self.supervisor.stalls.stuck(&self.overview().activity)
     }
 
     /// Fails if the supervisor can't take a request. `outcome` says what becomes of this one.
     pub(crate) fn check_supervisor(&self, outcome: &str) -> Result<(), Error> {
         let stuck = self.stuck().into_iter().next();
-        match stuck.filter(|_| self.supervisor.pulses.supervisor_is_overdue()) {
+        match stuck.filter(|_| self.supervisor.stalls.supervisor_is_overdue()) {
             Some(stuck) => Err(Error::new(
                 ErrorKind::Busy,
                 format_args!("{outcome}, as {stuck}; check the host's storage"),

@@ -49,6 +49,6 @@ impl Vm {
     /// KVM's own counters for each vCPU, such as `exits`, under KVM's names. Reading them doesn't
     /// disturb the guest. There are none before Linux 5.14.
     pub fn kvm_counters(&self) -> Result<Vec<BTreeMap<String, u64>>, Error> {
-        self.ask(|instance| Ok(instance.gauges.of_vcpus()))
+        self.ask(|instance| Ok(instance.monitor.of_vcpus()))
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use stent_devices::testing::Rig;
 use stent_devices::virtio::VirtioPci;
-use stent_devices::virtio::net::{Backend, Jack, MacAddress, Net};
+use stent_devices::virtio::net::{Backend, MacAddress, Net, NetHandle};
 
 use super::transport::{ADDRESS, Transport};
 use crate::Input;
@@ -19,7 +19,7 @@ pub struct Host {
     /// One for each pair of queues.
     sockets: Vec<OwnedFd>,
     is_tap: bool,
-    jack: Jack,
+    handle: NetHandle,
 }
 
 #[derive(Default)]
@@ -89,15 +89,15 @@ impl Guest for Driver {
             true => Net::unplugged(MacAddress(MAC), Some((2, 1500))).unwrap(),
             false => Net::new(MacAddress(MAC), Backend::Stream(theirs.remove(0).into())),
         };
-        let jack = card.jack();
+        let handle = card.handle();
         let device = VirtioPci::new(&rig.platform, ADDRESS, card).unwrap();
-        jack.plug_mock_tap(&theirs).unwrap();
+        handle.plug_mock_tap(&theirs).unwrap();
         (
             vec![device],
             Host {
                 sockets,
                 is_tap,
-                jack,
+                handle,
             },
         )
     }
@@ -110,7 +110,7 @@ impl Guest for Driver {
         let Host {
             sockets,
             is_tap,
-            jack,
+            handle,
         } = &machine.host;
         let pair = usize::from(*is_tap && input.one_in(4));
         match input.below(16) {
@@ -144,7 +144,7 @@ impl Guest for Driver {
                 {
                     input.reach_if(true, goal);
                 }
-                jack.announce();
+                handle.announce();
             }
             11..14 => {
                 let (queue, command) =

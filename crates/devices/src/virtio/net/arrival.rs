@@ -24,11 +24,11 @@ const REVERSE_REQUEST: [u8; 8] = [0, 1, 0x08, 0, 6, 4, 0, 3];
 const SHORTEST_FRAME: usize = 60;
 
 /// The host's hold on a card. It keeps nothing open.
-pub struct Jack(Weak<CardState>);
+pub struct NetHandle(Weak<CardState>);
 
 impl Net {
     /// A card for a tap with so many queues and such an MTU, or else for passt, that another VM
-    /// still has. It drops what the guest sends until [`Jack::plug`].
+    /// still has. It drops what the guest sends until [`NetHandle::plug`].
     pub fn unplugged(mac: MacAddress, tap: Option<(u16, u16)>) -> io::Result<Self> {
         let stand_in = || eventfd(0, EventfdFlags::CLOEXEC);
         let backend = match tap {
@@ -43,12 +43,12 @@ impl Net {
         Ok(net)
     }
 
-    pub fn jack(&self) -> Jack {
-        Jack(Arc::downgrade(&self.card))
+    pub fn handle(&self) -> NetHandle {
+        NetHandle(Arc::downgrade(&self.card))
     }
 }
 
-impl Jack {
+impl NetHandle {
     /// Gives an unplugged card the backend that it was made for. The card must be quiesced.
     pub fn plug(&self, backend: Backend) -> io::Result<()> {
         let card = self.0.upgrade().ok_or(io::ErrorKind::NotFound)?;

@@ -33,7 +33,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
 pub use address::{MacAddress, ParseMacError};
-pub use arrival::Jack;
+pub use arrival::NetHandle;
 pub use traffic::Traffic;
 
 use super::signals::Signals;

@@ -40,14 +40,14 @@ impl Home {
 pub(super) struct Capture {
     pub time: SystemTime,
     /// As they were added to the copy.
-    pub disks: Vec<Disk>,
+    pub disks: Vec<CapturedDisk>,
     pub notes: Vec<String>,
     pub settings: Table,
     /// Each with its name in a backup.
     pub state_files: Vec<(String, Vec<u8>)>,
 }
 
-pub(super) struct Disk {
+pub(super) struct CapturedDisk {
     pub name: String,
     pub source: PathBuf,
     pub serial: String,
@@ -92,7 +92,7 @@ impl Capture {
                     "It leaves out {}, which other VMs write to; back that up from its cluster.",
                     image.path().display()
                 )),
-                Some(image) => this.disks.push(Disk {
+                Some(image) => this.disks.push(CapturedDisk {
                     name: format!("disk{}.raw", this.disks.len()),
                     source: image.path().into(),
                     serial: drive.unit.serial().into(),

@@ -13,8 +13,8 @@ use uuid::Uuid;
 
 use super::capture::{Capture, Home};
 use super::checksum::{self, Checksum};
-use super::files::{Draft, create_private};
-use super::manifest::{FILE_NAME, Listed, Manifest};
+use super::files::{PartialBackup, create_private};
+use super::manifest::{FILE_NAME, ListedFile, Manifest};
 use super::{Backup, settings};
 use crate::progress::Relay;
 use crate::{Error, ErrorKind, spec};
@@ -44,7 +44,7 @@ struct DiskCopy {
 impl Copier {
     pub fn run(self, relay: &Relay) -> Result<Backup, Error> {
         let home = self.home.as_ref().map(|it| it.is.as_path());
-        let draft = Draft::create(&self.destination, home)?;
+        let draft = PartialBackup::create(&self.destination, home)?;
         // After the draft, so that the guest is let go before that is removed.
         let copy = InstantCopy::new(Backlog::within(scratch_directory(home)));
         let mut copy = copy.map_err(Error::host("start a thread"))?;
@@ -58,10 +58,14 @@ impl Copier {
         let settings = (spec::FILE_NAME.to_owned(), text.into_bytes());
         for (name, bytes) in capture.state_files.iter().chain([&settings]) {
             draft.write(name, bytes)?;
-            files.push(Listed::new(name, bytes.len() as u64, Checksum::of(bytes)));
+            files.push(ListedFile::new(
+                name,
+                bytes.len() as u64,
+                Checksum::of(bytes),
+            ));
         }
         // A job that tidies the destination may have removed a file while it was being written.
-        for Listed { file, .. } in &files {
+        for ListedFile { file, .. } in &files {
             let found = draft.path().join(file).metadata();
             found.map_err(|_| {
                 source_failed(format_args!("something removed its {file} meanwhile"))
@@ -85,9 +89,9 @@ fn scratch_directory(home: Option<&Path>) -> PathBuf {
 fn copy_disks(
     copy: &mut InstantCopy,
     capture: &Capture,
-    draft: &Draft,
+    draft: &PartialBackup,
     relay: &Relay,
-) -> Result<Vec<Listed>, Error> {
+) -> Result<Vec<ListedFile>, Error> {
     let (unwritten, total) = (|error| draft.explain(&error), capture.bytes());
     let mut targets = Vec::new();
     for disk in &capture.disks {
@@ -107,7 +111,8 @@ fn copy_disks(
     }
     (targets.iter_mut().try_for_each(DiskCopy::sync)).map_err(unwritten)?;
     let disks = capture.disks.iter().zip(targets);
-    let listed = disks.map(|(disk, target)| Listed::new(&disk.name, disk.size, target.checksum));
+    let listed =
+        disks.map(|(disk, target)| ListedFile::new(&disk.name, disk.size, target.checksum));
     Ok(listed.collect())
 }
 

@@ -12,19 +12,19 @@ use crate::directory::leftovers::{self, Leftover};
 use crate::files::sync_directory_of;
 
 /// Dropping it removes all that was written.
-pub(super) struct Draft {
+pub(super) struct PartialBackup {
     path: PathBuf,
     destination: PathBuf,
     _leftover: Leftover,
 }
 
-impl Drop for Draft {
+impl Drop for PartialBackup {
     fn drop(&mut self) {
         _ = fs::remove_dir_all(&self.path);
     }
 }
 
-impl Draft {
+impl PartialBackup {
     /// `home` is the VM's directory.
     pub fn create(destination: &Path, home: Option<&Path>) -> Result<Self, Error> {
         let failed = |error| unwritable(destination, &error);

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::PATIENCE;
 use super::capture::tpm_file;
-use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
+use super::manifest::{FILE_NAME, ListedFile, Manifest, STARTED_NAME};
 use super::settings::HEADING;
 use super::verify::{self, Fault};
 use crate::files::sync_directory_of;
@@ -87,7 +87,7 @@ fn check_later_start(settings: &mut Config, directory: &Path) -> Result<(), Erro
 }
 
 /// A disk or a TPM may have been taken out of the settings, and its file removed.
-fn is_needed(listed: &Listed, settings: &Config, directory: &Path) -> bool {
+fn is_needed(listed: &ListedFile, settings: &Config, directory: &Path) -> bool {
     let path = directory.join(&listed.file);
     let store = resources::store_path(settings).filter(|_| settings.spec.kernel.is_none());
     settings.spec.tpm && listed.file == tpm_file()

@@ -48,19 +48,19 @@ pub(super) struct Manifest {
     version: u64,
     pub taken_at: String,
     generation_id: Option<String>,
-    disks: Vec<Listed>,
+    disks: Vec<ListedFile>,
     #[serde(default)]
-    files: Vec<Listed>,
+    files: Vec<ListedFile>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Listed {
+pub(super) struct ListedFile {
     pub file: String,
     pub bytes: u64,
     pub checksum: Option<String>,
 }
 
-impl Listed {
+impl ListedFile {
     pub fn new(name: &str, bytes: u64, checksum: Checksum) -> Self {
         Self {
             file: name.into(),
@@ -71,7 +71,7 @@ impl Listed {
 }
 
 impl Manifest {
-    pub fn text(backup: &Backup, capture: &Capture, id: Uuid, files: Vec<Listed>) -> String {
+    pub fn text(backup: &Backup, capture: &Capture, id: Uuid, files: Vec<ListedFile>) -> String {
         let disks = capture.disks.iter().map(|disk| {
             json!({
                 "file": disk.name,
@@ -144,7 +144,7 @@ impl Manifest {
     }
 
     fn is_sound(&self) -> bool {
-        let is_within = |it: &Listed| {
+        let is_within = |it: &ListedFile| {
             let mut steps = Path::new(&it.file).components();
             steps.all(|step| matches!(step, Component::Normal(_)))
         };
@@ -162,7 +162,7 @@ impl Manifest {
     }
 
     /// Version 1 lists only the disks.
-    pub fn files(&self) -> &[Listed] {
+    pub fn files(&self) -> &[ListedFile] {
         match self.has_checksums() {
             true => &self.files,
             false => &self.disks,

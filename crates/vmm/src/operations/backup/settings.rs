@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use stent_devices::storage::Sectors;
 use uuid::Uuid;
 
-use super::capture::{Capture, Disk, Home};
+use super::capture::{Capture, CapturedDisk, Home};
 use crate::spec::{DiskSpec, Spec};
 use crate::{Error, SectorSize};
 
@@ -48,7 +48,7 @@ fn own(path: &Path, home: Option<&Home>, usual: &str) -> PathBuf {
     name.map_or(usual.into(), Into::into)
 }
 
-fn turn(entry: &mut DiskSpec, disk: &Disk) {
+fn turn(entry: &mut DiskSpec, disk: &CapturedDisk) {
     // These describe the original's file and its storage.
     (entry.format, entry.backing, entry.fencing) = (None, false, None);
     entry.path = disk.name.as_str().into();

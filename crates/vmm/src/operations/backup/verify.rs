@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Seek};
 use std::ops::ControlFlow;
-use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
 use rustix::fs::{Advice, SeekFrom};
@@ -12,12 +12,12 @@ use stent_sandbox::Rights;
 
 use super::capture::tpm_file;
 use super::checksum::{BLOCK, Checksum};
-use super::manifest::{FILE_NAME, Listed, Manifest, STARTED_NAME};
+use super::manifest::{FILE_NAME, ListedFile, Manifest, STARTED_NAME};
 use super::{Backup, PATIENCE};
 use crate::confined::confined;
 use crate::progress::{Relay, detached};
 use crate::resources::STORE_NAME;
-use crate::{Config, Error, Progress, Sandbox, spec};
+use crate::{Config, Error, Progress, Sandbox, files, spec};
 
 const STEP: &str = "checking the backup";
 const STRIDE: u64 = 1 << 20;
@@ -159,7 +159,7 @@ fn no_backup(directory: &Path) -> Error {
 /// Gives each file's fault, if any.
 pub(super) fn check(
     directory: &Path,
-    files: &[Listed],
+    files: &[ListedFile],
     relay: &Relay,
 ) -> Result<Vec<Option<Fault>>, Error> {
     let total = (files.iter()).fold(0, |sum: u64, it| sum.saturating_add(it.bytes));
@@ -185,13 +185,10 @@ pub(super) fn check(
 /// It stops early unless `go_on`.
 fn check_file(
     path: &Path,
-    listed: &Listed,
+    listed: &ListedFile,
     go_on: &mut dyn FnMut(u64) -> bool,
 ) -> Result<(), Fault> {
-    let mut options = File::options();
-    // A pipe must be refused, not waited for.
-    options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-    let mut file = match options.read(true).open(path) {
+    let mut file = match files::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Fault::Missing),
         opened => opened?,
     };
@@ -248,7 +245,7 @@ mod tests {
 
     const SIZE: u64 = 3 * STRIDE + 512;
 
-    fn fault(contents: &[u8], is_sparse: bool, listed: &Listed) -> Option<Fault> {
+    fn fault(contents: &[u8], is_sparse: bool, listed: &ListedFile) -> Option<Fault> {
         let file = tempfile::NamedTempFile::new().unwrap();
         file.as_file().set_len(contents.len() as u64).unwrap();
         for (offset, page) in (0..).step_by(4096).zip(contents.chunks(4096)) {
@@ -270,7 +267,7 @@ mod tests {
         ) {
             let mut contents = vec![0; SIZE as usize];
             data.iter().for_each(|&at| contents[at] = 7);
-            let listed = Listed::new("a", SIZE, Checksum::of(&contents));
+            let listed = ListedFile::new("a", SIZE, Checksum::of(&contents));
             prop_assert!(fault(&contents, is_sparse, &listed).is_none());
 
             let [mut zeroed, mut filled, mut moved] = [(); 3].map(|()| contents.clone());

@@ -138,7 +138,7 @@ impl Hotplug<'_> {
             return Err(not_on_sata("added"));
         }
         // No later start could open it.
-        let file = self.file(keep)?.filter(|_| !disk.file.is_some());
+        let file = self.file(keep)?.filter(|_| disk.file.is_none());
         // The next start must find room for the disks of the file, even those that are not here now.
         let (earlier, avoided) = match &file {
             Some(file) => file.places(&disk.path),

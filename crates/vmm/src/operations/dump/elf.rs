@@ -22,7 +22,7 @@ const STATUS_LENGTH: usize = 336;
 
 #[derive(Default, IntoBytes, Immutable)]
 #[repr(C)]
-struct Header {
+struct ElfHeader {
     magic: [u8; 4],
     identity: [u8; 3],
     padding: [u8; 9],
@@ -105,19 +105,19 @@ impl Core {
     pub fn new(vcpus: &[Registers], ram: &[(u64, u64)]) -> Self {
         let statuses = (1..).zip(vcpus).map(|(id, vcpu)| status_note(id, vcpu));
         let notes = Vec::from_iter(statuses.chain(vcpus.iter().map(qemu_note))).concat();
-        let header = Header {
+        let header = ElfHeader {
             magic: *b"\x7fELF",
             identity: [ELFCLASS64, ELFDATA2LSB, EV_CURRENT as u8],
             kind: ET_CORE,
             machine: EM_X86_64,
             version: EV_CURRENT,
-            segments_offset: size_of::<Header>() as u64,
-            size: size_of::<Header>() as u16,
+            segments_offset: size_of::<ElfHeader>() as u64,
+            size: size_of::<ElfHeader>() as u16,
             segment_size: size_of::<Segment>() as u16,
             segments: 1 + ram.len() as u16,
-            ..Header::default()
+            ..ElfHeader::default()
         };
-        let notes_offset = size_of::<Header>() + (1 + ram.len()) * size_of::<Segment>();
+        let notes_offset = size_of::<ElfHeader>() + (1 + ram.len()) * size_of::<Segment>();
         let of_notes = Segment::new(PT_NOTE, notes_offset as u64, 0, notes.len() as u64);
         let mut length = (notes_offset + notes.len()).next_multiple_of(PAGE_SIZE) as u64;
         let mut loads = Vec::new();

@@ -40,7 +40,7 @@ pub(super) struct Terms {
     witness: Option<String>,
 }
 
-pub(super) struct Deal {
+pub(super) struct Agreement {
     ticket: u64,
     pub terms: Terms,
 }
@@ -81,7 +81,7 @@ impl Disks {
         }
     }
 
-    pub fn agree(&self, mut terms: Terms) -> Deal {
+    pub fn agree(&self, mut terms: Terms) -> Agreement {
         let is_reserved = |serial: &String| self.disks.get(serial).is_some_and(|it| it.is_reserved);
         terms.reserved.retain(is_reserved);
         for serial in self
@@ -95,13 +95,13 @@ impl Disks {
             );
         }
         let ticket = self.ticket;
-        Deal { ticket, terms }
+        Agreement { ticket, terms }
     }
 }
 
 /// The destination's check that it has the source's disks, as a copy would lack the guest's latest
 /// writes. An older source offers none.
-pub(super) fn accept(drives: &Drives, offer: Option<&Disks>) -> Result<Deal, Error> {
+pub(super) fn accept(drives: &Drives, offer: Option<&Disks>) -> Result<Agreement, Error> {
     let mut terms = Terms::default();
     let mut witnesses = Vec::new();
     for (serial, image) in drives.written_by_serial() {
@@ -156,10 +156,10 @@ pub(super) fn accept(drives: &Drives, offer: Option<&Disks>) -> Result<Deal, Err
             .map(|&(serial, _)| serial.into());
     }
     let ticket = offer.map_or(0, |offer| offer.ticket);
-    Ok(Deal { ticket, terms })
+    Ok(Agreement { ticket, terms })
 }
 
-impl Deal {
+impl Agreement {
     fn set_tickets(&self, drives: &Drives, side: fn(u64) -> Ticket) {
         let reserved = drives
             .written_by_serial()

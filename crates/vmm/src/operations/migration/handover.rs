@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::Settlement;
-use super::disks::{self, Deal};
+use super::disks::{self, Agreement};
 use super::link::Link;
 use super::pages::Sender;
 use super::wire::{Go, Kind};
@@ -27,7 +27,7 @@ pub(super) fn give(
     link: &mut Link,
     sender: &mut Sender,
     offered: &Blueprint,
-    deal: &Deal,
+    agreement: &Agreement,
 ) -> Result<Duration, Error> {
     if instance.blueprint() != *offered {
         let message = "a drive came, went or changed during the migration; start it again";
@@ -36,7 +36,7 @@ pub(super) fn give(
     let start = Instant::now();
     let paused = instance.lifecycle.pause() == Some(Pause::Requested);
     instance.apply(Request::Hold(Hold::Migration))?;
-    let (failure, proof) = match say_go(instance, link, sender, paused, deal) {
+    let (failure, proof) = match say_go(instance, link, sender, paused, agreement) {
         Err(error) => (link.refusal_or(error), None),
         Ok(proof) => match link.answer(Kind::Running) {
             Ok(Ok(_)) => {
@@ -64,7 +64,7 @@ fn say_go(
     link: &mut Link,
     sender: &mut Sender,
     paused: bool,
-    deal: &Deal,
+    agreement: &Agreement,
 ) -> Result<Option<Proof>, Error> {
     // First, as reading a vCPU's state can make KVM write to the guest's memory.
     let state = instance.machine.capture()?;
@@ -76,7 +76,7 @@ fn say_go(
     link.expect(Kind::Ready)?;
     let ready = Instant::now();
     link.watch().commit()?;
-    let (departure, proof) = deal.give(&mut instance.resources, ready)?;
+    let (departure, proof) = agreement.give(&mut instance.resources, ready)?;
     link.tell_value(Kind::Go, &Go { paused, departure })?;
     Ok(proof)
 }

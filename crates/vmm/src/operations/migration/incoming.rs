@@ -37,9 +37,9 @@ const MOST_PATIENCE: Duration = Duration::from_secs(3600);
 /// let vm = incoming.receive(Config::load("ehr1")?, |_| ControlFlow::Continue(()))?;
 /// # Ok::<(), stent::Error>(())
 /// ```
-pub struct Incoming(Door);
+pub struct Incoming(Entrance);
 
-enum Door {
+enum Entrance {
     Listener(Listener, Option<Credentials>),
     Socket(OwnedFd),
 }
@@ -54,20 +54,23 @@ impl Incoming {
             Some(_) => None,
             None => Some(credentials.ok_or_else(tls::required)?),
         };
-        Ok(Self(Door::Listener(Listener::bind(address)?, credentials)))
+        Ok(Self(Entrance::Listener(
+            Listener::bind(address)?,
+            credentials,
+        )))
     }
 
     /// Takes a connected Unix stream socket, whose other end goes to
     /// [`Migration::over`](crate::Migration::over).
     pub fn over(socket: impl Into<OwnedFd>) -> Self {
-        Self(Door::Socket(socket.into()))
+        Self(Entrance::Socket(socket.into()))
     }
 
     /// Where it listens. For port 0, this has the port that the kernel chose.
     pub fn address(&self) -> Option<&MigrationAddress> {
         match &self.0 {
-            Door::Listener(listener, _) => Some(&listener.address),
-            Door::Socket(_) => None,
+            Entrance::Listener(listener, _) => Some(&listener.address),
+            Entrance::Socket(_) => None,
         }
     }
 
@@ -99,8 +102,8 @@ impl Incoming {
 
     fn meet(self, watch: &Arc<Watch>) -> Result<Link, Error> {
         let (mut link, versions) = match self.0 {
-            Door::Listener(listener, tls) => listener.accept(tls.as_ref(), watch, greet)?,
-            Door::Socket(socket) => {
+            Entrance::Listener(listener, tls) => listener.accept(tls.as_ref(), watch, greet)?,
+            Entrance::Socket(socket) => {
                 let socket = socket::given(socket)?;
                 let mut link = Link::new(socket, None, "source", watch.clone(), Duration::MAX);
                 let versions = greet(&mut link)?;
@@ -139,11 +142,11 @@ fn build_and_fill(config: Config, link: &mut Link, context: &Context) -> Result<
 }
 
 fn fill(instance: &mut Instance, link: &mut Link, offered: Option<Disks>) -> Result<(), Error> {
-    let deal = disks::accept(&instance.resources.drives, offered.as_ref())?;
+    let agreement = disks::accept(&instance.resources.drives, offered.as_ref())?;
     let regions = Vec::from_iter(instance.machine.regions().into_iter().map(|it| it.memory));
     let size = regions.iter().map(|region| region.size() as u64).sum();
     match offered {
-        Some(_) => link.tell_value(Kind::Accept, &deal.terms)?,
+        Some(_) => link.tell_value(Kind::Accept, &agreement.terms)?,
         None => link.tell(Kind::Accept, &[])?,
     }
     let state = loop {
@@ -171,10 +174,10 @@ fn fill(instance: &mut Instance, link: &mut Link, offered: Option<Disks>) -> Res
         instance.apply(Request::Pause)?;
     }
     let resources = &mut instance.resources;
-    deal.take(resources, departure, ready)?;
+    agreement.take(resources, departure, ready)?;
     // Last of the files, as it can't be undone.
     resources.tpm.iter().try_for_each(Tpm::install_state)?;
-    deal.close(&resources.drives)?;
+    agreement.close(&resources.drives)?;
     // Before its first instruction, so that a log without this line proves the opposite.
     tracing::info!(target: ARRIVAL_TARGET, "the guest has arrived");
     Ok(())

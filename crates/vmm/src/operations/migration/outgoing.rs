@@ -59,8 +59,8 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
     let (mut link, mut sender, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
     watch.update(|progress| progress.step = "handing over");
     let (downtime, bytes) = vm.ask(move |instance| {
-        let deal = disks.agree(terms);
-        let downtime = handover::give(instance, &mut link, &mut sender, &blueprint, &deal)?;
+        let agreement = disks.agree(terms);
+        let downtime = handover::give(instance, &mut link, &mut sender, &blueprint, &agreement)?;
         Ok((downtime, sender.sent))
     })?;
     drop(throttle);

@@ -9,7 +9,7 @@ mod save;
 use std::fmt;
 use std::fs::File;
 use std::ops::ControlFlow;
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -26,7 +26,7 @@ use crate::instance::{Context, Instance};
 use crate::machine::{MachineState, Region};
 use crate::plan::Blueprint;
 use crate::progress::Relay;
-use crate::{Config, Error, ErrorKind, Progress, Size, Vm};
+use crate::{Config, Error, ErrorKind, Progress, Size, Vm, files};
 use file::{Flaw, Reader, kind};
 
 /// Bytes between two reports of progress.
@@ -34,7 +34,7 @@ const REPORT_EVERY: u64 = 16 << 20;
 
 /// The first record. A new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]
-struct Manifest {
+struct SnapshotManifest {
     id: [u8; 16],
     release: String,
     since_1970: Duration,
@@ -62,7 +62,7 @@ pub struct Snapshot {
     path: PathBuf,
     file: Arc<File>,
     length: u64,
-    manifest: Manifest,
+    manifest: SnapshotManifest,
     trusts_disks: bool,
 }
 
@@ -70,13 +70,9 @@ impl Snapshot {
     /// Reads what the file says of itself. It needs no KVM.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        // A pipe must be refused, not waited for.
-        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-        let file = File::options().read(true).custom_flags(flags).open(path);
-        Self::from_file(
-            file.map_err(|error| Error::unreadable("snapshot", path, &error))?,
-            path,
-        )
+        let file =
+            files::open(path).map_err(|error| Error::unreadable("snapshot", path, &error))?;
+        Self::from_file(file, path)
     }
 
     /// Like [`Snapshot::open`], for a file that is open already. Messages call it `name`.
@@ -232,7 +228,7 @@ pub(super) fn restore(
 ) -> Result<Instance, Error> {
     config.start.trust_disks |= snapshot.trusts_disks;
     let (trusts_disks, directory) = (config.start.trust_disks, config.directory.clone());
-    let Manifest {
+    let SnapshotManifest {
         disks,
         id,
         blueprint,

@@ -8,7 +8,7 @@ use std::path::Path;
 use stent_devices::state::Saved;
 
 use super::file::{MAGIC, Writer, kind};
-use super::{Manifest, Snapshot, disks, pages};
+use super::{Snapshot, SnapshotManifest, disks, pages};
 use crate::Error;
 use crate::machine::Region;
 use crate::operations::memory_file::{MemoryFile, Purpose, size_of_all};
@@ -27,7 +27,7 @@ pub(super) const SAVE: Purpose = Purpose {
 };
 
 pub(super) struct Contents {
-    pub manifest: Manifest,
+    pub manifest: SnapshotManifest,
     pub state: Vec<u8>,
     pub regions: Vec<Region>,
 }

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use uuid::Uuid;
 
 use super::partial::{Contents, SAVE};
-use super::{Manifest, Snapshot, disks};
+use super::{Snapshot, SnapshotManifest, disks};
 use crate::carry::Record;
 use crate::directory::SavedGuest;
 use crate::instance::Instance;
@@ -129,7 +129,7 @@ fn capture(instance: &mut Instance, relay: &Relay) -> Result<Contents, Error> {
     let total = size_of_all(&regions);
     relay.tell("flushing the disks", 0, total)?;
     let state = instance.machine.capture()?;
-    let manifest = Manifest {
+    let manifest = SnapshotManifest {
         id: Uuid::new_v4().into_bytes(),
         release: env!("CARGO_PKG_VERSION").into(),
         since_1970: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),

@@ -4,7 +4,7 @@ mod card;
 mod neighbour;
 
 use stent_devices::Device;
-use stent_devices::virtio::net::{Jack, MacAddress, Net, Traffic};
+use stent_devices::virtio::net::{MacAddress, Net, NetHandle, Traffic};
 use stent_host::Tap;
 
 pub(crate) use card::EarlierPort;
@@ -19,7 +19,7 @@ use neighbour::Awaited;
 /// Each list has an entry for each card.
 #[derive(Default)]
 pub(crate) struct Network {
-    jacks: Vec<Jack>,
+    handles: Vec<NetHandle>,
     cards: Vec<Card>,
     pub traffic: Vec<Traffic>,
 }
@@ -55,7 +55,7 @@ impl Network {
                     unplugged(Some((queues, mtu)))?
                 }
             };
-            self.jacks.push(device.jack());
+            self.handles.push(device.handle());
             self.cards.push(card);
             self.traffic.push(device.traffic());
             Ok(device)
@@ -69,19 +69,19 @@ impl Network {
         index: usize,
         device: &dyn Device,
         is_running: bool,
-    ) -> Result<&Jack, Error> {
-        let (card, jack) = (&mut self.cards[index], &self.jacks[index]);
+    ) -> Result<&NetHandle, Error> {
+        let (card, handle) = (&mut self.cards[index], &self.handles[index]);
         if !card.is_connected() {
             let backend = card.connect(&Descriptors::default())?;
             device.quiesce();
-            let plugged = jack.plug(backend);
+            let plugged = handle.plug(backend);
             if is_running {
                 device.resume();
             }
             (plugged.map_err(Error::host("connect a network card")))
                 .inspect_err(|_| (card.tap, card.passt) = (None, None))?;
         }
-        Ok(jack)
+        Ok(handle)
     }
 
     /// What a destination on this host must wait for.

@@ -16,7 +16,7 @@ fn a_late_tap_carries_frames_and_the_announcement_teaches_a_bridge() {
         };
         let rig = Rig::new();
         let net = Net::unplugged(MAC, Some((2, 1500))).unwrap();
-        let jack = net.jack();
+        let handle = net.handle();
         let mut guest = Guest::drive(&rig, net, 0);
         guest.offer(0, 8, 2048);
         guest.send(0, &with_header(&frame([0xFF; 6], 60)));
@@ -27,13 +27,13 @@ fn a_late_tap_carries_frames_and_the_announcement_teaches_a_bridge() {
         ip("address add 192.0.2.1/24 dev br0");
         let (_tap, queues) = Tap::open(None, Some("br0"), TapQueues::Exactly(2)).unwrap();
         guest.device.quiesce();
-        jack.plug(Backend::Tap { queues, mtu: 1500 }).unwrap();
+        handle.plug(Backend::Tap { queues, mtu: 1500 }).unwrap();
         guest.device.resume();
 
         let learned = || output(std::process::Command::new(&bridge).args(["fdb", "show"]));
         assert!(!learned().contains(&MAC.to_string()));
         wait_until(|| {
-            jack.announce();
+            handle.announce();
             learned().contains(&format!("{MAC} dev stent0"))
         });
         let asked = u64::from(VIRTIO_NET_S_LINK_UP | VIRTIO_NET_S_ANNOUNCE);
@@ -49,7 +49,7 @@ fn a_late_tap_carries_frames_and_the_announcement_teaches_a_bridge() {
         while !guest.receive().ends_with(&pattern(100)) {}
 
         guest.restart(1 << VIRTIO_NET_F_GUEST_ANNOUNCE);
-        jack.announce();
+        handle.announce();
         assert!(guest.link_is_up(), "a driver that can't announce was asked");
     });
 }
