@@ -74,7 +74,7 @@ fn examine(
         keys += "sector-size = \"512e\"\n";
     }
     if is_4kn && request.os == Os::Windows {
-        report.warnings.push(format!(
+        report.warn(format!(
             "{} has 4096-byte sectors (4Kn), so it is on virtio-scsi, which Windows boots from \
              only if it has run vioscsi before; if it doesn't boot, add that driver with `dism \
              /add-driver` from Setup's command prompt",

@@ -2,7 +2,7 @@
 //!
 //! Messages give line numbers and never values, as the file may hold passwords.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::Path;
@@ -74,16 +74,14 @@ fn load(path: &Path, drivers: &[&str], report: &mut Report) -> Result<String, Er
 
     let first_pass = passes(&document, FIRST_PASS);
     for doubt in doubts(&document, &first_pass, drivers) {
-        report
-            .warnings
-            .push(format!("the answer file {name} {doubt}"));
+        report.warn(format!("the answer file {name} {doubt}"));
     }
     let repeats = repeated_drivers(&first_pass, drivers);
     if !repeats.is_empty() {
         for range in repeats.into_iter().rev() {
             text.replace_range(range, "");
         }
-        report.notes.push(format!(
+        report.note(format!(
             "the VM's copy of {name} leaves out its `DriverPaths` to drivers that stent supplies, \
              as Setup may stop if it is offered a driver twice"
         ));
@@ -96,10 +94,7 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     if fs::metadata(path)?.is_dir() {
         return Err(io::Error::other("it is a directory"));
     }
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(SIZE_LIMIT + 1)
-        .read_to_end(&mut bytes)?;
+    let bytes = stent_host::read_at_most(path, SIZE_LIMIT + 1)?;
     match bytes.len() as u64 > SIZE_LIMIT {
         true => Err(io::Error::other("it is larger than 4 MiB")),
         false => Ok(bytes),

@@ -85,7 +85,7 @@ pub(super) fn add(
         Some(windows) => windows.release,
         None => {
             let newest = newest(disc)?;
-            report.warnings.push(format!(
+            report.warn(format!(
                 "no installer says which Windows this is, so Setup gets the drivers for {}; for \
                  another, choose \"Load driver\" in Setup and browse to vioscsi on the drivers' disc",
                 newest.name
@@ -109,7 +109,7 @@ pub(super) fn add(
                     "{problem}; {remedy}, or leave out `--drivers` to install on SATA"
                 )));
             };
-            (report.warnings).push(format!("{problem}, so Windows gets no {loss}; {remedy}"));
+            report.warn(format!("{problem}, so Windows gets no {loss}; {remedy}"));
             continue;
         }
         for node in nodes {
@@ -120,12 +120,12 @@ pub(super) fn add(
     }
     if windows.is_some_and(|windows| windows.build >= NEW_SETUP_BUILD) && !has(disc, &SERVER_2025)?
     {
-        report.warnings.push(format!(
+        report.warn(format!(
             "{path} is older than this Windows, whose Setup may refuse its drivers; get virtio-win \
              0.1.258 or later"
         ));
     }
-    report.notes.push(format!(
+    report.note(format!(
         "Setup will load {} for {} ({})",
         added.join(", "),
         release.name,
@@ -151,7 +151,7 @@ pub(super) fn add_tools(files: &mut Files, disc: &Disc, report: &mut Report) -> 
             let package = disc.read(&node, 0, SIZE_LIMIT as usize)?;
             files.insert(format!("{TOOLS}/{AGENT}"), package.into());
         }
-        None => report.warnings.push(format!(
+        None => report.warn(format!(
             "{} has no {source}, so Windows gets no guest agent and its backups are not frozen; \
              get the virtio-win project's whole virtio-win.iso",
             disc.path().display()

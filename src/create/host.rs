@@ -1,5 +1,7 @@
 //! What this host can give a new VM. A default that it can't give is left out, with a warning.
 
+use std::fmt::Display;
+
 use stent_cpu::{Plan, PlanError, Wishes};
 use stent_host::{
     Certificate, CompanionCommand, Firmware, FirmwareError, FirmwareRequest, Trusted,
@@ -22,14 +24,12 @@ pub(super) fn check_memory(memory: Size) -> Result<(), Error> {
 }
 
 pub(super) fn check_nesting() -> Result<(), Error> {
-    let refuse = |why: String| {
-        Error::new(
-            ErrorKind::Host,
-            format_args!("`--vbs` can't work here: {why}"),
-        )
+    let refuse = |why: &dyn Display| {
+        let message = format!("`--vbs` can't work here: {why}");
+        Error::new(ErrorKind::Host, message)
     };
     let facts = stent_host::open_kvm().and_then(|kvm| stent_host::cpu_facts(&kvm));
-    let facts = facts.map_err(|error| refuse(error.to_string()))?;
+    let facts = facts.map_err(|error| refuse(&error))?;
     let wishes = Wishes {
         nested: true,
         ..Wishes::default()
@@ -37,11 +37,10 @@ pub(super) fn check_nesting() -> Result<(), Error> {
     match Plan::new(&facts, &wishes) {
         Ok(_) => Ok(()),
         Err(PlanError::NoNesting) => Err(refuse(
-            "this host's KVM offers no nested virtualisation; load kvm_intel or kvm_amd with \
-             nested=1, or leave out `--vbs`"
-                .into(),
+            &"this host's KVM offers no nested virtualisation; load kvm_intel or kvm_amd with \
+             nested=1, or leave out `--vbs`",
         )),
-        Err(error) => Err(refuse(error.to_string())),
+        Err(error) => Err(refuse(&error)),
     }
 }
 
@@ -51,11 +50,7 @@ pub(super) fn choose_firmware(
     report: &mut Report,
 ) -> Result<Option<Vec<u8>>, Error> {
     let kvm = stent_host::open_kvm()
-        .inspect_err(|error| {
-            report
-                .warnings
-                .push(format!("the VM can't run yet: {error}"))
-        })
+        .inspect_err(|error| report.warn(format!("the VM can't run yet: {error}")))
         .ok();
     let check_kvm = |firmware: &Firmware| kvm.iter().try_for_each(|kvm| firmware.check_kvm(kvm));
     let rights = Rights {
@@ -96,7 +91,7 @@ fn find_firmware(
             let message = format_args!("`--vbs` needs Secure Boot: {reason}");
             return Err(Error::new(ErrorKind::Host, message));
         }
-        report.warnings.push(format!(
+        report.warn(format!(
             "Secure Boot is off: {reason}. Then set `secure-boot = true` in vm.toml, before the \
              VM's first start"
         ));
@@ -123,7 +118,7 @@ fn new_store(
         && let Ok(lacking) = Trusted::read(template).map(|it| it.lacking())
         && !lacking.is_empty()
     {
-        report.warnings.push(format!(
+        report.warn(format!(
             "{} lacks {}, without which newer boot loaders don't start; run `stent \
              update-certificates` on the VM",
             template.display(),
@@ -136,7 +131,7 @@ fn new_store(
 pub(super) fn has_tpm(report: &mut Report) -> bool {
     CompanionCommand::find("swtpm", "swtpm")
         .inspect_err(|error| {
-            report.warnings.push(format!(
+            report.warn(format!(
                 "the VM has no TPM: {error}. Then set `tpm = true` in vm.toml"
             ));
         })

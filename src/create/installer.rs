@@ -38,7 +38,7 @@ pub(super) fn check(disc: &Disc, os: Os, report: &mut Report) -> Result<Option<W
     match (os, is_windows(disc)?) {
         (Os::Windows, true) => return identify(disc),
         (Os::Linux, false) => {}
-        (Os::Windows, false) => report.warnings.push(format!(
+        (Os::Windows, false) => report.warn(format!(
             "{path} has no sources/install.wim, so it may not be a Windows installer; for Linux, \
              use `--os linux`"
         )),

@@ -105,6 +105,16 @@ pub struct Report {
     pub remote_port: Option<u16>,
 }
 
+impl Report {
+    fn note(&mut self, text: impl Into<String>) {
+        self.notes.push(text.into());
+    }
+
+    fn warn(&mut self, text: impl Into<String>) {
+        self.warnings.push(text.into());
+    }
+}
+
 impl Request {
     /// One with every default.
     pub fn new(directory: impl Into<PathBuf>, os: Os) -> Self {

@@ -105,7 +105,7 @@ pub(super) fn choose(
             Ok(_) => {}
             Err(error) if wanted.is_empty() => {
                 card.disabled = true;
-                report.warnings.push(format!(
+                report.warn(format!(
                     "the VM has no network: {error}. Then uncomment `[[net]]` in vm.toml"
                 ));
             }

@@ -63,30 +63,21 @@ pub(super) fn check_boots(
         Os::Linux => "give it an EFI system partition, and install grub-efi on its old host",
     };
     let bios_only = "boots only by BIOS, and stent has only UEFI";
-    let (may_boot, problem) = match layout(image, sector_size)? {
+    let layout = layout(image, sector_size)?;
+    let may_boot = matches!(layout, Layout::Hybrid | Layout::MbrWithFat);
+    let problem = match layout {
         Layout::Uefi => return Ok(Holds::BootableSystem),
         Layout::Hybrid if os == Os::Linux => return Ok(Holds::BootableSystem),
         Layout::None if has_installer => return Ok(Holds::Nothing),
-        Layout::Hybrid => (
-            true,
-            "has a hybrid MBR, which Windows reads in place of the GPT; if it doesn't boot, write a \
+        Layout::Hybrid => "has a hybrid MBR, which Windows reads in place of the GPT; if it doesn't boot, write a \
              protective MBR with gdisk (x, n, w)"
                 .into(),
-        ),
-        Layout::MbrWithFat => (
-            true,
-            format!(
+        Layout::MbrWithFat => format!(
                 "has an MBR and no EFI system partition, so unless its FAT partition holds a UEFI \
                  loader it {bios_only}; if it doesn't boot, {convert}"
             ),
-        ),
-        Layout::Mbr => (
-            false,
-            format!("{bios_only}: it has an MBR and no EFI system partition; {convert}"),
-        ),
-        Layout::GptWithoutEsp => (
-            false,
-            format!(
+        Layout::Mbr => format!("{bios_only}: it has an MBR and no EFI system partition; {convert}"),
+        Layout::GptWithoutEsp => format!(
                 "{bios_only}: its GPT has no EFI system partition; if it holds only data, give \
                  `--disk` the system disk, and otherwise {}",
                 match os {
@@ -94,27 +85,17 @@ pub(super) fn check_boots(
                     Os::Linux => convert,
                 }
             ),
-        ),
-        Layout::Truncated => (
-            false,
-            "is shorter than its GPT says; copy it again, whole".into(),
-        ),
-        Layout::DamagedGpt => (
-            false,
-            "has lost both copies of its GPT; copy it again, or mend it with gdisk".into(),
-        ),
-        Layout::None => (
-            false,
-            "has no partition table, so it can't boot; give `--disk` a whole disk, not one \
+        Layout::Truncated => "is shorter than its GPT says; copy it again, whole".into(),
+        Layout::DamagedGpt => "has lost both copies of its GPT; copy it again, or mend it with gdisk".into(),
+        Layout::None => "has no partition table, so it can't boot; give `--disk` a whole disk, not one \
              partition, or add `--iso` to install on it"
                 .into(),
-        ),
     };
     let message = format!("{} {problem}", image.path().display());
     if !may_boot && !has_installer {
         return Err(Error::config(message));
     }
-    report.warnings.push(message);
+    report.warn(message);
     Ok(match may_boot {
         true => Holds::BootableSystem,
         false => Holds::Partitions,

@@ -100,10 +100,9 @@ impl Plan {
         let secure_boot = uefi_vars.is_some();
         let tpm = is_windows && host::has_tpm(report);
         if windows.is_some_and(|windows| *windows.release == WINDOWS_11) && !(secure_boot && tpm) {
-            report.warnings.push(
+            report.warn(
                 "Windows 11's Setup refuses a machine without Secure Boot and a TPM; mend that \
-                 before the first start"
-                    .into(),
+                 before the first start",
             );
         }
         Ok(Self {
@@ -191,22 +190,23 @@ fn check_sizes(
 
 fn explain_choices(request: &Request, disk_on_sata: bool, report: &mut Report) {
     if disk_on_sata {
-        report.notes.push(match request.disk {
-            Some(_) => "the disk is on SATA, as Windows can't boot from virtio-scsi until it has \
+        report.note(match request.disk {
+            Some(_) => {
+                "the disk is on SATA, as Windows can't boot from virtio-scsi until it has \
                 seen that controller; vm.toml says how to move it"
-                .into(),
-            None => "the disk is on SATA, as Setup has no driver for the faster virtio-scsi, nor \
+            }
+            None => {
+                "the disk is on SATA, as Setup has no driver for the faster virtio-scsi, nor \
                 for the network card; `--drivers virtio-win.iso` gives it both"
-                .into(),
+            }
         });
     }
     match (&request.iso, &request.disk) {
-        (None, None) => report.warnings.push(
+        (None, None) => report.warn(
             "the disk is empty and there is no `--iso`, so the VM has nothing to boot; start it \
-             with `--cdrom INSTALLER`"
-                .into(),
+             with `--cdrom INSTALLER`",
         ),
-        (Some(_), Some(disk)) if request.unattend.is_some() => report.warnings.push(format!(
+        (Some(_), Some(disk)) if request.unattend.is_some() => report.warn(format!(
             "if {} doesn't boot, Setup starts and the answer file may erase it; keep a copy",
             disk.display()
         )),
@@ -215,19 +215,20 @@ fn explain_choices(request: &Request, disk_on_sata: bool, report: &mut Report) {
 }
 
 fn explain_windows(request: &Request, keeps_utc: bool, report: &mut Report) {
-    report.notes.push(match request.vbs {
-        true => "Windows can run virtualisation-based security (VBS), once its policy turns on \
+    report.note(match request.vbs {
+        true => {
+            "Windows can run virtualisation-based security (VBS), once its policy turns on \
             Credential Guard or HVCI; `stent doctor` says whether this host makes that fast"
-            .into(),
-        false => "virtualisation-based security (VBS) will be off, and with it Credential Guard \
+        }
+        false => {
+            "virtualisation-based security (VBS) will be off, and with it Credential Guard \
             and HVCI; `--vbs` allows it, at a cost in speed"
-            .into(),
+        }
     });
     if !keeps_utc {
-        report.notes.push(
+        report.note(
             "the VM's clock is in this host's time zone, which Windows must share; vm.toml says \
-             how to free it of that"
-                .into(),
+             how to free it of that",
         );
     }
 }

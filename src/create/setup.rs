@@ -46,10 +46,9 @@ impl Setup {
                 commands.push(INSTALL_TOOLS);
             }
             if !this.keeps_utc {
-                report.notes.push(
+                report.note(
                     "for the guest agent, which freezes backups, run virtio-win-guest-tools.exe \
-                     from the drivers' disc in Windows"
-                        .into(),
+                     from the drivers' disc in Windows",
                 );
             }
         }
@@ -69,7 +68,7 @@ impl Setup {
 /// `boot.wim`, which ours would displace.
 fn takes_our_answers(disc: &Disc, request: &Request, report: &mut Report) -> Result<bool, Error> {
     if disc.find(answers::NAME)?.is_some() {
-        report.warnings.push(format!(
+        report.warn(format!(
             "{} has its own {}, which Setup finds first; to let stent set up the clock and the \
              agent, use a disc without one, and give that file to `--unattend`",
             disc.path().display(),
@@ -80,7 +79,7 @@ fn takes_our_answers(disc: &Disc, request: &Request, report: &mut Report) -> Res
     // Setup looks there only after the tops of all the discs.
     let in_sources = format!("sources/{}", answers::NAME);
     if request.unattend.is_none() && disc.find(&in_sources)?.is_some() {
-        report.warnings.push(format!(
+        report.warn(format!(
             "{} has its own {in_sources}; to let stent set up the clock and the agent, give that \
              file to `--unattend`",
             disc.path().display()

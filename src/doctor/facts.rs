@@ -23,6 +23,18 @@ pub(super) mod path {
     pub const CLOCKS: &str = "/sys/devices/system/clocksource/clocksource0/available_clocksource";
     pub const THP: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
     pub const THP_2_MIB: &str = "/sys/kernel/mm/transparent_hugepage/hugepages-2048kB/enabled";
+    pub const SHORT_FILES: [&str; 10] = [
+        CMDLINE,
+        RELEASE,
+        NMI_WATCHDOG,
+        SPLIT_LOCK_MITIGATE,
+        SPECTRE_V2,
+        STORE_BYPASS,
+        CLOCK,
+        CLOCKS,
+        THP,
+        THP_2_MIB,
+    ];
     pub const PMUS: &str = "/sys/bus/event_source/devices";
     /// A processor with two kinds of core has the second.
     pub const CORE_PMUS: [&str; 2] = ["cpu", "cpu_core"];
@@ -82,21 +94,7 @@ impl Facts {
     /// Reads `/proc` and `/sys` under `root`.
     pub fn gather(root: &Path, probes: Probes, vm: Option<Observation>) -> Self {
         use path::*;
-        let mut wanted = Vec::from(
-            [
-                CMDLINE,
-                RELEASE,
-                NMI_WATCHDOG,
-                SPLIT_LOCK_MITIGATE,
-                SPECTRE_V2,
-                STORE_BYPASS,
-                CLOCK,
-                CLOCKS,
-                THP,
-                THP_2_MIB,
-            ]
-            .map(String::from),
-        );
+        let mut wanted = Vec::from(SHORT_FILES.map(String::from));
         wanted.extend(CORE_PMUS.map(freeze_on_smi));
         if let Some(Observation { later, .. }) = &vm {
             wanted.extend(later.vcpu_threads().map(|it| status(later.pid, it.id)));

@@ -1,12 +1,12 @@
 //! What a check has to say.
 
-use std::fmt;
-
 use serde::Serialize;
+use strum::Display;
 
 /// From the most pressing to the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(into = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verdict {
     /// Stock guests won't run.
@@ -20,26 +20,9 @@ pub enum Verdict {
     /// There is nothing to do.
     Ok,
     /// The check means nothing on this host.
+    #[serde(rename = "n/a")]
+    #[strum(to_string = "n/a")]
     NotApplicable,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Fail => "fail",
-            Self::Warn => "warn",
-            Self::Note => "note",
-            Self::Unknown => "unknown",
-            Self::Ok => "ok",
-            Self::NotApplicable => "n/a",
-        })
-    }
-}
-
-impl From<Verdict> for String {
-    fn from(verdict: Verdict) -> Self {
-        verdict.to_string()
-    }
 }
 
 /// What one check has to say. Its sentences are for people, and may change between releases.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use thiserror::Error;
 
-use crate::cpuid::{Table, leaf};
+use crate::cpuid::{Feature, Table, leaf};
 use crate::features::kinds::{AMD_MITIGATIONS, ESSENTIAL, FLAWS, INTEL_MITIGATIONS};
 use crate::features::{self, Features};
 use crate::{Cpu, Dump, Model};
@@ -61,16 +61,9 @@ pub fn baseline(dumps: &[Dump]) -> Result<Cpu, BaselineError> {
         INTEL_MITIGATIONS
     };
     let mut wanted = &model.features & &shared;
-    wanted.extend(
-        mitigations
-            .iter()
-            .filter(|feature| shared.contains(feature)),
-    );
-    wanted.extend(
-        FLAWS
-            .iter()
-            .filter(|&&flaw| tables.iter().any(|table| table.has(flaw))),
-    );
+    let is_anywhere = |flaw: &&Feature| tables.iter().any(|table| table.has(**flaw));
+    wanted.extend(mitigations.iter().filter(|it| shared.contains(it)));
+    wanted.extend(FLAWS.iter().filter(is_anywhere));
     features::prune(&mut wanted);
 
     // A feature that goes with one it needs does not have to be named.
@@ -93,13 +86,9 @@ fn best_model(hosts: &[Table], shared: &Features) -> Option<Model> {
         .into_iter()
         .filter(|model| model.vendor == vendor);
     models.min_by_key(|model| {
-        let merits = model
-            .features
-            .iter()
-            .filter(|feature| !FLAWS.contains(feature));
-        let score: i32 = merits
-            .map(|feature| if shared.contains(feature) { 1 } else { -1 })
-            .sum();
+        let merits = model.features.iter().filter(|it| !FLAWS.contains(it));
+        let points = |feature| if shared.contains(feature) { 1 } else { -1 };
+        let score: i32 = merits.map(points).sum();
         let is_own = |host: &Table| {
             (host.read(leaf::FEATURES, 0).eax ^ model.signature()) & FAMILY_AND_MODEL == 0
         };

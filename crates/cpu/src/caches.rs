@@ -3,7 +3,7 @@
 //! Intel's leaf 4 and AMD's 0x8000001D have the same form, with a subleaf for each cache. AMD's older
 //! leaves 0x80000005 and 0x80000006 have a register for each (APM volume 3, appendix E).
 
-use crate::cpuid::{CpuidEntry, Field, Table, leaf};
+use crate::cpuid::{Field, Table, leaf};
 
 pub const LINE_BYTES: u32 = 64;
 
@@ -49,7 +49,7 @@ pub fn list(table: &mut Table, function: u32, sizes: [(u32, u32, u32); 4]) {
     let caches = KINDS_AND_LEVELS.into_iter().zip(sizes).filter_map(describe);
     table.remove(function);
     for (index, registers) in (0..).zip(caches.chain([[0; 4]])) {
-        table.insert(CpuidEntry::subleaf(function, index, registers));
+        table.set_subleaf(function, index, registers);
     }
 }
 
@@ -59,20 +59,10 @@ pub fn derive_amd_list(table: &mut Table) {
     let (l1, outer) = (table.read(leaf::AMD_L1, 0), table.read(leaf::AMD_L2_L3, 0));
     let line = |register| LEGACY_LINE_BYTES.get(register);
     let inner = |register| (L1_KIB.get(register), L1_WAYS.get(register), line(register));
-    let sizes = [
-        inner(l1.ecx),
-        inner(l1.edx),
-        (
-            L2_KIB.get(outer.ecx),
-            decode_ways(outer.ecx),
-            line(outer.ecx),
-        ),
-        (
-            L3_HALF_MIB.get(outer.edx) * 512,
-            decode_ways(outer.edx),
-            line(outer.edx),
-        ),
-    ];
+    let coded = |kib, register| (kib, decode_ways(register), line(register));
+    let l2 = coded(L2_KIB.get(outer.ecx), outer.ecx);
+    let l3 = coded(L3_HALF_MIB.get(outer.edx) * 512, outer.edx);
+    let sizes = [inner(l1.ecx), inner(l1.edx), l2, l3];
     list(table, leaf::AMD_CACHES, sizes);
 }
 

@@ -216,6 +216,14 @@ impl Table {
         self.0.push(new);
     }
 
+    pub fn set_leaf(&mut self, function: u32, registers: [u32; 4]) {
+        self.insert(CpuidEntry::leaf(function, registers));
+    }
+
+    pub fn set_subleaf(&mut self, function: u32, index: u32, registers: [u32; 4]) {
+        self.insert(CpuidEntry::subleaf(function, index, registers));
+    }
+
     pub fn retain(&mut self, keep: impl FnMut(&CpuidEntry) -> bool) {
         self.0.retain(keep);
     }
@@ -269,7 +277,7 @@ impl Table {
         let mut bytes = brand.bytes();
         for function in leaf::BRAND {
             let word = |()| u32::from_le_bytes([(); 4].map(|()| bytes.next().unwrap_or(0)));
-            self.insert(CpuidEntry::leaf(function, [(); 4].map(word)));
+            self.set_leaf(function, [(); 4].map(word));
         }
     }
 

@@ -62,16 +62,12 @@ struct File {
 
 impl Dump {
     pub fn to_json(&self) -> String {
-        let Self {
-            host,
-            kernel,
-            facts,
-        } = self.clone();
+        let facts = self.facts.clone();
         let file = File {
             format: FORMAT.into(),
             version: VERSION,
-            host,
-            kernel,
+            host: self.host.clone(),
+            kernel: self.kernel.clone(),
             xcr0: Hex(facts.xcr0),
             clearcpuid: facts.clearcpuid,
             apicv: facts.apicv,

@@ -70,7 +70,7 @@ impl HostFacts {
             self.arch_capabilities as u32,
             (self.arch_capabilities >> 32) as u32,
         );
-        table.insert(CpuidEntry::leaf(leaf::ARCH_CAPABILITIES, [low, 0, 0, high]));
+        table.set_leaf(leaf::ARCH_CAPABILITIES, [low, 0, 0, high]);
         xsave::settle(&mut table, self.xcr0);
         table
     }

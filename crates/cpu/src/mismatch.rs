@@ -14,7 +14,8 @@ use crate::xsave::{GROUPS, X87, components};
 
 /// What to do if the guest's XCR0 can't equal the host's, which slows every exit. It parses from,
 /// and prints as, `auto` or `match`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Xsave {
     /// Run, with a note that names the host boot options that would end the mismatch.
@@ -36,15 +37,6 @@ impl FromStr for Xsave {
         let is_named = |mode: &Self| mode.to_string().eq_ignore_ascii_case(text.trim());
         let mode = [Self::Auto, Self::Match].into_iter().find(is_named);
         mode.ok_or_else(|| XsaveError(text.to_owned()))
-    }
-}
-
-impl fmt::Display for Xsave {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Auto => "auto",
-            Self::Match => "match",
-        })
     }
 }
 

@@ -3,7 +3,7 @@
 //! Leaf 0x40000000 holds the signature and 0x40000001 the features. Several features give KVM a
 //! guest address through an MSR, and KVM writes there until the MSR is cleared.
 
-use crate::cpuid::{CpuidEntry, Table, leaf, signature};
+use crate::cpuid::{Table, leaf, signature};
 
 const FEATURES_LEAF: u32 = leaf::HYPERVISOR + 1;
 
@@ -66,12 +66,9 @@ impl Paravirt {
 
     pub fn describe(self, table: &mut Table, dedicated_cores: bool) {
         let [ebx, ecx, edx] = signature(b"KVMKVMKVM\0\0\0");
-        table.insert(CpuidEntry::leaf(
-            leaf::HYPERVISOR,
-            [FEATURES_LEAF, ebx, ecx, edx],
-        ));
+        table.set_leaf(leaf::HYPERVISOR, [FEATURES_LEAF, ebx, ecx, edx]);
         let hints = if dedicated_cores { NEVER_PREEMPTED } else { 0 };
-        table.insert(CpuidEntry::leaf(FEATURES_LEAF, [self.0, 0, 0, hints]));
+        table.set_leaf(FEATURES_LEAF, [self.0, 0, 0, hints]);
     }
 
     pub fn reset_msrs(self) -> impl Iterator<Item = (u32, u64)> {

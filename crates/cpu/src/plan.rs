@@ -2,7 +2,7 @@
 
 use crate::cpuid::{CpuidEntry, Table, leaf};
 use crate::features::{self, HYPERVISOR, IBT, MONITOR, SHSTK, SVM, VMX, XSAVEC, XSAVES};
-use crate::hyperv;
+use crate::hyperv::{self, Enlightenment};
 use crate::paravirt::Paravirt;
 use crate::{CarriedPlan, HostFacts, Mismatch, PlanError, Wishes, Xsave};
 use crate::{firmware, model, pmu, topology_leaves, xsave};
@@ -131,12 +131,12 @@ impl Plan {
 
     /// Whether each vCPU must have KVM's synthetic interrupt controller enabled.
     pub fn needs_synic(&self) -> bool {
-        self.enlightenments.needs_synic()
+        self.enlightenments.has(Enlightenment::Synic)
     }
 
     /// Whether each vCPU must have KVM's enlightened VMCS enabled.
     pub fn needs_evmcs(&self) -> bool {
-        self.enlightenments.needs_evmcs()
+        self.enlightenments.has(Enlightenment::Evmcs)
     }
 
     /// Whether the process must have Linux's permission to give guests AMX.
@@ -146,7 +146,7 @@ impl Plan {
 
     /// Whether KVM is to refuse the guest the enlightenments that it was not offered.
     pub fn enforces_hyperv(&self) -> bool {
-        self.enlightenments.is_enforced()
+        self.enlightenments.has(Enlightenment::EnforceCpuid)
     }
 
     pub fn nesting(&self) -> Option<Nesting> {
@@ -208,14 +208,11 @@ pub(crate) fn add_facilities(
     wishes: &Wishes,
 ) -> Result<(), PlanError> {
     table.set(HYPERVISOR, true);
-    table.insert(CpuidEntry::leaf(
-        leaf::POWER,
-        [ALWAYS_RUNNING_APIC_TIMER, 0, 0, 0],
-    ));
+    table.set_leaf(leaf::POWER, [ALWAYS_RUNNING_APIC_TIMER, 0, 0, 0]);
     pmu::describe(table, offered, host, wishes.pmu)?;
     if wishes.mwait {
         let registers = host.mwait.ok_or(PlanError::NoMwait)?;
-        table.insert(CpuidEntry::leaf(leaf::MONITOR, registers));
+        table.set_leaf(leaf::MONITOR, registers);
         table.set(MONITOR, true);
     }
     if wishes.nested {

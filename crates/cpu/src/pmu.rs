@@ -4,7 +4,6 @@
 //! AMD has four without any feature bit, six with PerfCtrExtCore, and as many as leaf 0x80000022
 //! says with PerfMonV2 (APM volume 2, "Performance Monitoring Counters").
 
-use std::fmt;
 use std::str::FromStr;
 
 use thiserror::Error;
@@ -15,7 +14,8 @@ use crate::{HostFacts, PlanError};
 
 /// Whether the guest has performance counters. It parses from, and prints as, `off`, `emulated` or
 /// `mediated`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Pmu {
     /// No counters, so that they add nothing to an exit.
@@ -32,29 +32,13 @@ pub enum Pmu {
 #[error("`{0}` is not a pmu setting; use `off`, `emulated` or `mediated`")]
 pub struct PmuError(String);
 
-impl Pmu {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Off => "off",
-            Self::Emulated => "emulated",
-            Self::Mediated => "mediated",
-        }
-    }
-}
-
 impl FromStr for Pmu {
     type Err = PmuError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let mut modes = [Self::Off, Self::Emulated, Self::Mediated].into_iter();
-        let mode = modes.find(|mode| mode.name().eq_ignore_ascii_case(text.trim()));
+        let mode = modes.find(|mode| mode.to_string().eq_ignore_ascii_case(text.trim()));
         mode.ok_or_else(|| PmuError(text.to_owned()))
-    }
-}
-
-impl fmt::Display for Pmu {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

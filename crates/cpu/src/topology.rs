@@ -161,27 +161,16 @@ impl FromStr for Topology {
                 return Err(TopologyError::RepeatedKey(key.to_owned()));
             }
         }
-        Self::new(
-            sockets.unwrap_or(1),
-            cores.unwrap_or(1),
-            threads.unwrap_or(1),
-        )
+        let [sockets, cores, threads] = [sockets, cores, threads].map(|it| it.unwrap_or(1));
+        Self::new(sockets, cores, threads)
     }
 }
 
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self {
-                sockets: 1,
-                cores,
-                threads: 1,
-            } => write!(f, "{cores}"),
-            Self {
-                sockets,
-                cores,
-                threads,
-            } => {
+        match (self.sockets, self.cores, self.threads) {
+            (1, cores, 1) => write!(f, "{cores}"),
+            (sockets, cores, threads) => {
                 write!(f, "sockets={sockets},cores={cores},threads={threads}")
             }
         }

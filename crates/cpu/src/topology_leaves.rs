@@ -79,7 +79,7 @@ fn describe_levels(table: &mut Table, function: u32, topology: &Topology, apic_i
     ];
     for (index, (level, shift, processors)) in (0..).zip(levels) {
         let registers = [shift, processors, LEVEL_TYPE.of(level) | index, apic_id];
-        table.insert(CpuidEntry::subleaf(function, index, registers));
+        table.set_subleaf(function, index, registers);
     }
 }
 
@@ -110,10 +110,7 @@ fn describe_amd(table: &mut Table, topology: &Topology, apic_id: u32) {
     let socket = apic_id >> topology.socket_shift();
     let core = (apic_id - (socket << topology.socket_shift())) >> topology.core_shift();
     let ebx = OTHER_THREADS_IN_CORE.of(topology.threads() - 1) | CORE_ID.of(core);
-    table.insert(CpuidEntry::leaf(
-        leaf::AMD_TOPOLOGY,
-        [apic_id, ebx, NODE_ID.of(socket), 0],
-    ));
+    table.set_leaf(leaf::AMD_TOPOLOGY, [apic_id, ebx, NODE_ID.of(socket), 0]);
     // Without this leaf a guest falls back on 0xB, which says all that there is to say.
     table.remove(leaf::AMD_TOPOLOGY_V2);
 }

@@ -4,7 +4,7 @@
 //! 0xD lists the bits that may be set, subleaf 1 the XSAVE variants and supervisor components, and
 //! subleaf `n` the size and offset of component `n`.
 
-use crate::cpuid::{CpuidEntry, Feature, Table, leaf};
+use crate::cpuid::{Feature, Table, leaf};
 use crate::features::{self, *};
 
 /// XCR0 at power-on, and for good without XSAVE.
@@ -61,15 +61,11 @@ pub(crate) fn copy_known_components(table: &mut Table, host: &Table) {
         .iter()
         .fold(X87_AND_SSE, |bits, group| bits | group.bits);
     let (user, supervisor) = (xcr0(host) & known, xss(host) & CET);
-    table.insert(CpuidEntry::subleaf(leaf::XSAVE, 0, [user as u32, 0, 0, 0]));
-    table.insert(CpuidEntry::subleaf(
-        leaf::XSAVE,
-        1,
-        [0, 0, supervisor as u32, 0],
-    ));
+    table.set_subleaf(leaf::XSAVE, 0, [user as u32, 0, 0, 0]);
+    table.set_subleaf(leaf::XSAVE, 1, [0, 0, supervisor as u32, 0]);
     for component in components(user | supervisor) {
         let registers = host.read(leaf::XSAVE, component).registers();
-        table.insert(CpuidEntry::subleaf(leaf::XSAVE, component, registers));
+        table.set_subleaf(leaf::XSAVE, component, registers);
     }
 }
 

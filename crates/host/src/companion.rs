@@ -88,13 +88,11 @@ impl CompanionCommand {
     /// closed once the program has started.
     pub fn inherit(&mut self, fd: impl Into<OwnedFd>) -> Result<RawFd, CompanionError> {
         // In a process whose standard streams are closed, `fd` could have one of their numbers.
-        let fd =
-            rustix::io::fcntl_dupfd_cloexec(fd.into(), FIRST_NON_STANDARD_FD).map_err(|errno| {
-                CompanionError::Start {
-                    program: self.program,
-                    cause: errno.into(),
-                }
-            })?;
+        let moved = rustix::io::fcntl_dupfd_cloexec(fd.into(), FIRST_NON_STANDARD_FD);
+        let fd = moved.map_err(|errno| CompanionError::Start {
+            program: self.program,
+            cause: errno.into(),
+        })?;
         let number = fd.as_raw_fd();
         self.inherited.push(fd);
         Ok(number)

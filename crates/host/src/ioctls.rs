@@ -5,13 +5,7 @@
 use std::io;
 
 use kvm_bindings::nested::KvmNestedStateBuffer;
-use kvm_bindings::{
-    CpuId, KVM_CAP_HYPERV_ENFORCE_CPUID, KVM_CAP_HYPERV_ENLIGHTENED_VMCS, KVM_CAP_HYPERV_SYNIC,
-    KVM_CAP_PMU_CAPABILITY, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES,
-    KVM_PMU_CAP_DISABLE, KVM_STATE_NESTED_FORMAT_SVM, KVM_STATE_NESTED_FORMAT_VMX,
-    KVM_STATE_NESTED_GIF_SET, Msrs, kvm_cpuid_entry2, kvm_enable_cap, kvm_msr_entry,
-    kvm_reinject_control, kvm_vmx_nested_state_hdr,
-};
+use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use stent_cpu::{CpuidEntry, Nesting, Plan};
 use vmm_sys_util::ioctl::{ioctl_with_mut_ptr, ioctl_with_ref};
@@ -72,11 +66,7 @@ pub fn set_cpuid(vcpu: &VcpuFd, entries: &[CpuidEntry]) -> io::Result<()> {
         .map(|entry| kvm_cpuid_entry2 {
             function: entry.function,
             index: entry.index,
-            flags: if entry.indexed {
-                KVM_CPUID_FLAG_SIGNIFCANT_INDEX
-            } else {
-                0
-            },
+            flags: u32::from(entry.indexed) * KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
             eax: entry.eax,
             ebx: entry.ebx,
             ecx: entry.ecx,
@@ -154,11 +144,7 @@ pub fn disable_pmu(vm: &VmFd) -> io::Result<()> {
     if u32::try_from(switches).unwrap_or(0) & KVM_PMU_CAP_DISABLE == 0 {
         return Ok(());
     }
-    Ok(vm.enable_cap(&kvm_enable_cap {
-        cap: KVM_CAP_PMU_CAPABILITY,
-        args: [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0],
-        ..Default::default()
-    })?)
+    enable_for_vm(vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE)
 }
 
 /// Gives a vCPU Hyper-V's synthetic interrupt controller. The VM needs an in-kernel irqchip.
@@ -171,17 +157,24 @@ fn enable_synic(vcpu: &VcpuFd) -> io::Result<()> {
 }
 
 fn enable(vcpu: &VcpuFd, cap: u32, argument: u64) -> io::Result<()> {
-    Ok(vcpu.enable_cap(&kvm_enable_cap {
+    Ok(vcpu.enable_cap(&capability(cap, argument))?)
+}
+
+pub(crate) fn enable_for_vm(vm: &VmFd, cap: u32, argument: u32) -> io::Result<()> {
+    Ok(vm.enable_cap(&capability(cap, argument.into()))?)
+}
+
+fn capability(cap: u32, argument: u64) -> kvm_enable_cap {
+    kvm_enable_cap {
         cap,
         args: [argument, 0, 0, 0],
         ..Default::default()
-    })?)
+    }
 }
 
-fn check(result: libc::c_int) -> io::Result<()> {
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
+pub(crate) fn check(result: impl Into<i64>) -> io::Result<()> {
+    match result.into() {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
     }
 }

@@ -4,6 +4,7 @@ mod boot_id;
 mod companion;
 mod cpu;
 mod error;
+mod files;
 mod firmware;
 mod ioctls;
 mod memory;
@@ -22,6 +23,7 @@ pub use boot_id::boot_id;
 pub use companion::{Companion, CompanionCommand, CompanionError};
 pub use cpu::{adopt_cpu, cpu_dump, cpu_facts, feature_msr, plan_cpu};
 pub use error::HostError;
+pub use files::{file_field, kvm_parameters, names_in, read_at_most};
 pub use firmware::{
     Certificate, CertificateUpdate, Firmware, FirmwareError, FirmwareRequest, Trusted,
     VariableStore, descriptor_directories, finish_compaction,

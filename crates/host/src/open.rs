@@ -61,15 +61,10 @@ fn explain_open(error: io::Error) -> HostError {
 }
 
 fn check_capabilities(has: impl Fn(u32) -> bool) -> Result<(), HostError> {
-    let missing: Vec<_> = REQUIRED
-        .iter()
-        .filter(|(capability, _)| !has(*capability))
-        .map(|(_, name)| *name)
-        .collect();
-    if missing.is_empty() {
-        Ok(())
-    } else {
-        Err(HostError::Capabilities(missing))
+    let missing = REQUIRED.iter().filter(|(capability, _)| !has(*capability));
+    match Vec::from_iter(missing.map(|(_, name)| *name)) {
+        names if names.is_empty() => Ok(()),
+        names => Err(HostError::Capabilities(names)),
     }
 }
 

@@ -11,6 +11,8 @@ use kvm_bindings::*;
 use kvm_ioctls::VmFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 
+use crate::ioctls::{check, enable_for_vm};
+
 mod request {
     use kvm_bindings::{KVMIO, kvm_pmu_event_filter};
     use vmm_sys_util::ioctl_iow_nr;
@@ -21,17 +23,9 @@ mod request {
 /// The most events that KVM's filter holds.
 pub const MAX_FILTERED_EVENTS: usize = 300;
 
-fn enable(vm: &VmFd, cap: u32, argument: u32) -> io::Result<()> {
-    Ok(vm.enable_cap(&kvm_enable_cap {
-        cap,
-        args: [argument.into(), 0, 0, 0],
-        ..Default::default()
-    })?)
-}
-
 /// The longest that KVM polls for a wake-up before it lets a halted vCPU sleep.
 pub fn set_halt_poll(vm: &VmFd, nanoseconds: u32) -> io::Result<()> {
-    enable(vm, KVM_CAP_HALT_POLL, nanoseconds)
+    enable_for_vm(vm, KVM_CAP_HALT_POLL, nanoseconds)
 }
 
 /// The instructions for waiting that a guest can be let run without an exit.
@@ -64,7 +58,7 @@ impl IdleExits {
 
     /// The VM must have no vCPU yet.
     pub fn disable(self, vm: &VmFd) -> io::Result<()> {
-        enable(vm, KVM_CAP_X86_DISABLE_EXITS, self.0)
+        enable_for_vm(vm, KVM_CAP_X86_DISABLE_EXITS, self.0)
     }
 }
 
@@ -94,10 +88,7 @@ pub fn filter_pmu_events(
     room.ok_or(io::ErrorKind::ArgumentListTooLong)?
         .copy_from_slice(events);
     // SAFETY: KVM reads the header, and as many events after it as that says.
-    match unsafe { ioctl_with_ref(vm, request::KVM_SET_PMU_EVENT_FILTER(), &filter) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    check(unsafe { ioctl_with_ref(vm, request::KVM_SET_PMU_EVENT_FILTER(), &filter) })
 }
 
 /// Makes the pages that a mapping gets from now on come from these NUMA nodes.
@@ -108,21 +99,9 @@ pub fn bind_memory(address: usize, size: usize, nodes: &[usize]) -> io::Result<(
         .for_each(|node| mask[node / 64] |= 1 << (node % 64));
     // The kernel takes one more than the count of bits.
     let bits = mask.len() * 64 + 1;
+    let (policy, mask) = (libc::MPOL_BIND, mask.as_ptr());
     // SAFETY: The kernel only reads the mask, and a policy changes no memory's contents.
-    match unsafe {
-        libc::syscall(
-            libc::SYS_mbind,
-            address,
-            size,
-            libc::MPOL_BIND,
-            mask.as_ptr(),
-            bits,
-            0,
-        )
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    check(unsafe { libc::syscall(libc::SYS_mbind, address, size, policy, mask, bits, 0) })
 }
 
 #[cfg(test)]

@@ -1,7 +1,5 @@
 //! What protects a server, read from the user's files.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -100,9 +98,7 @@ fn load<T>(
 }
 
 fn read_text(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_SIZE).read_to_end(&mut bytes))
+    let bytes = stent_host::read_at_most(path, MAX_FILE_SIZE)
         .map_err(|error| format!("{error}; check the path and its permissions"))?;
     stent_host::text::decode(&bytes).map_err(|_| {
         "it is not text; save it as plain UTF-8 (PEM, for a certificate or key)".into()

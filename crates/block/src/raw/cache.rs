@@ -3,10 +3,8 @@
 //! A block device's cached pages outlive a VM for as long as anything else has the device open, as
 //! multipathd does. Clean ones would hide another host's writes, and dirty ones would undo them.
 
-use std::fmt;
 use std::fs::File;
 use std::io;
-use std::str::FromStr;
 
 use rustix::fs::{Advice, AtFlags, FsWord, OFlags, StatxFlags};
 use rustix::io::Errno;
@@ -31,13 +29,17 @@ const LOCAL_FILE_SYSTEMS: [FsWord; 7] = [
 ];
 
 /// Whether an image bypasses the host's page cache.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(ascii_case_insensitive, parse_err_ty = String, parse_err_fn = no_choice)]
 pub enum Direct {
     /// If it is writable, and its storage can.
+    #[strum(to_string = "auto")]
     Auto,
     /// Storage that can't is refused.
+    #[strum(to_string = "true", serialize = "on", serialize = "yes")]
     On,
     #[default]
+    #[strum(to_string = "false", serialize = "off", serialize = "no")]
     Off,
 }
 
@@ -47,29 +49,8 @@ impl From<bool> for Direct {
     }
 }
 
-impl FromStr for Direct {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "true" | "on" | "yes" => Ok(Self::On),
-            "false" | "off" | "no" => Ok(Self::Off),
-            _ => Err(format!(
-                "`{text}` is not a choice here; use `true` or `false`, or `auto`"
-            )),
-        }
-    }
-}
-
-impl fmt::Display for Direct {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Auto => "auto",
-            Self::On => "true",
-            Self::Off => "false",
-        })
-    }
+fn no_choice(text: &str) -> String {
+    format!("`{text}` is not a choice here; use `true` or `false`, or `auto`")
 }
 
 /// Whether another host may write to the same storage. Of a device, that can never be ruled out.

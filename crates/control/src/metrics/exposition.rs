@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
-pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+use strum::EnumMessage;
 
-/// A family of samples. A counter's name ends in `_total`.
-#[derive(Clone, Copy)]
-pub struct Family(pub &'static str, pub &'static str);
+use super::families::Family;
+
+pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 #[derive(Clone, Default)]
 pub struct Labels(String);
@@ -25,10 +25,9 @@ pub struct Exposition(BTreeMap<&'static str, String>);
 
 impl Exposition {
     pub fn add(&mut self, family: Family, labels: &Labels, value: impl Display) {
-        let kind = if family.0.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
+        let kind = match <&str>::from(family).ends_with("_total") {
+            true => "counter",
+            false => "gauge",
         };
         self.line(family, kind, "", labels, value);
     }
@@ -57,7 +56,8 @@ impl Exposition {
         labels: &Labels,
         value: impl Display,
     ) {
-        let Family(name, help) = family;
+        let name: &str = family.into();
+        let help = family.get_documentation().unwrap_or_default();
         let head = || format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
         let text = self.0.entry(name).or_insert_with(head);
         _ = match labels.0.as_str() {

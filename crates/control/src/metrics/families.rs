@@ -4,87 +4,64 @@ use std::collections::HashSet;
 
 use stent_registry::{Card, Disk, LATENCY_BUCKETS, Requests, Running, Snapshot, Survey};
 
-use super::exposition::{Exposition, Family, Labels};
+use super::exposition::{Exposition, Labels};
+use Family::*;
 
-const VMS: Family = Family("stent_vms", "VMs that answered.");
-const SILENT: Family = Family(
-    "stent_vms_silent",
-    "VMs that did not answer, and are left out.",
-);
-const INFO: Family = Family(
-    "stent_vm_info",
-    "Always 1. Its labels describe the VM's process.",
-);
-const UPTIME: Family = Family(
-    "stent_vm_uptime_seconds",
-    "Time since the VM started or arrived.",
-);
-const VCPUS: Family = Family("stent_vm_vcpus", "How many vCPUs the guest has.");
-const MEMORY: Family = Family("stent_vm_memory_bytes", "The guest's RAM.");
-const PAUSED: Family = Family(
-    "stent_vm_paused",
-    "1 while the VM is paused for this reason.",
-);
-const STUCK: Family = Family(
-    "stent_vm_stuck_seconds",
-    "The longest that a disk or a job has not moved, once that is 10 s or more.",
-);
-const REBOOTS: Family = Family("stent_vm_reboots_total", "Reboots of the guest.");
-const CRASHES: Family = Family("stent_vm_crashes_total", "Crashes that the guest reported.");
-const INHIBITS: Family = Family(
-    "stent_vm_apicv_inhibits",
-    "KVM's mask of reasons for APICv to be off. It needs the patches.",
-);
-const CPU: Family = Family(
-    "stent_cpu_seconds_total",
-    "Host CPU time of the vCPUs' or the queues' threads.",
-);
-const WAIT: Family = Family(
-    "stent_run_queue_seconds_total",
-    "Time that those threads were ready and had no CPU.",
-);
-const EXITS: Family = Family("stent_exits_total", "VM exits of all kinds.");
-const EXITS_BY_REASON: Family = Family(
-    "stent_counted_exits_total",
-    "The VM exits that KVM counts by their reason.",
-);
-const FAST_EXITS: Family = Family(
-    "stent_fast_exits_total",
-    "Exits that re-entered the guest at once. It needs the patches.",
-);
-const POLLS: Family = Family("stent_halt_polls_total", "Halts in which KVM polled.");
-const GOOD_POLLS: Family = Family(
-    "stent_halt_poll_successes_total",
-    "Polls that a wake-up ended.",
-);
-const DISK_BYTES: Family = Family(
-    "stent_disk_bytes_total",
-    "Bytes that the guest read or wrote.",
-);
-const DISK_FAILURES: Family = Family(
-    "stent_disk_failures_total",
-    "Requests that the host failed.",
-);
-const DISK_LATENCY: Family = Family(
-    "stent_disk_request_duration_seconds",
-    "The time that the host took over each request.",
-);
-const DISK_IN_FLIGHT: Family = Family(
-    "stent_disk_requests_in_flight",
-    "Requests that the host has now.",
-);
-const DISK_THROTTLED: Family = Family(
-    "stent_disk_throttled_requests_total",
-    "Requests that waited for the disk's limits.",
-);
-const NET_BYTES: Family = Family(
-    "stent_network_bytes_total",
-    "Bytes that the guest sent or received.",
-);
-const NET_PACKETS: Family = Family(
-    "stent_network_packets_total",
-    "Packets that the guest sent or received.",
-);
+/// A family of samples. Each one's comment is its help, and a counter's name ends in `_total`.
+#[derive(Clone, Copy, strum::EnumMessage, strum::IntoStaticStr)]
+#[strum(prefix = "stent_", serialize_all = "snake_case")]
+pub enum Family {
+    /// VMs that answered.
+    Vms,
+    /// VMs that did not answer, and are left out.
+    VmsSilent,
+    /// Always 1. Its labels describe the VM's process.
+    VmInfo,
+    /// Time since the VM started or arrived.
+    VmUptimeSeconds,
+    /// How many vCPUs the guest has.
+    VmVcpus,
+    /// The guest's RAM.
+    VmMemoryBytes,
+    /// 1 while the VM is paused for this reason.
+    VmPaused,
+    /// The longest that a disk or a job has not moved, once that is 10 s or more.
+    VmStuckSeconds,
+    /// Reboots of the guest.
+    VmRebootsTotal,
+    /// Crashes that the guest reported.
+    VmCrashesTotal,
+    /// KVM's mask of reasons for APICv to be off. It needs the patches.
+    VmApicvInhibits,
+    /// Host CPU time of the vCPUs' or the queues' threads.
+    CpuSecondsTotal,
+    /// Time that those threads were ready and had no CPU.
+    RunQueueSecondsTotal,
+    /// VM exits of all kinds.
+    ExitsTotal,
+    /// The VM exits that KVM counts by their reason.
+    CountedExitsTotal,
+    /// Exits that re-entered the guest at once. It needs the patches.
+    FastExitsTotal,
+    /// Halts in which KVM polled.
+    HaltPollsTotal,
+    /// Polls that a wake-up ended.
+    HaltPollSuccessesTotal,
+    /// Bytes that the guest read or wrote.
+    DiskBytesTotal,
+    /// Requests that the host failed.
+    DiskFailuresTotal,
+    /// The time that the host took over each request.
+    DiskRequestDurationSeconds,
+    /// Requests that the host has now.
+    DiskRequestsInFlight,
+    /// Requests that waited for the disk's limits.
+    DiskThrottledRequestsTotal,
+    /// Bytes that the guest sent or received.
+    NetworkBytesTotal,
+    /// Packets that the guest sent or received.
+    NetworkPacketsTotal,
+}
 
 /// Always there, so that an alert can compare with 0.
 const PAUSE_REASONS: [&str; 3] = ["requested", "disk_error", "other"];
@@ -104,8 +81,8 @@ const BOUNDS: std::ops::Range<usize> = 4..LATENCY_BUCKETS - 2;
 /// The metrics of a survey, as text.
 pub fn render(survey: &Survey) -> String {
     let (mut metrics, mut ids) = (Exposition::default(), HashSet::new());
-    metrics.add(VMS, &Labels::default(), survey.running.len());
-    metrics.add(SILENT, &Labels::default(), survey.silent.len());
+    metrics.add(Vms, &Labels::default(), survey.running.len());
+    metrics.add(VmsSilent, &Labels::default(), survey.silent.len());
     for vm in &survey.running {
         // Two samples with the same labels would spoil the whole scrape.
         let directory = vm.snapshot.description.directory.clone();
@@ -140,16 +117,16 @@ fn add_machine(metrics: &mut Exposition, labels: &Labels, vm: &Running) {
     } = &vm.snapshot;
     let process = labels.with("pid", vm.snapshot.pid).with("uid", vm.user);
     metrics.add(
-        INFO,
+        VmInfo,
         &process.with("version", &description.stent_version),
         1,
     );
-    metrics.add(UPTIME, labels, seconds(vm.snapshot.uptime_ns));
-    metrics.add(VCPUS, labels, description.vcpus);
-    metrics.add(MEMORY, labels, description.memory_bytes);
-    metrics.add(STUCK, labels, seconds(life.stuck_ns));
-    metrics.add(REBOOTS, labels, life.reboots);
-    metrics.add(CRASHES, labels, life.crashes);
+    metrics.add(VmUptimeSeconds, labels, seconds(vm.snapshot.uptime_ns));
+    metrics.add(VmVcpus, labels, description.vcpus);
+    metrics.add(VmMemoryBytes, labels, description.memory_bytes);
+    metrics.add(VmStuckSeconds, labels, seconds(life.stuck_ns));
+    metrics.add(VmRebootsTotal, labels, life.reboots);
+    metrics.add(VmCrashesTotal, labels, life.crashes);
     let known = |reason: &str| PAUSE_REASONS.into_iter().find(|&it| it == reason);
     let paused = life
         .pause
@@ -157,13 +134,13 @@ fn add_machine(metrics: &mut Exposition, labels: &Labels, vm: &Running) {
         .map(|reason| known(reason).unwrap_or("other"));
     for reason in PAUSE_REASONS {
         metrics.add(
-            PAUSED,
+            VmPaused,
             &labels.with("reason", reason),
             u8::from(paused == Some(reason)),
         );
     }
     if let Some(mask) = vm.snapshot.vm.get("apicv_inhibits") {
-        metrics.add(INHIBITS, labels, mask);
+        metrics.add(VmApicvInhibits, labels, mask);
     }
 }
 
@@ -176,19 +153,19 @@ fn add_processors(metrics: &mut Exposition, labels: &Labels, snapshot: &Snapshot
         let times = threads.filter_map(|thread| thread.scheduling);
         let times = times.map(|it| (seconds(it.running_ns), seconds(it.waiting_ns)));
         if let Some((running, waiting)) = times.reduce(|a, b| (a.0 + b.0, a.1 + b.1)) {
-            metrics.add(CPU, &labels.with("threads", role), running);
-            metrics.add(WAIT, &labels.with("threads", role), waiting);
+            metrics.add(CpuSecondsTotal, &labels.with("threads", role), running);
+            metrics.add(RunQueueSecondsTotal, &labels.with("threads", role), waiting);
         }
     }
     let plain = [
-        (EXITS, "exits"),
-        (FAST_EXITS, "fastpath_exits"),
-        (POLLS, "halt_attempted_poll"),
-        (GOOD_POLLS, "halt_successful_poll"),
+        (ExitsTotal, "exits"),
+        (FastExitsTotal, "fastpath_exits"),
+        (HaltPollsTotal, "halt_attempted_poll"),
+        (HaltPollSuccessesTotal, "halt_successful_poll"),
     ];
     let plain = plain.map(|(family, counter)| (family, labels.clone(), counter));
     let by_reason = EXIT_REASONS
-        .map(|(reason, counter)| (EXITS_BY_REASON, labels.with("reason", reason), counter));
+        .map(|(reason, counter)| (CountedExitsTotal, labels.with("reason", reason), counter));
     for (family, labels, counter) in plain.into_iter().chain(by_reason) {
         if let Some(count) = snapshot.total(counter) {
             metrics.add(family, &labels, count);
@@ -197,8 +174,8 @@ fn add_processors(metrics: &mut Exposition, labels: &Labels, snapshot: &Snapshot
 }
 
 fn add_disk(metrics: &mut Exposition, labels: &Labels, disk: &Disk) {
-    metrics.add(DISK_IN_FLIGHT, labels, disk.in_flight);
-    metrics.add(DISK_THROTTLED, labels, disk.throttled);
+    metrics.add(DiskRequestsInFlight, labels, disk.in_flight);
+    metrics.add(DiskThrottledRequestsTotal, labels, disk.throttled);
     let kinds = [
         ("read", &disk.reads, true),
         ("write", &disk.writes, true),
@@ -208,9 +185,9 @@ fn add_disk(metrics: &mut Exposition, labels: &Labels, disk: &Disk) {
     for (operation, requests, moves_data) in kinds {
         let labels = labels.with("operation", operation);
         if moves_data {
-            metrics.add(DISK_BYTES, &labels, requests.bytes);
+            metrics.add(DiskBytesTotal, &labels, requests.bytes);
         }
-        metrics.add(DISK_FAILURES, &labels, requests.failures);
+        metrics.add(DiskFailuresTotal, &labels, requests.failures);
         add_latencies(metrics, &labels, requests);
     }
 }
@@ -222,7 +199,7 @@ fn add_latencies(metrics: &mut Exposition, labels: &Labels, requests: &Requests)
     };
     let buckets = BOUNDS.map(|bucket| ((1u64 << bucket) as f64 / 1e6, up_to(bucket)));
     let totals = (up_to(usize::MAX), seconds(requests.latency_ns));
-    metrics.add_histogram(DISK_LATENCY, labels, buckets, totals);
+    metrics.add_histogram(DiskRequestDurationSeconds, labels, buckets, totals);
 }
 
 fn add_card(metrics: &mut Exposition, labels: &Labels, card: &Card) {
@@ -230,7 +207,15 @@ fn add_card(metrics: &mut Exposition, labels: &Labels, card: &Card) {
         ("received", card.received_packets, card.received_bytes),
         ("sent", card.sent_packets, card.sent_bytes),
     ] {
-        metrics.add(NET_PACKETS, &labels.with("direction", direction), packets);
-        metrics.add(NET_BYTES, &labels.with("direction", direction), bytes);
+        metrics.add(
+            NetworkPacketsTotal,
+            &labels.with("direction", direction),
+            packets,
+        );
+        metrics.add(
+            NetworkBytesTotal,
+            &labels.with("direction", direction),
+            bytes,
+        );
     }
 }

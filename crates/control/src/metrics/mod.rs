@@ -14,8 +14,5 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Asks each VM that this user can see.
 pub fn gather() -> String {
-    render(&stent_registry::survey(
-        &stent_registry::visible_directories(),
-        PATIENCE,
-    ))
+    render(&stent_registry::Survey::of_host(PATIENCE))
 }

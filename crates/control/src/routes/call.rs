@@ -100,8 +100,11 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A client that has only finished sending has not.
-pub fn has_hung_up(client: &UnixStream) -> bool {
+/// Breaks once the client has hung up. One that has only finished sending has not.
+pub fn while_connected(client: &UnixStream) -> ControlFlow<()> {
     let mut client = [PollFd::new(client, PollFlags::empty())];
-    poll(&mut client, Some(&Timespec::default())) == Ok(1)
+    match poll(&mut client, Some(&Timespec::default())) {
+        Ok(1) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    }
 }

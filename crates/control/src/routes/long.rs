@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Route;
-use super::call::has_hung_up;
+use super::call::while_connected;
 use crate::api::Problem;
 use crate::http::{Response, Timed, to_line};
 use crate::{Client, ClientError};
@@ -95,9 +95,9 @@ impl Reporter {
             &mut sent,
             RecvFlags::DONTWAIT | RecvFlags::PEEK,
         );
-        match sent.contains(&CANCEL) || has_hung_up(&self.client) {
+        match sent.contains(&CANCEL) {
             true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
+            false => while_connected(&self.client),
         }
     }
 }

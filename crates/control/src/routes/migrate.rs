@@ -184,26 +184,20 @@ impl Client {
 
     /// Says where the guest is, after a migration whose outcome was unknown.
     pub fn settle_migration(&self, guest: Whereabouts) -> Result<(), ClientError> {
-        let destination_ended = false;
-        self.call(
-            &SETTLE,
-            &Settle {
-                guest,
-                destination_ended,
-            },
-        )
+        self.settle(guest, false)
     }
 
     /// Settles [`Whereabouts::Here`] where the disks can't show that to be safe. The caller has made
     /// sure that the destination has ended, and that it never ran the guest.
     pub fn settle_after_destination_ended(&self) -> Result<(), ClientError> {
-        let (guest, destination_ended) = (Whereabouts::Here, true);
-        self.call(
-            &SETTLE,
-            &Settle {
-                guest,
-                destination_ended,
-            },
-        )
+        self.settle(Whereabouts::Here, true)
+    }
+
+    fn settle(&self, guest: Whereabouts, destination_ended: bool) -> Result<(), ClientError> {
+        let body = Settle {
+            guest,
+            destination_ended,
+        };
+        self.call(&SETTLE, &body)
     }
 }

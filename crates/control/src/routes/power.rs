@@ -1,13 +1,12 @@
 //! The buttons on a VM's case.
 
-use std::ops::ControlFlow;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use stent_vmm::ErrorKind;
 
-use super::call::has_hung_up;
+use super::call::while_connected;
 use super::{Call, Route};
 use crate::api::{Problem, Status};
 use crate::{Client, ClientError};
@@ -73,13 +72,8 @@ pub const NMI: Route<(), ()> = Route::post(
 fn stop(call: &Call<'_>, stop: Stop) -> Result<Status, Problem> {
     let timeout = stop.timeout().unwrap_or(call.vm().stop_timeout());
     // Someone who sees that Windows is installing updates hangs up, and the power stays on.
-    let outcome = call
-        .vm()
-        .shutdown_unless(timeout, || match has_hung_up(call.client) {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        });
-    match outcome {
+    let go_on = || while_connected(call.client);
+    match call.vm().shutdown_unless(timeout, go_on) {
         Err(stuck) if stuck.kind() == ErrorKind::Busy && !call.has_ended() => Err(stuck.into()),
         _ => Ok(call.status()),
     }

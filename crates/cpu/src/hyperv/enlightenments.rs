@@ -129,18 +129,6 @@ impl Set {
     pub fn names(self) -> Vec<&'static str> {
         self.rows().map(|row| row.name).collect()
     }
-
-    pub fn needs_synic(self) -> bool {
-        self.has(Synic)
-    }
-
-    pub fn needs_evmcs(self) -> bool {
-        self.has(Evmcs)
-    }
-
-    pub fn is_enforced(self) -> bool {
-        self.has(EnforceCpuid)
-    }
 }
 
 impl FromIterator<Enlightenment> for Set {

@@ -2,7 +2,7 @@
 
 use super::enlightenments::{Enlightenment, Set};
 use crate::cpuid::Register::{Eax, Ebx, Edx};
-use crate::cpuid::{CpuidEntry, Feature, Table, leaf, signature};
+use crate::cpuid::{Feature, Table, leaf, signature};
 
 const INTERFACE_LEAF: u32 = leaf::HYPERVISOR + 1;
 const VERSION_LEAF: u32 = leaf::HYPERVISOR + 2;
@@ -85,20 +85,16 @@ pub(crate) fn describe(table: &mut Table, chosen: Set, supported: &Table) {
     let mut last_leaf = LIMITS_LEAF;
     if chosen.rows().any(|row| row.id.is_for_nesting()) {
         last_leaf = NESTED_LEAF;
-        let versions = u32::from(chosen.needs_evmcs()) * EVMCS_VERSIONS;
-        table.insert(CpuidEntry::leaf(NESTED_LEAF, [versions, 0, 0, 0]));
+        let versions = u32::from(chosen.has(Enlightenment::Evmcs)) * EVMCS_VERSIONS;
+        table.set_leaf(NESTED_LEAF, [versions, 0, 0, 0]);
     }
-    for (function, registers) in [
-        (leaf::HYPERVISOR, [last_leaf, ebx, ecx, edx]),
-        (INTERFACE_LEAF, [u32::from_le_bytes(*b"Hv#1"), 0, 0, 0]),
-        (VERSION_LEAF, VERSION),
-        (FEATURES_LEAF, [0; 4]),
-        (HINTS_LEAF, [0, spins, 0, 0]),
-        // No limit on virtual processors: KVM's own would differ between hosts.
-        (LIMITS_LEAF, [u32::MAX, limits.ebx, 0, 0]),
-    ] {
-        table.insert(CpuidEntry::leaf(function, registers));
-    }
+    table.set_leaf(leaf::HYPERVISOR, [last_leaf, ebx, ecx, edx]);
+    table.set_leaf(INTERFACE_LEAF, [u32::from_le_bytes(*b"Hv#1"), 0, 0, 0]);
+    table.set_leaf(VERSION_LEAF, VERSION);
+    table.set_leaf(FEATURES_LEAF, [0; 4]);
+    table.set_leaf(HINTS_LEAF, [0, spins, 0, 0]);
+    // No limit on virtual processors: KVM's own would differ between hosts.
+    table.set_leaf(LIMITS_LEAF, [u32::MAX, limits.ebx, 0, 0]);
     table.set(HYPERCALL_MSRS, true);
     for &feature in chosen.rows().flat_map(|row| row.features) {
         table.set(feature, true);
@@ -121,7 +117,7 @@ pub(crate) fn reset_msrs(chosen: Set, supported: &Table) -> Vec<(u32, u64)> {
         (MSR_REFERENCE_TSC, 0),
         (MSR_VP_ASSIST_PAGE, 0),
     ];
-    if chosen.needs_synic() {
+    if chosen.has(Enlightenment::Synic) {
         // Timers stop before the page that takes their messages goes.
         msrs.extend((MSR_STIMER0_CONFIG..=MSR_STIMER3_COUNT).map(zero));
         msrs.extend((MSR_SINT0..=MSR_SINT15).map(|msr| (msr, SINT_MASKED)));

@@ -14,6 +14,6 @@ mod interface;
 mod wish;
 
 pub(crate) use choice::{adopt, choose};
-pub(crate) use enlightenments::Set;
+pub(crate) use enlightenments::{Enlightenment, Set};
 pub(crate) use interface::{describe, reset_msrs};
 pub use wish::{Hyperv, HypervError};

@@ -25,22 +25,14 @@ pub struct Hyperv {
 }
 
 /// Enlightenments that are taken where the host has them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 enum Preset {
     Auto,
     Minimal,
 }
 
 impl Preset {
-    const ALL: [Self; 2] = [Self::Auto, Self::Minimal];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Minimal => "minimal",
-        }
-    }
-
     fn members(self) -> Set {
         use Enlightenment::{Relaxed, Time, VpIndex};
         match self {
@@ -152,7 +144,7 @@ const OFF: &str = "off";
 fn find(name: &str) -> Result<Enlightenment, HypervError> {
     match TABLE.iter().find(|row| row.name == name) {
         Some(row) => Ok(row.id),
-        None if name == OFF || Preset::ALL.map(Preset::name).contains(&name) => {
+        None if name == OFF || Preset::from_str(name).is_ok() => {
             Err(HypervError::Misplaced(name.to_owned()))
         }
         None => Err(HypervError::Unknown(name.to_owned())),
@@ -176,7 +168,7 @@ impl FromStr for Hyperv {
             [OFF] => return Ok(Self::starting_from(None)),
             [first, ref rest @ ..] => (first, rest),
         };
-        let preset = Preset::ALL.into_iter().find(|p| p.name() == first);
+        let preset = first.parse().ok();
         let mut wish = Self::starting_from(preset);
         let changes = if preset.is_some() { rest } else { &items };
         changes.iter().try_for_each(|item| wish.add(item))?;
@@ -189,7 +181,7 @@ impl fmt::Display for Hyperv {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.preset {
             Some(preset) => {
-                f.write_str(preset.name())?;
+                write!(f, "{preset}")?;
                 for (sign, set) in [('-', self.refused), ('+', self.required)] {
                     set.rows()
                         .try_for_each(|row| write!(f, ",{sign}{}", row.name))?;

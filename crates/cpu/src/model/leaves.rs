@@ -39,17 +39,13 @@ pub(super) fn blank(model: &Model, host: &Table) -> Table {
         CpuidEntry::leaf(leaf::FEATURES, [model.signature(), FLUSHED_LINE, 0, 0]),
     ]);
     for index in 0..=LAST_FEATURE_SUBLEAF {
-        table.insert(CpuidEntry::subleaf(leaf::MORE_FEATURES, index, [0; 4]));
+        table.set_subleaf(leaf::MORE_FEATURES, index, [0; 4]);
     }
-    for function in [
-        leaf::EXTENDED,
-        leaf::EXTENDED_FEATURES,
-        leaf::EXTENDED_POWER,
-        leaf::CAPACITY,
-        leaf::ARCH_CAPABILITIES,
-    ] {
-        table.insert(CpuidEntry::leaf(function, [0; 4]));
-    }
+    table.set_leaf(leaf::EXTENDED, [0; 4]);
+    table.set_leaf(leaf::EXTENDED_FEATURES, [0; 4]);
+    table.set_leaf(leaf::EXTENDED_POWER, [0; 4]);
+    table.set_leaf(leaf::CAPACITY, [0; 4]);
+    table.set_leaf(leaf::ARCH_CAPABILITIES, [0; 4]);
     table.set_brand(&model.brand);
     if table.is_amd() {
         describe_amd(&mut table, model, vendor);
@@ -61,28 +57,23 @@ pub(super) fn blank(model: &Model, host: &Table) -> Table {
     xsave::copy_known_components(&mut table, host);
     let palettes = host.read(leaf::AMX_TILES, 0).eax.min(1);
     let multiplier = host.read(leaf::AMX_MULTIPLIER, 0).ebx;
-    table.insert(CpuidEntry::subleaf(leaf::AMX_TILES, 0, [palettes, 0, 0, 0]));
-    table.insert(CpuidEntry::subleaf(
-        leaf::AMX_MULTIPLIER,
-        0,
-        [0, multiplier, 0, 0],
-    ));
+    table.set_subleaf(leaf::AMX_TILES, 0, [palettes, 0, 0, 0]);
+    table.set_subleaf(leaf::AMX_MULTIPLIER, 0, [0, multiplier, 0, 0]);
     let copied = [host.get(leaf::AMX_TILES, 1), host.get(leaf::AVX10, 0)];
-    copied
-        .into_iter()
-        .flatten()
-        .for_each(|entry| table.insert(entry));
+    for entry in copied.into_iter().flatten() {
+        table.insert(entry);
+    }
     table
 }
 
 fn describe_intel(table: &mut Table, model: &Model) {
-    table.insert(CpuidEntry::leaf(leaf::INTEL_DESCRIPTORS, INTEL_DESCRIPTORS));
+    table.set_leaf(leaf::INTEL_DESCRIPTORS, INTEL_DESCRIPTORS);
     let all = &model.caches;
     let sizes = [all.l1_data, all.l1_code, all.l2, all.l3];
     let sizes = sizes.map(|Cache { kib, ways }| (kib, ways, caches::LINE_BYTES));
     caches::list(table, leaf::INTEL_CACHES, sizes);
     let l2 = caches::legacy_l2(all.l2.kib, all.l2.ways);
-    table.insert(CpuidEntry::leaf(leaf::AMD_L2_L3, [0, 0, l2, 0]));
+    table.set_leaf(leaf::AMD_L2_L3, [0, 0, l2, 0]);
 }
 
 /// The newer cache leaf is derived from these with the topology.
@@ -91,15 +82,11 @@ fn describe_amd(table: &mut Table, model: &Model, vendor: CpuidEntry) {
     let [data, code] = [all.l1_data, all.l1_code].map(|l1| caches::legacy_l1(l1.kib, l1.ways));
     let l2 = caches::legacy_l2(all.l2.kib, all.l2.ways);
     let l3 = caches::legacy_l3(all.l3.kib, all.l3.ways);
-    for (function, registers) in [
-        (leaf::EXTENDED, [0, vendor.ebx, vendor.ecx, vendor.edx]),
-        (leaf::EXTENDED_FEATURES, [model.signature(), 0, 0, 0]),
-        (leaf::AMD_L1, [AMD_L1_TLBS[0], AMD_L1_TLBS[1], data, code]),
-        (leaf::AMD_L2_L3, [AMD_L2_TLBS[0], AMD_L2_TLBS[1], l2, l3]),
-        (leaf::AMD_MORE_FEATURES, [0; 4]),
-    ] {
-        table.insert(CpuidEntry::leaf(function, registers));
-    }
+    table.set_leaf(leaf::EXTENDED, [0, vendor.ebx, vendor.ecx, vendor.edx]);
+    table.set_leaf(leaf::EXTENDED_FEATURES, [model.signature(), 0, 0, 0]);
+    table.set_leaf(leaf::AMD_L1, [AMD_L1_TLBS[0], AMD_L1_TLBS[1], data, code]);
+    table.set_leaf(leaf::AMD_L2_L3, [AMD_L2_TLBS[0], AMD_L2_TLBS[1], l2, l3]);
+    table.set_leaf(leaf::AMD_MORE_FEATURES, [0; 4]);
 }
 
 pub(super) fn mirror_amd_features(table: &mut Table) {

@@ -3,7 +3,6 @@
 //! Each of the three from 2011 expired in 2026, and has a successor from 2023. What was signed
 //! before still needs the old one, and what is signed now needs the new.
 
-use std::fmt;
 use std::path::Path;
 
 use ring::digest::{SHA256, digest};
@@ -25,38 +24,38 @@ const LIST_HEADER_LENGTH: usize = 28;
 const MICROSOFT: Guid = guid(0x77FA9ABD_0359_4D32_BD60_28F4E78F784B);
 
 /// One of Microsoft's certificates. It shows as its common name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
 #[non_exhaustive]
 pub enum Certificate {
     /// Signed updates to the lists of what is allowed and forbidden.
+    #[strum(to_string = "Microsoft Corporation KEK CA 2011")]
     Kek2011,
     /// Its successor.
+    #[strum(to_string = "Microsoft Corporation KEK 2K CA 2023")]
     Kek2023,
     /// Signed Windows' boot loader.
+    #[strum(to_string = "Microsoft Windows Production PCA 2011")]
     Windows2011,
     /// Its successor.
+    #[strum(to_string = "Windows UEFI CA 2023")]
     Windows2023,
     /// Signed others' boot loaders, such as shim, and option ROMs.
+    #[strum(to_string = "Microsoft Corporation UEFI CA 2011")]
     Uefi2011,
     /// Its successor for boot loaders.
+    #[strum(to_string = "Microsoft UEFI CA 2023")]
     Uefi2023,
     /// Its successor for option ROMs.
+    #[strum(to_string = "Microsoft Option ROM UEFI CA 2023")]
     OptionRom2023,
 }
 
 use Certificate::*;
+use strum::{Display, VariantArray};
 
 impl Certificate {
     /// Each old one comes before its successors.
-    pub const ALL: &[Self] = &[
-        Kek2011,
-        Kek2023,
-        Windows2011,
-        Windows2023,
-        Uefi2011,
-        Uefi2023,
-        OptionRom2023,
-    ];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// No device here has an option ROM, and Debian 13's `virt-fw-vars` lacks their certificate.
     pub(super) fn is_needed(self) -> bool {
@@ -120,20 +119,6 @@ impl Certificate {
     pub fn list(certificates: &[Self]) -> String {
         let names: Vec<_> = certificates.iter().map(Self::to_string).collect();
         names.join(", ")
-    }
-}
-
-impl fmt::Display for Certificate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Kek2011 => "Microsoft Corporation KEK CA 2011",
-            Kek2023 => "Microsoft Corporation KEK 2K CA 2023",
-            Windows2011 => "Microsoft Windows Production PCA 2011",
-            Windows2023 => "Windows UEFI CA 2023",
-            Uefi2011 => "Microsoft Corporation UEFI CA 2011",
-            Uefi2023 => "Microsoft UEFI CA 2023",
-            OptionRom2023 => "Microsoft Option ROM UEFI CA 2023",
-        })
     }
 }
 

@@ -11,7 +11,7 @@ mod store;
 mod variables;
 mod volume;
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -157,11 +157,7 @@ fn read_file(path: &Path) -> Result<Vec<u8>, FirmwareError> {
         if metadata.len() > MAX_FLASH_SIZE as u64 {
             return Err(io::Error::other("it is larger than a flash chip's 16 MiB"));
         }
-        let mut bytes = Vec::new();
-        File::open(path)?
-            .take(metadata.len())
-            .read_to_end(&mut bytes)?;
-        Ok(bytes)
+        crate::read_at_most(path, metadata.len())
     };
     read().map_err(|error| FirmwareError::Unreadable {
         path: path.into(),

@@ -86,20 +86,13 @@ pub fn start_passt(forwards: &[Forward]) -> Result<(Companion, UnixStream), Pass
     ) {
         command.args(["--dns", &server.to_string()]);
     }
-    for Forward {
-        protocol,
-        host,
-        guest_port,
-    } in forwards
-    {
-        let option = match protocol {
+    for forward in forwards {
+        let option = match forward.protocol {
             Protocol::Tcp => "--tcp-ports",
             Protocol::Udp => "--udp-ports",
         };
-        command.args([
-            option,
-            &format!("{}/{}:{guest_port}", host.ip(), host.port()),
-        ]);
+        let (ip, port) = (forward.host.ip(), forward.host.port());
+        command.args([option, &format!("{ip}/{port}:{}", forward.guest_port)]);
     }
 
     let mut passt = command.spawn()?;

@@ -98,24 +98,17 @@ pub(super) fn check_privilege(index: u32) -> io::Result<()> {
 }
 
 pub(super) fn set_mtu(index: u32, mtu: u32) -> io::Result<()> {
-    request(
-        libc::RTM_SETLINK,
-        index,
-        None,
-        Some((libc::IFLA_MTU, &mtu.to_ne_bytes())),
-    )
-    .map(drop)
+    set_number(index, libc::IFLA_MTU, mtu)
 }
 
 /// Joins the bridge whose index is `master`, or with 0 leaves it.
 pub(super) fn set_master(index: u32, master: u32) -> io::Result<()> {
-    request(
-        libc::RTM_SETLINK,
-        index,
-        None,
-        Some((libc::IFLA_MASTER, &master.to_ne_bytes())),
-    )
-    .map(drop)
+    set_number(index, libc::IFLA_MASTER, master)
+}
+
+fn set_number(index: u32, kind: u16, value: u32) -> io::Result<()> {
+    let value = value.to_ne_bytes();
+    request(libc::RTM_SETLINK, index, None, Some((kind, &value))).map(drop)
 }
 
 fn request(

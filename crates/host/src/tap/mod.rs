@@ -24,6 +24,7 @@ use rustix::io::Errno;
 pub use error::TapError;
 pub use port::{Conflict, Port, PortWish, VLAN_IDS, Vlans};
 
+use crate::ioctls::check;
 use bridge::{Bridge, Membership};
 use connect::Origin;
 use link::Kind;
@@ -178,9 +179,7 @@ fn attach(queue: &OwnedFd, name: &str, multiqueue: bool) -> io::Result<String> {
     request[..name.len()].copy_from_slice(name.as_bytes());
     request[libc::IFNAMSIZ..][..2].copy_from_slice(&(flags as i16).to_ne_bytes());
     // SAFETY: The kernel reads and writes one `ifreq`, for which `request` has room.
-    if unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
+    check(unsafe { libc::ioctl(queue.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })?;
     let name = CStr::from_bytes_until_nul(&request).map_err(io::Error::other)?;
     Ok(name.to_string_lossy().into())
 }
