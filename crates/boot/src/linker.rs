@@ -33,6 +33,10 @@ impl Location {
             ..self
         }
     }
+
+    pub fn address(self, placed: &[Blob]) -> u64 {
+        placed[self.blob.0].address + self.offset as u64
+    }
 }
 
 pub(crate) struct Blob {
@@ -41,6 +45,8 @@ pub(crate) struct Blob {
     pub zone: Zone,
     pub alignment: u32,
     pub bytes: Vec<u8>,
+    /// Zero until it is placed.
+    pub address: u64,
 }
 
 pub(crate) enum Patch {
@@ -53,25 +59,6 @@ pub(crate) enum Patch {
         at: Location,
         over: Range<usize>,
     },
-}
-
-/// A blob with its final contents.
-pub(crate) struct Placed {
-    pub name: &'static str,
-    pub address: u64,
-    pub bytes: Vec<u8>,
-}
-
-pub(crate) struct Placement(Vec<Placed>);
-
-impl Placement {
-    pub fn blobs(&self) -> &[Placed] {
-        &self.0
-    }
-
-    pub fn address_of(&self, location: Location) -> u64 {
-        self.0[location.blob.0].address + location.offset as u64
-    }
 }
 
 #[derive(Default)]
@@ -88,6 +75,7 @@ impl Linker {
             zone,
             alignment,
             bytes: Vec::new(),
+            address: 0,
         });
         BlobId(self.blobs.len() - 1)
     }
@@ -129,39 +117,33 @@ impl Linker {
     }
 
     /// Places the blobs of each zone upwards from its start, and applies the patches.
-    pub fn place(self, bios_start: u64, high_start: u64) -> Placement {
+    pub fn place(mut self, bios_start: u64, high_start: u64) -> Vec<Blob> {
         let (mut bios, mut high) = (bios_start, high_start);
-        let mut placed = Vec::new();
-        for blob in self.blobs {
+        for blob in &mut self.blobs {
             let (next, alignment) = match blob.zone {
                 Zone::High => (&mut high, PAGE),
                 Zone::Bios => (&mut bios, blob.alignment.into()),
             };
-            let address = next.next_multiple_of(alignment);
-            *next = address + blob.bytes.len() as u64;
-            placed.push(Placed {
-                name: blob.name,
-                address,
-                bytes: blob.bytes,
-            });
+            blob.address = next.next_multiple_of(alignment);
+            *next = blob.address + blob.bytes.len() as u64;
         }
         for patch in self.patches {
             match patch {
                 Patch::Pointer { at, width, target } => {
-                    let base = placed[target.0].address;
-                    let field = &mut placed[at.blob.0].bytes[at.offset..][..width];
+                    let base = self.blobs[target.0].address;
+                    let field = &mut self.blobs[at.blob.0].bytes[at.offset..][..width];
                     let mut offset = [0; 8];
                     offset[..width].copy_from_slice(field);
                     let address = base + u64::from_le_bytes(offset);
                     field.copy_from_slice(&address.to_le_bytes()[..width]);
                 }
                 Patch::Checksum { at, over } => {
-                    let bytes = &mut placed[at.blob.0].bytes;
+                    let bytes = &mut self.blobs[at.blob.0].bytes;
                     bytes[at.offset] = checksum(&bytes[over]);
                 }
             }
         }
-        Placement(placed)
+        self.blobs
     }
 }
 

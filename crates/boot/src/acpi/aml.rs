@@ -79,6 +79,21 @@ pub(super) fn package(elements: &[&dyn Aml]) -> Term {
     encode(&aml::Package::new(elements.into()))
 }
 
+/// A region of bytes, divided into these fields.
+pub(super) fn region(
+    path: &str,
+    space: aml::OpRegionSpace,
+    (start, length): (&dyn Aml, &dyn Aml),
+    fields: Vec<aml::FieldEntry>,
+) -> Term {
+    let (access, lock) = (aml::FieldAccessType::Byte, aml::FieldLockRule::NoLock);
+    let update = aml::FieldUpdateRule::Preserve;
+    Term::from_iter([
+        encode(&aml::OpRegion::new(path.into(), space, start, length)),
+        encode(&aml::Field::new(path.into(), access, lock, update, fields)),
+    ])
+}
+
 /// `left & right`, stored nowhere.
 pub(super) fn and(left: &dyn Aml, right: &dyn Aml) -> Term {
     encode(&aml::And::new(&aml::ZERO, left, right))

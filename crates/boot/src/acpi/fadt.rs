@@ -30,28 +30,11 @@ const NO_C_STATE: u16 = 0xFFF;
 /// The flat logical APIC model has one bit for each processor.
 const MAX_FLAT_MODEL_PROCESSORS: usize = 8;
 
-/// A group of registers, by its offset from the PM base.
-struct Block {
-    offset: u32,
-    length: u8,
-}
-
-const PM1_EVENT: Block = Block {
-    offset: 0,
-    length: 4,
-};
-const PM1_CONTROL: Block = Block {
-    offset: 4,
-    length: 2,
-};
-const PM_TIMER: Block = Block {
-    offset: 8,
-    length: 4,
-};
-const GPE0: Block = Block {
-    offset: 0x20,
-    length: 16,
-};
+// Groups of registers: each one's offset from the PM base, and its length.
+const PM1_EVENT: (u32, u8) = (0, 4);
+const PM1_CONTROL: (u32, u8) = (4, 2);
+const PM_TIMER: (u32, u8) = (8, 4);
+const GPE0: (u32, u8) = (0x20, 16);
 
 pub(super) fn table(machine: &Machine, facs: Location, dsdt: Location) -> Table {
     let mut fadt = FADTBuilder::default();
@@ -66,9 +49,9 @@ pub(super) fn table(machine: &Machine, facs: Location, dsdt: Location) -> Table 
     let no_vga = if machine.vga { 0 } else { BOOT_NO_VGA };
     fadt.iapc_boot_arch = (has_8042 | no_vga).into();
 
-    let describe = |block: Block| {
-        let port = u32::from(machine.pm_base) + block.offset;
-        (port.into(), block.length, ports(port, block.length))
+    let describe = |(offset, length): (u32, u8)| {
+        let port = u32::from(machine.pm_base) + offset;
+        (port.into(), length, ports(port, length))
     };
     (fadt.pm1a_evt_blk, fadt.pm1_evt_len, fadt.x_pm1a_evt_blk) = describe(PM1_EVENT);
     (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len, fadt.x_pm1a_cnt_blk) = describe(PM1_CONTROL);

@@ -6,13 +6,12 @@
 //! or the other, as the operating system chose through `_PIC`.
 
 use acpi_tables::aml::{
-    Arg, CreateDWordField, Field, FieldAccessType, FieldEntry, FieldLockRule, FieldUpdateRule,
-    OpRegion, OpRegionSpace, PackageBuilder, Path, Return, Store,
+    Arg, CreateDWordField, FieldEntry, OpRegionSpace, PackageBuilder, Path, Return, Store,
 };
 
 use super::aml::{
-    INTERRUPT_NUMBER_OFFSET, STATUS_HIDDEN, Term, and, device, encode, method, name, package,
-    pnp_id, resources, serialized_method, set_bits, shared_interrupt, when,
+    INTERRUPT_NUMBER_OFFSET, STATUS_HIDDEN, Term, and, device, method, name, package, pnp_id,
+    region, resources, serialized_method, set_bits, shared_interrupt, when,
 };
 
 /// The 8259 inputs that a line may be routed to.
@@ -89,21 +88,8 @@ pub(super) fn route_registers() -> Term {
         .map(|letter| FieldEntry::Named([b'P', b'R', b'Q', letter], 8))
         .collect();
     fields.insert(4, FieldEntry::Reserved(32));
-    Term::from_iter([
-        encode(&OpRegion::new(
-            "PIRQ".into(),
-            OpRegionSpace::PCIConfig,
-            &ROUTE_REGISTERS,
-            &ROUTE_REGISTERS_LENGTH,
-        )),
-        encode(&Field::new(
-            "PIRQ".into(),
-            FieldAccessType::Byte,
-            FieldLockRule::NoLock,
-            FieldUpdateRule::Preserve,
-            fields,
-        )),
-    ])
+    let (start, length) = (&ROUTE_REGISTERS, &ROUTE_REGISTERS_LENGTH);
+    region("PIRQ", OpRegionSpace::PCIConfig, (start, length), fields)
 }
 
 /// Both sets of links, for the system bus.

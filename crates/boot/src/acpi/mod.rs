@@ -46,8 +46,7 @@ pub(crate) fn link(machine: &Machine, linker: &mut Linker) -> Linked {
     let generation_id = machine.generation_id;
     let generation_id = generation_id.map(|id| generation_id::link(id, linker));
 
-    let mut tables = Tables { linker, blob };
-    let dsdt = tables.add(dsdt::table(machine));
+    let dsdt = dsdt::table(machine).link(linker, blob);
     let always = [
         fadt::table(machine, facs, dsdt),
         madt::table(machine),
@@ -59,9 +58,9 @@ pub(crate) fn link(machine: &Machine, linker: &mut Linker) -> Linked {
         .chain(machine.hpet.then(hpet::table))
         .chain(tpm_log.map(tpm::table))
         .chain(generation_id.map(generation_id::table))
-        .map(|table| tables.add(table))
+        .map(|table| table.link(linker, blob))
         .collect();
-    let xsdt = tables.add(xsdt(&listed));
+    let xsdt = xsdt(&listed).link(linker, blob);
     Linked {
         rsdp: link_rsdp(linker, xsdt),
         tables: blob,
@@ -94,33 +93,27 @@ impl Table {
             .push((HEADER_LENGTH + self.body.len(), 8, target));
         self.body.extend([0; 8]);
     }
-}
 
-struct Tables<'a> {
-    linker: &'a mut Linker,
-    blob: BlobId,
-}
-
-impl Tables<'_> {
-    fn add(&mut self, table: Table) -> Location {
-        let length = HEADER_LENGTH + table.body.len();
+    /// Appends it to the blob, behind its header.
+    fn link(self, linker: &mut Linker, blob: BlobId) -> Location {
+        let length = HEADER_LENGTH + self.body.len();
         let first_revision = 1u32.to_le_bytes();
         let bytes = [
-            &table.signature[..],
+            &self.signature[..],
             &(length as u32).to_le_bytes(),
-            &[table.revision, 0],
+            &[self.revision, 0],
             &OEM_ID,
             &OEM_TABLE_ID,
             &first_revision,
             &CREATOR_ID,
             &first_revision,
-            &table.body,
+            &self.body,
         ];
-        let start = self.linker.append(self.blob, &bytes.concat());
-        for (offset, width, target) in table.pointers {
-            self.linker.pointer(start.plus(offset), width, target);
+        let start = linker.append(blob, &bytes.concat());
+        for (offset, width, target) in self.pointers {
+            linker.pointer(start.plus(offset), width, target);
         }
-        self.linker.checksum(start, length, HEADER_CHECKSUM);
+        linker.checksum(start, length, HEADER_CHECKSUM);
         start
     }
 }

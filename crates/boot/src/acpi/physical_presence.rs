@@ -6,12 +6,11 @@
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{
-    Add, Arg, BufferData, DeRefOf, Equal, Field, FieldAccessType, FieldEntry, FieldLockRule,
-    FieldUpdateRule, GreaterThan, Index, Local, MethodCall, ONE, OpRegion, OpRegionSpace, Path,
-    Return, SizeOf, Store, Uuid, ZERO,
+    Add, Arg, BufferData, DeRefOf, Equal, FieldEntry, GreaterThan, Index, Local, MethodCall, ONE,
+    OpRegionSpace, Path, Return, SizeOf, Store, Uuid, ZERO,
 };
 
-use super::aml::{Term, and, encode, name, package, serialized_method, when};
+use super::aml::{Term, and, encode, name, package, region, serialized_method, when};
 use crate::layout::TPM_MAILBOX;
 
 const PHYSICAL_PRESENCE: &str = "3DDDFAA6-361B-4EB4-A424-8D10089D1653";
@@ -136,22 +135,14 @@ fn functions(bodies: impl IntoIterator<Item = Term>) -> Term {
 }
 
 /// A region of memory with a field of `width` bytes for each name.
-fn fields(region: &str, address: &dyn Aml, names: &[&str], width: usize) -> Term {
+fn fields(path: &str, address: &dyn Aml, names: &[&str], width: usize) -> Term {
     let entry = |name: &&str| {
         let name = name.as_bytes().try_into().expect("a name has four letters");
         FieldEntry::Named(name, 8 * width)
     };
     let (space, length) = (OpRegionSpace::SystemMemory, names.len() * width);
-    Term::from_iter([
-        encode(&OpRegion::new(region.into(), space, address, &length)),
-        encode(&Field::new(
-            region.into(),
-            FieldAccessType::Byte,
-            FieldLockRule::NoLock,
-            FieldUpdateRule::Preserve,
-            names.iter().map(entry).collect(),
-        )),
-    ])
+    let fields = names.iter().map(entry).collect();
+    region(path, space, (address, &length), fields)
 }
 
 /// Returns the package `answer`, with these fields after its code of success.

@@ -81,8 +81,8 @@ pub fn files(machine: &Machine, boot_order: &[BootDevice]) -> Vec<File> {
     // OVMF makes an anchor of its own, and takes only the version and the size from this one.
     let mut linker = Linker::default();
     smbios::link(machine, Booted::ByUefi, &mut linker);
-    for blob in linker.place(0, 0).blobs() {
-        files.push(File::read_only(blob.name, blob.bytes.clone()));
+    for blob in linker.place(0, 0) {
+        files.push(File::read_only(blob.name, blob.bytes));
     }
 
     if !boot_order.is_empty() {

@@ -17,6 +17,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
 
 pub use error::{Culprit, FileError, LoadError};
 use image::{Image, Protocol};
+use low_memory::BOOT_INFO;
 use source::Source;
 
 use crate::acpi::{self, Machine};
@@ -91,7 +92,7 @@ impl Kernel {
         let tables = linker.place(low_memory::ANCHORS, tables_start);
 
         low_memory::prepare(memory)?;
-        for blob in tables.blobs() {
+        for blob in &tables {
             memory.write_slice(&blob.bytes, GuestAddress(blob.address))?;
         }
         inputs.copy(memory, initrd.start)?;
@@ -100,18 +101,14 @@ impl Kernel {
 
         let handover = Handover {
             initrd,
-            rsdp: tables.address_of(acpi.rsdp),
+            rsdp: acpi.rsdp.address(&tables),
             memory_map: e820::for_kernel(machine, tables_start),
         };
         let (info, rbx, rsi) = match inputs.image.protocol {
-            Protocol::Linux(header) => (
-                bzimage::zero_page(header, &handover),
-                0,
-                low_memory::BOOT_INFO,
-            ),
-            Protocol::Pvh => (pvh::start_info(&handover), low_memory::BOOT_INFO, 0),
+            Protocol::Linux(header) => (bzimage::zero_page(header, &handover), 0, BOOT_INFO),
+            Protocol::Pvh => (pvh::start_info(&handover), BOOT_INFO, 0),
         };
-        memory.write_slice(&info, GuestAddress(low_memory::BOOT_INFO))?;
+        memory.write_slice(&info, GuestAddress(BOOT_INFO))?;
         Ok(Entry {
             rip: inputs.image.entry,
             rbx,
@@ -120,7 +117,7 @@ impl Kernel {
             gdt_limit: low_memory::GDT_LIMIT,
             code_selector: low_memory::CODE_SELECTOR,
             data_selector: low_memory::DATA_SELECTOR,
-            generation_id_address: acpi.generation_id.map(|id| tables.address_of(id)),
+            generation_id_address: acpi.generation_id.map(|id| id.address(&tables)),
         })
     }
 
