@@ -1,7 +1,6 @@
 //! `stent agent`.
 
 use clap::Subcommand;
-use serde_json::json;
 use stent::control::api::Interface;
 
 use crate::control::{Question, Target};
@@ -38,11 +37,12 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             let text = row("Version", &agent.version)
                 + &row("Frozen", if agent.frozen { "yes" } else { "no" })
                 + &row("Clock", agent.time.as_deref().unwrap_or("unknown"));
-            question.answer(json!(agent), text)?;
+            question.answer(agent, &text)?;
         }
         Request::Addresses(question) => {
             let interfaces = question.target.client()?.interfaces()?;
-            question.answer(json!(interfaces), interfaces.iter().map(describe).collect())?;
+            let text: String = interfaces.iter().map(describe).collect();
+            question.answer(interfaces, &text)?;
         }
         Request::SetClock(target) => target.client()?.set_clock()?,
         Request::Freeze(target) => {
@@ -60,8 +60,6 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 
 fn describe(interface: &Interface) -> String {
     let words = interface.mac.iter().chain(&interface.addresses);
-    row(
-        &interface.name,
-        &Vec::from_iter(words.map(String::as_str)).join(" "),
-    )
+    let words = Vec::from_iter(words.map(String::as_str));
+    row(&interface.name, &words.join(" "))
 }

@@ -1,18 +1,14 @@
 //! `stent backup`.
 
-use std::ops::ControlFlow;
 use std::path::{self, PathBuf};
 
 use indicatif::HumanBytes;
-use serde_json::json;
 use stent::control::api::{self, BackedUp, Backup, Consistency};
 
 use crate::control::Target;
 use crate::failure::Failure;
-use crate::jobs;
-use crate::output;
-use crate::progress::Bar;
 use crate::status::row;
+use crate::{jobs, output, progress};
 
 /// Back up a running VM's disks, UEFI variables and TPM at one instant
 ///
@@ -57,17 +53,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     if arguments.detach {
         return jobs::print_id(&client.start_backup(&backup)?, arguments.json);
     }
-    let mut bar = Bar::of_bytes();
-    let got = client.backup(&backup, move |progress| {
-        bar.show(&progress.step, progress.done, progress.total);
-        ControlFlow::Continue(())
-    })?;
+    let got = client.backup(&backup, progress::show())?;
     got.notes.iter().for_each(|note| tracing::warn!("{note}"));
-    let text = match arguments.json {
-        true => format!("{:#}\n", json!(got)),
-        false => describe(&got),
-    };
-    output::print(text.as_bytes())
+    output::answer(arguments.json, &got, &describe(&got))
 }
 
 pub fn describe(got: &BackedUp) -> String {
@@ -78,10 +66,6 @@ pub fn describe(got: &BackedUp) -> String {
         ),
         _ => "crash (as after a power cut)".into(),
     };
-    row("Taken", &got.taken_at)
-        + &row("Consistency", &consistency)
-        + &row(
-            "Disks",
-            &format!("{}, {} in all", got.disks, HumanBytes(got.bytes)),
-        )
+    let disks = format!("{}, {} in all", got.disks, HumanBytes(got.bytes));
+    row("Taken", &got.taken_at) + &row("Consistency", consistency) + &row("Disks", disks)
 }

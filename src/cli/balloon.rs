@@ -1,7 +1,6 @@
 //! `stent balloon`.
 
 use indicatif::HumanBytes;
-use serde_json::json;
 use stent::Size;
 use stent::control::api::Balloon;
 
@@ -29,7 +28,7 @@ pub fn run(Arguments { question, to }: Arguments) -> Result<(), Failure> {
              virtio_balloon, or install virtio-win's Balloon"
         );
     }
-    question.answer(json!(balloon), describe(&balloon))
+    question.answer(balloon, &describe(&balloon))
 }
 
 fn describe(balloon: &Balloon) -> String {
@@ -42,5 +41,5 @@ fn describe(balloon: &Balloon) -> String {
         ("Reported free", Some(balloon.reported_bytes)),
     ];
     let size = |bytes: Option<u64>| bytes.map_or("unknown".into(), |it| HumanBytes(it).to_string());
-    rows.map(|(label, bytes)| row(label, &size(bytes))).concat()
+    rows.map(|(label, bytes)| row(label, size(bytes))).concat()
 }

@@ -41,15 +41,12 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         added.extend(update.certificates());
         update.apply()?;
     }
-    let text = if arguments.json {
-        let names = Vec::from_iter(added.iter().map(Certificate::to_string));
-        format!("{:#}\n", json!({ "added": names }))
-    } else if added.is_empty() {
-        "The VM has no certificate to update.\n".into()
-    } else {
-        format!("Added {}.\n", Certificate::list(&added))
+    let text = match added[..] {
+        [] => "The VM has no certificate to update.\n".into(),
+        _ => format!("Added {}.\n", Certificate::list(&added)),
     };
-    output::print(text.as_bytes())
+    let names = Vec::from_iter(added.iter().map(Certificate::to_string));
+    output::answer(arguments.json, json!({ "added": names }), &text)
 }
 
 fn confirm() -> Result<(), Failure> {

@@ -7,7 +7,7 @@ use stent::Vm;
 use stent::control::api::Code;
 use stent::control::{Client, ClientError, Control};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, failure};
 use crate::output;
 
 /// The VM that a command is about.
@@ -35,13 +35,8 @@ pub struct Question {
 }
 
 impl Question {
-    pub fn answer(&self, value: serde_json::Value, text: String) -> Result<(), Failure> {
-        let text = if self.json {
-            format!("{value:#}\n")
-        } else {
-            text
-        };
-        output::print(text.as_bytes())
+    pub fn answer(&self, value: impl serde::Serialize, text: &str) -> Result<(), Failure> {
+        output::answer(self.json, value, text)
     }
 }
 
@@ -50,8 +45,7 @@ pub fn serve(vm: &Arc<Vm>) -> Result<Option<Control>, Failure> {
     let arguments = without_secrets(arguments.map(|it| it.to_string_lossy().into()));
     Control::start(vm, arguments).map_err(|error| {
         let remedy = "raise the limits on threads and open files";
-        let message = format!("cannot serve the control socket: {error}; {remedy}");
-        Failure::new(Status::Host, message)
+        failure!(Host, "cannot serve the control socket: {error}; {remedy}")
     })
 }
 

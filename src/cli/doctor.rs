@@ -32,18 +32,15 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         Some(vm) => Report::of_vm(vm, sandbox::default()?)?,
         None => Report::of_host(sandbox::default()?),
     };
-    let text = if arguments.json {
-        format!("{:#}\n", json!(report))
-    } else {
-        // What needs attention comes last, where a terminal still shows it.
-        (report.findings).sort_by_key(|finding| std::cmp::Reverse(finding.verdict));
-        let heading = report.vm.iter().map(|vm| {
-            let name = printable(vm.name());
-            format!("This host, and the VM {name} (pid {})\n\n", vm.pid)
-        });
-        heading.chain(report.findings.iter().map(show)).collect()
-    };
-    output::print(text.as_bytes())?;
+    let json = json!(report);
+    // What needs attention comes last, where a terminal still shows it.
+    (report.findings).sort_by_key(|finding| std::cmp::Reverse(finding.verdict));
+    let heading = report.vm.iter().map(|vm| {
+        let name = printable(vm.name());
+        format!("This host, and the VM {name} (pid {})\n\n", vm.pid)
+    });
+    let text: String = heading.chain(report.findings.iter().map(show)).collect();
+    output::answer(arguments.json, json, &text)?;
     match (report.passes(), report.unwatched) {
         (_, Some(error)) => Err(error.into()),
         (false, None) => Err(Failure::silent(Status::Host)),

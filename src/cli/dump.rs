@@ -1,16 +1,13 @@
 //! `stent dump`.
 
-use std::ops::ControlFlow;
 use std::path::{self, PathBuf};
 
 use indicatif::HumanBytes;
-use serde_json::json;
 use stent::control::api::Dump;
 
 use crate::control::Question;
-use crate::failure::{Failure, Status};
-use crate::jobs;
-use crate::progress::Bar;
+use crate::failure::{Failure, failure};
+use crate::{jobs, progress};
 
 /// Write a guest's memory and registers to a file, for a debugger
 ///
@@ -32,19 +29,12 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let (question, file) = (arguments.question, arguments.file);
     let client = question.target.client()?;
     let path = path::absolute(&file).ok().filter(|_| file != *"-");
-    let path = path.ok_or_else(|| {
-        let message = format_args!("cannot dump to {file:?}; name a file");
-        Failure::new(Status::Usage, message)
-    })?;
+    let path = path.ok_or_else(|| failure!(Usage, "cannot dump to {file:?}; name a file"))?;
     if arguments.detach {
         return jobs::print_id(&client.start_dump(&Dump::to(path))?, question.json);
     }
-    let mut bar = Bar::of_bytes();
-    let dumped = client.dump(&Dump::to(path), move |now| {
-        bar.show(&now.step, now.done, now.total);
-        ControlFlow::Continue(())
-    })?;
+    let dumped = client.dump(&Dump::to(path), progress::show())?;
     let (size, file) = (HumanBytes(dumped.written_bytes), file.display());
     let text = format!("Dumped {size} of memory to {file}.\n");
-    question.answer(json!(dumped), text)
+    question.answer(dumped, &text)
 }

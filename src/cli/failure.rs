@@ -38,6 +38,20 @@ impl Failure {
     }
 }
 
+/// A [`Failure`] with the named [`Status`], and a message as for `format!`.
+macro_rules! failure {
+    ($status:ident, $($message:tt)+) => {
+        $crate::failure::Failure::new($crate::failure::Status::$status, format!($($message)+))
+    };
+}
+
+/// Returns a [`failure!`].
+macro_rules! bail {
+    ($($failure:tt)+) => { return Err($crate::failure::failure!($($failure)+)) };
+}
+
+pub(crate) use {bail, failure};
+
 impl From<stent::Error> for Failure {
     fn from(error: stent::Error) -> Self {
         let status = match error.kind() {

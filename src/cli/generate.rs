@@ -9,7 +9,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
 use crate::Cli;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, failure};
 use crate::output;
 
 /// Make shell completions and man pages for this stent
@@ -39,7 +39,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         Product::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "stent", &mut script);
-            output::print(&script)
+            output::print(&String::from_utf8_lossy(&script))
         }
         Product::Man { directory } => {
             let mut command = Cli::command().disable_help_subcommand(true);
@@ -48,8 +48,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             let written = written.and_then(|()| write_pages(&command, &directory));
             written.map_err(|error| {
                 let directory = directory.display();
-                let message = format!("cannot write to {directory}: {error}; name another");
-                Failure::new(Status::Usage, message)
+                failure!(Usage, "cannot write to {directory}: {error}; name another")
             })
         }
     }

@@ -1,18 +1,16 @@
 //! `stent jobs`, and the `--detach` of the commands that start one.
 
-use std::ops::ControlFlow;
-
 use indicatif::HumanBytes;
 use serde_json::json;
+use stent::control::ClientError;
 use stent::control::api::{Job, JobResult, JobState, Progress};
-use stent::control::{Client, ClientError};
 use stent_host::text::printable;
 
 use crate::control::Question;
-use crate::failure::{Failure, Status};
-use crate::progress::Bar;
+use crate::failure::{Failure, Status, bail};
+
 use crate::status::row;
-use crate::{backup, migrate, output};
+use crate::{backup, migrate, output, progress};
 
 /// List, follow or cancel a VM's backups, saves, dumps and migrations
 ///
@@ -45,47 +43,36 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             let jobs = client.jobs()?;
             let line =
                 |job: &Job| printable(&format!("{} {}", job.started_at, summary(job))) + "\n";
-            return question.answer(json!(jobs), jobs.iter().map(line).collect());
+            return question.answer(&jobs, &String::from_iter(jobs.iter().map(line)));
         }
     };
     if arguments.cancel {
         client.cancel_job(&job.id)?;
     }
     if waits {
-        job = follow(&client, &job.id)?;
+        job = client.follow_job(&job.id, progress::show())?;
     }
-    question.answer(json!(job), describe(&job))?;
+    question.answer(&job, &describe(&job))?;
     match (job.state, job.problem) {
         _ if !waits => Ok(()),
         (JobState::Cancelled, _) if arguments.cancel => Ok(()),
-        (JobState::Succeeded, _) if arguments.cancel => Err(Failure::new(
-            Status::Usage,
-            "the job was at its last step, and succeeded; undo it by hand if you need to",
-        )),
+        (JobState::Succeeded, _) if arguments.cancel => bail!(
+            Usage,
+            "the job was at its last step, and succeeded; undo it by hand if you need to"
+        ),
         (JobState::Succeeded, _) => Ok(()),
         (_, Some(problem)) => Err(ClientError::from(problem).into()),
-        (_, None) => Err(Failure::new(
-            Status::NotRunning,
-            format_args!("the VM left no word of the job's end; check {}", job.target),
-        )),
+        (_, None) => bail!(
+            NotRunning,
+            "the VM left no word of the job's end; check {}",
+            job.target
+        ),
     }
-}
-
-fn follow(client: &Client, id: &str) -> Result<Job, ClientError> {
-    let mut bar = Bar::of_bytes();
-    client.follow_job(id, |now| {
-        bar.show(&now.step, now.done, now.total);
-        ControlFlow::Continue(())
-    })
 }
 
 /// For a job that has just been started.
 pub fn print_id(job: &Job, as_json: bool) -> Result<(), Failure> {
-    let text = match as_json {
-        true => format!("{:#}\n", json!(job)),
-        false => printable(&job.id) + "\n",
-    };
-    output::print(text.as_bytes())
+    output::answer(as_json, job, &(printable(&job.id) + "\n"))
 }
 
 /// The API's word for a kind or a state.
@@ -102,29 +89,26 @@ pub fn summary(job: &Job) -> String {
     format!("{id} {kind} to {target}: {state}")
 }
 
-pub fn describe_progress(
-    Progress {
-        step, done, total, ..
-    }: &Progress,
-) -> String {
-    match total {
-        0 => step.clone(),
-        _ => format!("{step}, {} of {}", HumanBytes(*done), HumanBytes(*total)),
+pub fn describe_progress(now: &Progress) -> String {
+    let (done, total) = (HumanBytes(now.done), HumanBytes(now.total));
+    match now.total {
+        0 => now.step.clone(),
+        _ => format!("{}, {done} of {total}", now.step),
     }
 }
 
 fn describe(job: &Job) -> String {
-    let mut text = row("Job", &summary(job)) + &row("Started", &job.started_at);
+    let mut text = row("Job", summary(job)) + &row("Started", &job.started_at);
     text.extend(job.ended_at.iter().map(|at| row("Ended", at)));
     text.extend(job.problem.iter().map(|it| row("Problem", &it.message)));
-    let size = |label, bytes| row(label, &HumanBytes(bytes).to_string());
+
     text + &match &job.result {
         Some(JobResult::Backup(got)) => {
             backup::describe(got) + &String::from_iter(got.notes.iter().map(|it| row("Note", it)))
         }
-        Some(JobResult::Save(saved)) => size("Saved", saved.file_bytes),
-        Some(JobResult::Dump(dumped)) => size("Dumped", dumped.written_bytes),
-        Some(JobResult::Migration(moved)) => row("Moved", &migrate::describe(moved)),
+        Some(JobResult::Save(saved)) => row("Saved", HumanBytes(saved.file_bytes)),
+        Some(JobResult::Dump(dumped)) => row("Dumped", HumanBytes(dumped.written_bytes)),
+        Some(JobResult::Migration(moved)) => row("Moved", migrate::describe(moved)),
         _ => String::new(),
     }
 }

@@ -2,11 +2,12 @@
 
 use std::io::{self, BufRead, IsTerminal, Read};
 
-use rustix::termios::{self, LocalModes, OptionalActions};
+use rustix::termios::LocalModes;
 use stent::control::api::{Keys, MAX_KEYS};
 
 use crate::control::Target;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, failure};
+use crate::terminal::TerminalMode;
 
 /// Press keys in a running VM, or type text, on a US keyboard
 #[derive(clap::Args)]
@@ -32,8 +33,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             client.status()?;
             Keys::Text(read_text().map_err(|error| {
                 let remedy = format!("give it up to {MAX_KEYS} characters of ASCII text");
-                let message = format!("cannot read standard input: {error}; {remedy}");
-                Failure::new(Status::Usage, message)
+                failure!(Usage, "cannot read standard input: {error}; {remedy}")
             })?)
         }
     };
@@ -45,14 +45,9 @@ fn read_text() -> io::Result<String> {
     let (stdin, mut text) = (io::stdin(), String::new());
     let mut input = stdin.lock().take(MAX_KEYS as u64 + 1);
     if stdin.is_terminal() {
-        let saved = termios::tcgetattr(&stdin)?;
-        let mut hidden = saved.clone();
-        hidden.local_modes.remove(LocalModes::ECHO);
-        termios::tcsetattr(&stdin, OptionalActions::Now, &hidden)?;
+        let _hidden = TerminalMode::enter(|modes| modes.local_modes.remove(LocalModes::ECHO))?;
         tracing::info!("type the text, which is not shown, and press Enter");
-        let read = input.read_line(&mut text);
-        termios::tcsetattr(&stdin, OptionalActions::Now, &saved)?;
-        read?;
+        input.read_line(&mut text)?;
     } else {
         input.read_to_string(&mut text)?;
     }

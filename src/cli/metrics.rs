@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 
 use stent_control::metrics;
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, failure};
 use crate::{output, systemd};
 
 /// Print or serve Prometheus metrics for all of your VMs, or as root everyone's
@@ -18,26 +18,21 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let Some(address) = arguments.listen else {
-        return output::print(metrics::gather().as_bytes());
+        return output::print(&metrics::gather());
     };
     let explain = |error: io::Error| {
-        let (status, remedy) = match error.kind() {
-            io::ErrorKind::AddrInUse => (Status::Busy, "choose another port"),
-            _ => (
-                Status::Usage,
-                "give one of this host's addresses, and a port above 1023",
+        let problem = format!("cannot serve on {address}: {error}");
+        match error.kind() {
+            io::ErrorKind::AddrInUse => failure!(Busy, "{problem}; choose another port"),
+            _ => failure!(
+                Usage,
+                "{problem}; give one of this host's addresses, and a port above 1023"
             ),
-        };
-        Failure::new(
-            status,
-            format_args!("cannot serve on {address}: {error}; {remedy}"),
-        )
+        }
     };
     let listener = TcpListener::bind(address).map_err(explain)?;
-    tracing::info!(
-        "serving http://{}/metrics",
-        listener.local_addr().map_err(explain)?
-    );
+    let bound = listener.local_addr().map_err(explain)?;
+    tracing::info!("serving http://{bound}/metrics");
     systemd::ready();
     metrics::serve(&listener)
 }

@@ -5,12 +5,13 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
+use serde::Serialize;
 use stent::Config;
 use stent::control::Client;
 use stent_control::record::{CRASH_SCREEN, LAST_SCREEN};
 use tempfile::NamedTempFile;
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, bail, failure};
 
 pub struct Kind {
     label: &'static str,
@@ -44,14 +45,13 @@ impl Output {
             false => kind.objection(&path, vm),
         };
         match objection {
-            Some(objection) => Err(Failure::new(
-                Status::Usage,
-                format_args!(
-                    "{} {objection}; name a new file that ends in {}",
-                    path.display(),
-                    kind.extension
-                ),
-            )),
+            Some(objection) => {
+                let (path, extension) = (path.display(), kind.extension);
+                bail!(
+                    Usage,
+                    "{path} {objection}; name a new file that ends in {extension}"
+                )
+            }
             None if standard => Ok(Self::Standard),
             None => Ok(Self::File(path)),
         }
@@ -71,10 +71,7 @@ impl Output {
         write().map_err(|error| {
             let (path, cause) = (path.display(), error.kind());
             let remedy = "choose a directory that exists, is writable and has room";
-            Failure::new(
-                Status::Usage,
-                format_args!("cannot write {path}: {cause}; {remedy}"),
-            )
+            failure!(Usage, "cannot write {path}: {cause}; {remedy}")
         })?;
         tracing::info!("wrote {}", path.display());
         Ok(())
@@ -114,15 +111,17 @@ impl Kind {
             return Some("may be one of the VM's own files, in its directory".into());
         }
         let existing = fs::symlink_metadata(path).ok()?;
-        let has_magic = || {
-            let mut start = vec![0; self.magic.len()];
-            let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
-            read.is_ok() && start == self.magic
-        };
+        let has_magic = || starts_with(path, self.magic);
         let replaceable =
             existing.is_file() && (existing.len() == 0 || is_named_well && has_magic());
         (!replaceable).then(|| format!("exists, and is not a {} file", self.extension))
     }
+}
+
+pub fn starts_with(file: &Path, magic: &[u8]) -> bool {
+    let mut start = vec![0; magic.len()];
+    let read = File::open(file).and_then(|mut file| file.read_exact(&mut start));
+    read.is_ok() && start == magic
 }
 
 fn parent(path: &Path) -> io::Result<PathBuf> {
@@ -133,18 +132,34 @@ fn parent(path: &Path) -> io::Result<PathBuf> {
 
 /// For text and JSON. Whatever in them would act on a terminal is spelt out, except for line feeds,
 /// so what must stay within its line goes through [`stent_host::text::printable`] first.
-pub fn print(text: &[u8]) -> Result<(), Failure> {
-    print_unchanged(stent_host::text::printable_lines(&String::from_utf8_lossy(text)).as_bytes())
+pub fn print(text: &str) -> Result<(), Failure> {
+    print_unchanged(stent_host::text::printable_lines(text).as_bytes())
+}
+
+/// Prints the one or the other, as `--json` chose.
+pub fn answer(as_json: bool, value: impl Serialize, text: &str) -> Result<(), Failure> {
+    match as_json {
+        true => print(&json(value)),
+        false => print(text),
+    }
+}
+
+pub fn json(value: impl Serialize) -> String {
+    format!("{:#}\n", serde_json::json!(value))
+}
+
+fn print_unchanged(bytes: &[u8]) -> Result<(), Failure> {
+    let mut stdout = io::stdout();
+    check_printed(stdout.write_all(bytes).and_then(|()| stdout.flush()))
 }
 
 /// A reader that has seen enough is no error.
-fn print_unchanged(bytes: &[u8]) -> Result<(), Failure> {
-    let mut stdout = io::stdout();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::new(
-            Status::Host,
-            format_args!("cannot write to standard output: {error}; send it elsewhere"),
-        )),
+pub fn check_printed(outcome: io::Result<()>) -> Result<(), Failure> {
+    match outcome {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => bail!(
+            Host,
+            "cannot write to standard output: {error}; send it elsewhere"
+        ),
         _ => Ok(()),
     }
 }

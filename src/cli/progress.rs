@@ -1,8 +1,10 @@
 //! Showing long work on standard error: a bar on a terminal, and otherwise a line now and then.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use stent::control::api::Progress;
 
 use crate::log;
 
@@ -49,6 +51,16 @@ impl Bar {
             let (done, total) = ((self.spell)(done), (self.spell)(total));
             tracing::info!("{step}: {done} of {total}");
         }
+    }
+}
+
+/// The callback for work that only ending the command calls off. The bar lasts as long as it does.
+pub fn show<P: Into<Progress>>() -> impl FnMut(P) -> ControlFlow<()> {
+    let mut bar = Bar::of_bytes();
+    move |now| {
+        let now = now.into();
+        bar.show(&now.step, now.done, now.total);
+        ControlFlow::Continue(())
     }
 }
 

@@ -6,7 +6,7 @@ use stent::{Config, Sandbox};
 use stent_sandbox::{Policy, Role};
 use stent_vmm::{sandbox_policy, unconfined};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, failure};
 
 const VARIABLE: &str = "STENT_SANDBOX";
 
@@ -15,8 +15,7 @@ pub fn default() -> Result<Sandbox, Failure> {
     let Some(text) = env::var_os(VARIABLE).filter(|text| !text.is_empty()) else {
         return Ok(Sandbox::On);
     };
-    (text.to_string_lossy().parse())
-        .map_err(|error| Failure::new(Status::Usage, format_args!("{VARIABLE}: {error}")))
+    (text.to_string_lossy().parse()).map_err(|error| failure!(Usage, "{VARIABLE}: {error}"))
 }
 
 /// The settings come first.

@@ -1,18 +1,14 @@
 //! `stent save`, and `stent run --restore`.
 
-use std::ops::ControlFlow;
 use std::path::{self, PathBuf};
 
 use indicatif::HumanBytes;
-use serde_json::json;
 use stent::Snapshot;
 use stent::control::api::Save;
 
 use crate::control::Target;
-use crate::failure::{Failure, Status};
-use crate::jobs;
-use crate::output;
-use crate::progress::Bar;
+use crate::failure::{Failure, failure};
+use crate::{jobs, output, progress};
 
 /// Save a running guest to a file, and end its VM
 ///
@@ -38,22 +34,16 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let (client, file) = (arguments.target.client()?, &arguments.file);
-    let path = path::absolute(file).map_err(|error| {
-        let message = format_args!("cannot save to {file:?}: {error}; check the path");
-        Failure::new(Status::Usage, message)
-    })?;
+    let path = path::absolute(file)
+        .map_err(|error| failure!(Usage, "cannot save to {file:?}: {error}; check the path"))?;
     let mut save = Save::to(path);
     save.keep_running = arguments.keep_running;
     if arguments.detach {
         return jobs::print_id(&client.start_save(&save)?, arguments.json);
     }
-    let mut bar = Bar::of_bytes();
-    let saved = client.save(&save, move |now| {
-        bar.show(&now.step, now.done, now.total);
-        ControlFlow::Continue(())
-    })?;
+    let saved = client.save(&save, progress::show())?;
     if arguments.json {
-        return output::print(format!("{:#}\n", json!(saved)).as_bytes());
+        return output::print(&output::json(saved));
     }
     let (size, file) = (HumanBytes(saved.file_bytes), file.display());
     let directory = client.directory().display();

@@ -55,7 +55,7 @@ pub fn run(Arguments { question }: Arguments) -> Result<(), Failure> {
         text += &describe_incoming(&incoming);
         value["incoming"] = json!(incoming);
     }
-    question.answer(value, text)?;
+    question.answer(value, &text)?;
     match state {
         State::Stopped => Err(Failure::silent(Status::NotRunning)),
         _ => Ok(()),
@@ -109,10 +109,8 @@ fn describe_incoming(incoming: &api::Incoming) -> String {
     let (pid, since) = (incoming.destination_pid, &incoming.started_at);
     let address = incoming.address.as_deref().unwrap_or("a given connection");
     let progress = incoming.progress.as_ref().map(jobs::describe_progress);
-    row(
-        "Incoming",
-        &format!("at {address}, in process {pid}, since {since}"),
-    ) + &row("Progress", &progress.unwrap_or_default())
+    let place = format!("at {address}, in process {pid}, since {since}");
+    row("Incoming", place) + &row("Progress", progress.unwrap_or_default())
 }
 
 pub fn describe_crash(crash: &api::Crash) -> String {
@@ -128,8 +126,9 @@ fn name(state: State) -> &'static str {
     }
 }
 
-pub fn row(label: &str, value: &str) -> String {
-    let value = if value.is_empty() { "none" } else { value };
+pub fn row(label: &str, value: impl ToString) -> String {
+    let value = value.to_string();
+    let value = if value.is_empty() { "none" } else { &value };
     format!("{:<15} {}\n", printable(label), printable(value))
 }
 

@@ -9,7 +9,7 @@ use stent::control::api::{Code, Reason, Stop};
 use stent::control::{Client, ClientError};
 
 use crate::control::Target;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, bail};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -83,19 +83,17 @@ fn stop_guest(client: &Client, arguments: &Arguments) -> Result<(), Failure> {
         Some(end) if end.reason == Reason::PowerCut && end.unsettled => {
             let message = "this copy's power was cut at once, as its migration was unsettled, but \
                 the guest may be running at the destination; see whether it is, and stop it there";
-            let status = if force {
-                Status::Unsettled
-            } else {
-                Status::Forced
-            };
-            return Err(Failure::new(status, message));
+            return Err(match force {
+                true => Failure::new(Status::Unsettled, message),
+                false => Failure::new(Status::Forced, message),
+            });
         }
         Some(end) if end.reason == Reason::PowerCut && !force => {
-            let message = format!(
+            bail!(
+                Forced,
                 "the power was cut before the guest had shut down; if it needs more than \
                  {timeout_seconds} s, raise `--timeout`"
             );
-            return Err(Failure::new(Status::Forced, message));
         }
         Some(end) if end.reason == Reason::Migrated => {
             let message = "the guest migrated before it had shut down; stop it where it runs now";

@@ -1,11 +1,12 @@
 //! What the commands that draw share.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, failure};
+use crate::output::starts_with;
 
 /// Call it before the work, so that a mistake costs neither that nor a file that is no graph.
 pub fn check_output(path: &Path) -> Result<(), Failure> {
@@ -21,19 +22,14 @@ pub fn write(path: &Path, drawing: &str) -> Result<(), Failure> {
 
 fn unwritable(path: &Path, error: &io::Error) -> Failure {
     let remedy = "name a new .svg file in a directory that is writable and has room";
-    let message = format_args!("cannot write {}: {error}; {remedy}", path.display());
-    Failure::new(Status::Usage, message)
+    failure!(Usage, "cannot write {}: {error}; {remedy}", path.display())
 }
 
 fn may_replace(path: &Path) -> io::Result<()> {
-    let is_svg = || {
-        let mut start = [0; 4];
-        let has_start = File::open(path).and_then(|mut file| file.read_exact(&mut start));
-        let is_named_so = path
-            .extension()
-            .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
-        is_named_so && has_start.is_ok() && [b"<svg", b"<?xm"].contains(&&start)
-    };
+    let is_named_so = path
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
+    let is_svg = || is_named_so && (starts_with(path, b"<svg") || starts_with(path, b"<?xm"));
     match fs::symlink_metadata(path) {
         Ok(found) if found.is_file() && (found.len() == 0 || is_svg()) => {
             File::options().write(true).open(path).map(drop)

@@ -27,8 +27,7 @@ pub fn connect() -> io::Result<(Serial, Option<Keyboard>)> {
         let input = stdin.as_fd().try_clone_to_owned()?;
         return Ok((Serial::streams(Some(input), output), None));
     }
-    // A background job that touched its terminal would be stopped, and the guest with it.
-    if termios::tcgetpgrp(&stdin).is_ok_and(|group| group != rustix::process::getpgrp()) {
+    if is_in_background() {
         return Ok((Serial::streams(None, output), None));
     }
     let (reader, writer) = io::pipe()?;
@@ -38,16 +37,20 @@ pub fn connect() -> io::Result<(Serial, Option<Keyboard>)> {
     ))
 }
 
+/// A background job that touched its terminal would be stopped, and any guest with it.
+pub fn is_in_background() -> bool {
+    termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp())
+}
+
 impl Keyboard {
     /// Sends every key to the guest, Ctrl-C included, until the result is dropped.
-    pub fn take_over(self) -> io::Result<RawMode> {
-        let saved = termios::tcgetattr(io::stdin())?;
-        let mut raw = saved.clone();
-        raw.make_raw();
-        // Our own messages end in a bare line feed.
-        raw.output_modes |= saved.output_modes & OutputModes::OPOST;
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        let raw_mode = RawMode(saved);
+    pub fn take_over(self) -> io::Result<TerminalMode> {
+        let raw_mode = TerminalMode::enter(|modes| {
+            // Our own messages end in a bare line feed.
+            let processing = modes.output_modes & OutputModes::OPOST;
+            modes.make_raw();
+            modes.output_modes |= processing;
+        })?;
 
         // Two threads, so that the escape key works while the guest is not reading.
         let (typed, pending) = mpsc::sync_channel::<Vec<u8>>(TYPE_AHEAD);
@@ -61,9 +64,19 @@ impl Keyboard {
 }
 
 /// Dropping it restores the terminal.
-pub struct RawMode(Termios);
+pub struct TerminalMode(Termios);
 
-impl Drop for RawMode {
+impl TerminalMode {
+    pub fn enter(change: impl FnOnce(&mut Termios)) -> io::Result<Self> {
+        let saved = termios::tcgetattr(io::stdin())?;
+        let mut changed = saved.clone();
+        change(&mut changed);
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &changed)?;
+        Ok(Self(saved))
+    }
+}
+
+impl Drop for TerminalMode {
     fn drop(&mut self) {
         _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
     }

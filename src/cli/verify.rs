@@ -1,6 +1,5 @@
 //! `stent verify`.
 
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use indicatif::HumanBytes;
@@ -8,10 +7,10 @@ use serde_json::{Value, json};
 use stent::{Backup, Verification};
 use stent_host::text::printable;
 
-use crate::failure::{Failure, Status};
-use crate::progress::Bar;
+use crate::failure::{Failure, failure};
+
 use crate::status::row;
-use crate::{output, sandbox};
+use crate::{output, progress, sandbox};
 
 /// Check that a backup is as it was made
 ///
@@ -28,25 +27,19 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let mut bar = Bar::of_bytes();
-    let found = Backup::verify_confined(&arguments.backup, sandbox::default()?, move |now| {
-        bar.show(now.step, now.done, now.total);
-        ControlFlow::Continue(())
-    })?;
+    let found = Backup::verify_confined(&arguments.backup, sandbox::default()?, progress::show())?;
     if !found.has_checksums {
         tracing::warn!("an earlier stent made it, without checksums, so only sizes were checked");
     }
-    let text = match arguments.json {
-        true => format!("{:#}\n", to_json(&found)),
-        false => describe(&found),
-    };
-    output::print(text.as_bytes())?;
+    output::answer(arguments.json, to_json(&found), &describe(&found))?;
     if found.is_intact() {
         return Ok(());
     }
     let backup = arguments.backup.display();
-    let message = format!("{backup} is not as it was made; copy it again, or make a new backup");
-    Err(Failure::new(Status::Usage, message))
+    Err(failure!(
+        Usage,
+        "{backup} is not as it was made; copy it again, or make a new backup"
+    ))
 }
 
 fn to_json(found: &Verification) -> Value {
@@ -64,10 +57,10 @@ fn describe(found: &Verification) -> String {
     let files = found.files.iter().map(|file| {
         let (name, size) = (printable(&file.name), HumanBytes(file.bytes));
         match (&file.fault, found.has_checksums) {
-            (Some(fault), _) => row("Damaged", &format!("{name} {fault}")),
-            (None, true) => row("Intact", &format!("{name}, {size}")),
-            (None, false) => row("Right size", &format!("{name}, {size}")),
+            (Some(fault), _) => row("Damaged", format!("{name} {fault}")),
+            (None, true) => row("Intact", format!("{name}, {size}")),
+            (None, false) => row("Right size", format!("{name}, {size}")),
         }
     });
-    row("Taken", &printable(&found.taken_at)) + &String::from_iter(files)
+    row("Taken", printable(&found.taken_at)) + &String::from_iter(files)
 }

@@ -200,9 +200,9 @@ impl Bench {
         let mut outcomes = Vec::new();
         for (stop, turns) in stops.into_inner().into_iter().zip(results) {
             let whole = turns.0.into_iter().map(|boot| boot.into_iter().collect());
-            outcomes.push(match (stop, whole.collect()) {
+            outcomes.push(match (stop, whole.collect::<Option<_>>().map(Turns)) {
                 (Some(stop), _) => Err(stop),
-                (None, Some(whole)) => self.judged(case, Turns(whole)),
+                (None, Some(whole)) => judge(case, &self.host, &counters(&whole)).map(|()| whole),
                 (None, None) => break,
             });
         }
@@ -232,10 +232,6 @@ impl Bench {
             }
         };
         outcomes.iter().enumerate().map(entry).collect()
-    }
-
-    fn judged(&self, case: &Case, turns: Turns<Series>) -> Result<Turns<Series>, Stop> {
-        judge(case, &self.host, &counters(&turns)).map(|()| turns)
     }
 
     fn figures(&self, turns: &Turns<Series>, samples: u32) -> Figures {

@@ -3,13 +3,13 @@
 use std::arch::x86_64::__cpuid;
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 use std::thread::available_parallelism;
 
 use serde::{Deserialize, Serialize};
 use stent_cpu::HostFacts;
-use stent_host::Unsupported;
+use stent_host::{Unsupported, file_field, kvm_parameters, names_in};
 
+const VULNERABILITIES: &str = "/sys/devices/system/cpu/vulnerabilities";
 const HYPERVISOR_BIT: u32 = 1 << 31;
 const HYPERVISOR_LEAF: u32 = 0x4000_0000;
 
@@ -34,20 +34,11 @@ pub struct Host {
 
 impl Host {
     pub(crate) fn this_one(facts: &HostFacts, tsc_khz: u32) -> Self {
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let field = |key| {
-            let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-            let found = fields.find(|(name, _)| name.trim() == key);
-            found.map_or(String::new(), |(_, value)| value.trim().into())
+        let field = |name| file_field("/proc/cpuinfo", name, ':').unwrap_or_default();
+        let mitigation = |name| {
+            let text = fs::read_to_string(format!("{VULNERABILITIES}/{name}"));
+            (name, text.ok())
         };
-        let mut parameters = BTreeMap::new();
-        for module in names_in("/sys/module").filter(|name| name.starts_with("kvm")) {
-            let own = files_in(&format!("/sys/module/{module}/parameters"));
-            parameters.extend(
-                own.into_iter()
-                    .map(|it| (format!("{module}.{}", it.0), it.1)),
-            );
-        }
         Self {
             cpu: field("model name"),
             microcode: field("microcode"),
@@ -57,8 +48,8 @@ impl Host {
             kernel: rustix::system::uname().release().to_string_lossy().into(),
             nested_on: hypervisor(),
             emulates_ring0: matches!(stent_host::stock_kernel_support(), Err(Unsupported::Ring0)),
-            mitigations: files_in("/sys/devices/system/cpu/vulnerabilities"),
-            parameters,
+            mitigations: settings(names_in(VULNERABILITIES).map(mitigation)),
+            parameters: settings(kvm_parameters()),
         }
     }
 
@@ -100,16 +91,9 @@ fn hypervisor() -> Option<String> {
     })
 }
 
-pub(crate) fn names_in(directory: &str) -> impl Iterator<Item = String> + use<> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok())
-}
-
 /// Those that can be read and have one line, as a setting does.
-fn files_in(directory: &str) -> BTreeMap<String, String> {
-    let read = |name: String| {
-        let text = fs::read_to_string(Path::new(directory).join(&name)).ok()?;
-        (!text.trim().contains('\n')).then(|| (name, text.trim().into()))
-    };
-    names_in(directory).filter_map(read).collect()
+fn settings(files: impl IntoIterator<Item = (String, Option<String>)>) -> BTreeMap<String, String> {
+    let read = |(name, text): (String, Option<String>)| Some((name, text?.trim().to_owned()));
+    let files = files.into_iter().filter_map(read);
+    files.filter(|(_, text)| !text.contains('\n')).collect()
 }

@@ -8,8 +8,7 @@ use std::process;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use stent_guests::BENCH_INIT;
-
-use crate::host::names_in;
+use stent_host::names_in;
 
 /// The console must carry only the program's lines and a panic, which must end the VM.
 pub(crate) const LINUX_CMDLINE: &str = "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests";

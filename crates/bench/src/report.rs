@@ -102,17 +102,13 @@ impl Report {
         }
         let report: Self = serde_json::from_str(json).map_err(malformed)?;
         let is_sound = |figures: &Figures| (1..=MOST_BOOTS as usize).contains(&figures.boots.len());
-        match report
-            .results
-            .iter()
-            .filter_map(Entry::figures)
-            .all(is_sound)
-        {
-            true => Ok(report),
-            false => Err(ReportError::Malformed(
+        let mut figures = report.results.iter().filter_map(Entry::figures);
+        if !figures.all(is_sound) {
+            return Err(ReportError::Malformed(
                 "a result has no boots, or too many".into(),
-            )),
+            ));
         }
+        Ok(report)
     }
 
     pub fn find(&self, case: &str, vmm: Vmm) -> Option<&Entry> {

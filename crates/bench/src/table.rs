@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::Serialize;
 use stent_host::text::printable;
 
 use crate::{Case, Comparison, Condition, Direction, Outcome, Report};
@@ -156,26 +157,36 @@ impl fmt::Display for Comparison {
 }
 
 /// The cases of a whole run, and the conditions.
-pub struct Catalogue;
+#[derive(Serialize)]
+pub struct Catalogue {
+    cases: Vec<Item>,
+    conditions: Vec<Item>,
+}
 
-impl Catalogue {
-    /// Each name, and what it means.
-    pub fn cases() -> Vec<[String; 2]> {
-        let describe = |case: &Case| [case.to_string(), case.kind.summary.into()];
-        Case::all().iter().map(describe).collect()
-    }
+#[derive(Serialize)]
+struct Item {
+    name: String,
+    summary: &'static str,
+}
 
-    pub fn conditions() -> Vec<[String; 2]> {
-        Vec::from(Condition::ALL.map(|(_, name, meaning)| [name.into(), meaning.into()]))
+impl Default for Catalogue {
+    fn default() -> Self {
+        let item = |name: String, summary| Item { name, summary };
+        let case = |case: &Case| item(case.to_string(), case.kind.summary);
+        Self {
+            cases: Case::all().iter().map(case).collect(),
+            conditions: Condition::ALL.map(|it| item(it.1.into(), it.2)).into(),
+        }
     }
 }
 
 impl fmt::Display for Catalogue {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let rows = |pairs: Vec<[String; 2]>| Vec::from_iter(pairs.into_iter().map(Vec::from));
-        columns(f, &rows(Self::cases()), 0..0)?;
+        let row = |item: &Item| vec![item.name.clone(), item.summary.into()];
+        let rows = |items: &[Item]| Vec::from_iter(items.iter().map(row));
+        columns(f, &rows(&self.cases), 0..0)?;
         let heading = "Any case takes any of these, each after a +";
-        section(f, heading, &rows(Self::conditions()))
+        section(f, heading, &rows(&self.conditions))
     }
 }
 

@@ -4,15 +4,13 @@ mod plot;
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::{Subcommand, value_parser};
 use serde::Serialize;
-use serde_json::{Value, json};
 use stent_bench::{Bench, Case, Catalogue, Comparison, MOST_BOOTS, MOST_SAMPLES, Options, Report};
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, bail, failure};
 use crate::progress::Bar;
 use crate::{output, svg};
 
@@ -98,7 +96,7 @@ impl Form {
             true => serde_json::to_string_pretty(results).expect("all keys are strings") + "\n",
             false => results.to_string(),
         };
-        output::print(text.as_bytes())?;
+        output::print(&text)?;
         if let Some(path) = &self.plot {
             svg::write(path, &draw())?;
             tracing::info!("wrote {}", path.display());
@@ -110,7 +108,10 @@ impl Form {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     match &arguments.action {
         None => measure(arguments),
-        Some(Action::List { json }) => list(*json),
+        Some(Action::List { json }) => {
+            let catalogue = Catalogue::default();
+            output::answer(*json, &catalogue, &catalogue.to_string())
+        }
         Some(Action::Show { report, form }) => {
             form.check()?;
             let report = read(report)?;
@@ -133,14 +134,11 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 fn measure(arguments: Arguments) -> Result<(), Failure> {
     let cases = choose(&arguments.cases)?;
     arguments.form.check()?;
-    if let Some(path) = arguments
-        .kernel
-        .as_ref()
-        .filter(|it| !it.is_file() || File::open(it).is_err())
+    if let Some(path) = &arguments.kernel
+        && (!path.is_file() || File::open(path).is_err())
     {
         let (path, remedy) = (path.display(), "name a kernel such as /boot/vmlinuz-*");
-        let message = format_args!("{path} is not a file that you can read; {remedy}");
-        return Err(Failure::new(Status::Usage, message));
+        bail!(Usage, "{path} is not a file that you can read; {remedy}");
     }
     let options = Options {
         samples: arguments.samples,
@@ -157,13 +155,10 @@ fn measure(arguments: Arguments) -> Result<(), Failure> {
         .form
         .present(&report, || plot::of_report(&report))?;
     let failures = Vec::from_iter(report.failures().map(|entry| &*entry.case)).join(", ");
-    match failures.is_empty() {
-        true => Ok(()),
-        false => Err(Failure::new(
-            Status::Host,
-            format_args!("{failures} failed; the results say why"),
-        )),
+    if !failures.is_empty() {
+        bail!(Host, "{failures} failed; the results say why");
     }
+    Ok(())
 }
 
 fn choose(patterns: &[String]) -> Result<Vec<Case>, Failure> {
@@ -178,42 +173,12 @@ fn choose(patterns: &[String]) -> Result<Vec<Case>, Failure> {
     Ok(if cases.is_empty() { Case::all() } else { cases })
 }
 
-fn list(json: bool) -> Result<(), Failure> {
-    let objects = |pairs: Vec<[String; 2]>| {
-        let object = |[name, summary]: [String; 2]| json!({ "name": name, "summary": summary });
-        Value::from_iter(pairs.into_iter().map(object))
-    };
-    let (cases, conditions) = (
-        objects(Catalogue::cases()),
-        objects(Catalogue::conditions()),
-    );
-    let text = match json {
-        true => format!(
-            "{:#}\n",
-            json!({ "cases": cases, "conditions": conditions })
-        ),
-        false => Catalogue.to_string(),
-    };
-    output::print(text.as_bytes())
-}
-
 /// A pipe will do, as in `<(ssh host stent bench --json)`.
 fn read(path: &Path) -> Result<Report, Failure> {
-    let refuse = |why: &dyn Display| {
-        Failure::new(
-            Status::Usage,
-            format_args!("cannot read {}: {why}", path.display()),
-        )
-    };
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LARGEST_REPORT).read_to_end(&mut bytes))
-        .map_err(|error| {
-            refuse(&format_args!(
-                "{}; name a file that `stent bench --json` printed",
-                error.kind()
-            ))
-        })?;
+    let refuse = |why: String| failure!(Usage, "cannot read {}: {why}", path.display());
+    let remedy = "name a file that `stent bench --json` printed";
+    let bytes = stent_host::read_at_most(path, LARGEST_REPORT);
+    let bytes = bytes.map_err(|error| refuse(format!("{}; {remedy}", error.kind())))?;
     let text = stent_host::text::decode(&bytes).unwrap_or_default();
-    Report::parse(&text).map_err(|error| refuse(&error))
+    Report::parse(&text).map_err(|error| refuse(error.to_string()))
 }

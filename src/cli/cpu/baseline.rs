@@ -7,8 +7,9 @@ use stent::Cpu;
 use stent::cpu::{self, Host};
 use stent_host::text::{printable, shorten};
 
-use super::{Answer, hex, table};
-use crate::failure::{Failure, Status};
+use super::{hex, table};
+use crate::failure::{Failure, failure};
+use crate::output;
 
 /// Find the richest CPU that some hosts share, and the boot options that make it fast on each
 #[derive(clap::Args)]
@@ -21,7 +22,7 @@ pub struct Arguments {
     cpu: Option<Cpu>,
 }
 
-pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
+pub(super) fn run(arguments: Arguments, as_json: bool) -> Result<(), Failure> {
     let dumps = arguments.dumps.iter().map(Host::load);
     let dumps = dumps.collect::<Result<Vec<_>, _>>()?;
     let cpu = arguments.cpu.map_or_else(|| cpu::baseline(&dumps), Ok)?;
@@ -31,8 +32,7 @@ pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
     for (path, dump) in arguments.dumps.iter().zip(&dumps) {
         let name = shorten(dump.name(), 64);
         let host = printable(&format!("{name} ({})", path.display()));
-        let fit = (dump.fit(&cpu))
-            .map_err(|error| Failure::new(Status::Usage, format_args!("{host}: {error}")))?;
+        let fit = (dump.fit(&cpu)).map_err(|error| failure!(Usage, "{host}: {error}"))?;
         let (host_xcr0, guest_xcr0) = (hex(fit.host_xcr0), hex(fit.guest_xcr0));
         hosts.push(json!({
             "host": dump.name(),
@@ -48,8 +48,7 @@ pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
         };
         rows.push([host, format!("{host_xcr0}, guests {guest_xcr0}"), advice]);
     }
-    Ok(Answer {
-        text: format!("cpu = \"{cpu}\"\n\n{}", table(&rows)),
-        json: json!({ "cpu": cpu.to_string(), "hosts": hosts }),
-    })
+    let text = format!("cpu = \"{cpu}\"\n\n{}", table(&rows));
+    let json = json!({ "cpu": cpu.to_string(), "hosts": hosts });
+    output::answer(as_json, json, &text)
 }

@@ -3,12 +3,14 @@
 use serde_json::json;
 use stent::cpu::{self, Host, Support};
 
-use super::{Answer, table};
+use super::table;
+use crate::failure::Failure;
+use crate::output;
 
 /// The table names this many of the features that the host lacks.
 const NAMED: usize = 4;
 
-pub(super) fn report() -> Answer {
+pub(super) fn run(as_json: bool) -> Result<(), Failure> {
     // The list is of use even without KVM.
     let host = Host::this().inspect_err(|error| tracing::warn!("{error}"));
     let mut rows = vec![["MODEL", "PROCESSOR", "ON THIS HOST"].map(String::from)];
@@ -25,11 +27,8 @@ pub(super) fn report() -> Answer {
             Some(Support::OtherVendor) => "another vendor".into(),
             Some(Support::NeedsPhysBits(most)) => format!("needs phys-bits={most}"),
             Some(_) if lacks.len() > NAMED => {
-                format!(
-                    "lacks {} and {} more",
-                    lacks[..NAMED].join(", "),
-                    lacks.len() - NAMED
-                )
+                let (named, others) = lacks.split_at(NAMED);
+                format!("lacks {} and {} more", named.join(", "), others.len())
             }
             Some(_) => format!("lacks {}", lacks.join(", ")),
         };
@@ -43,8 +42,5 @@ pub(super) fn report() -> Answer {
         }));
         rows.push([model.name, model.brand, verdict]);
     }
-    Answer {
-        text: table(&rows),
-        json: json!({ "models": models }),
-    }
+    output::answer(as_json, json!({ "models": models }), &table(&rows))
 }

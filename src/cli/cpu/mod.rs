@@ -31,24 +31,13 @@ enum Command {
     Show(Box<show::Arguments>),
 }
 
-/// One answer, for people and for programs.
-struct Answer {
-    text: String,
-    json: serde_json::Value,
-}
-
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let report = match arguments.command {
-        Command::List => list::report(),
-        Command::Dump => return output::print((Host::this()?.dump() + "\n").as_bytes()),
-        Command::Baseline(arguments) => baseline::report(*arguments)?,
-        Command::Show(arguments) => show::report(*arguments)?,
-    };
-    let text = match arguments.json {
-        true => format!("{:#}\n", report.json),
-        false => report.text,
-    };
-    output::print(text.as_bytes())
+    match arguments.command {
+        Command::List => list::run(arguments.json),
+        Command::Dump => output::print(&(Host::this()?.dump() + "\n")),
+        Command::Baseline(baseline) => baseline::run(*baseline, arguments.json),
+        Command::Show(show) => show::run(*show, arguments.json),
+    }
 }
 
 fn hex(bits: u64) -> String {

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
-use super::{Answer, field, hex};
+use super::{field, hex};
 use crate::failure::Failure;
+use crate::output;
 use crate::settings::Settings;
 
 /// Explain the processor that `stent run` would give a VM on this host
@@ -15,7 +16,7 @@ pub struct Arguments {
     settings: Settings,
 }
 
-pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
+pub(super) fn run(arguments: Arguments, as_json: bool) -> Result<(), Failure> {
     let (plan, notes) = stent_vmm::cpu_plan(&arguments.settings.config()?)?;
     let wishes = plan.wishes();
     let (topology, mismatch) = (wishes.topology, plan.mismatch());
@@ -28,24 +29,18 @@ pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
         (_, false) => enlightenments,
     };
     let (sockets, cores, threads) = (topology.sockets(), topology.cores(), topology.threads());
+    let (vcpus, bits, xcr0) = (
+        topology.vcpus(),
+        plan.physical_address_bits(),
+        hex(plan.xcr0()),
+    );
+    let layout = format!("sockets={sockets},cores={cores},threads={threads}");
     let mut text = [
         field("CPU", &wishes.cpu),
         field("Name", plan.brand()),
-        field(
-            "vCPUs",
-            format_args!(
-                "{} (sockets={sockets},cores={cores},threads={threads})",
-                topology.vcpus()
-            ),
-        ),
-        field(
-            "Addresses",
-            format_args!("{} bits", plan.physical_address_bits()),
-        ),
-        field(
-            "XCR0",
-            format_args!("{} (the host's is {host_xcr0})", hex(plan.xcr0())),
-        ),
+        field("vCPUs", format!("{vcpus} ({layout})")),
+        field("Addresses", format!("{bits} bits")),
+        field("XCR0", format!("{xcr0} (the host's is {host_xcr0})")),
         field("XSS", hex(plan.xss())),
         field("Nested", if wishes.nested { "on" } else { "off" }),
         field("PMU", wishes.pmu),
@@ -61,8 +56,8 @@ pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
         "cpu": wishes.cpu.to_string(),
         "brand": plan.brand(),
         "topology": { "sockets": sockets, "cores": cores, "threads": threads },
-        "phys_bits": plan.physical_address_bits(),
-        "xcr0": hex(plan.xcr0()),
+        "phys_bits": bits,
+        "xcr0": xcr0,
         "host_xcr0": host_xcr0,
         "boot_options": mismatch.and_then(|mismatch| mismatch.boot_options.as_ref()),
         "xss": hex(plan.xss()),
@@ -75,5 +70,5 @@ pub(super) fn report(arguments: Arguments) -> Result<Answer, Failure> {
         "cpuid": plan.cpuid(0),
         "msrs": plan.reset_msrs().iter().map(msr).collect::<Vec<_>>(),
     });
-    Ok(Answer { text, json })
+    output::answer(as_json, json, &text)
 }

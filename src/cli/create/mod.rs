@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -98,13 +99,8 @@ fn follow() -> impl FnMut(Progress) -> ControlFlow<()> {
         let start = || (Bar::of_bytes(), Signals::new([SIGHUP, SIGINT, SIGTERM]));
         let (bar, signals) = started.get_or_insert_with(start);
         bar.show(now.step, now.done, now.total);
-        match signals
-            .as_mut()
-            .is_ok_and(|it| it.pending().next().is_some())
-        {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        }
+        let signal = signals.as_mut().ok().and_then(|it| it.pending().next());
+        signal.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
     }
 }
 
@@ -137,16 +133,11 @@ fn for_shell(path: &Path) -> String {
             true => char::from(byte).to_string(),
             false => format!("\\{byte:03o}"),
         };
-        let bytes = path.as_os_str().as_encoded_bytes().iter();
-        return format!(
-            "\"$(printf '{dot}{}')\"",
-            String::from_iter(bytes.map(spell))
-        );
+        let spelt: String = path.as_os_str().as_bytes().iter().map(spell).collect();
+        return format!("\"$(printf '{dot}{spelt}')\"");
     }
-    match text
-        .chars()
-        .all(|letter| letter.is_alphanumeric() || "/._-+,@".contains(letter))
-    {
+    let is_plain = |letter: char| letter.is_alphanumeric() || "/._-+,@".contains(letter);
+    match text.chars().all(is_plain) {
         true => format!("{dot}{text}"),
         false => format!("'{dot}{}'", text.replace('\'', r"'\''")),
     }

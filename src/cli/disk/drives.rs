@@ -2,15 +2,14 @@
 
 use std::path::{self, Path, PathBuf};
 
-use serde_json::json;
 use stent::control::api::Drives;
 use stent::control::{Client, ClientError};
 use stent::{Config, Disk, Locked, Persistence, Sandbox, Size};
 
 use super::naming::{DriveKind, choose, describe, serial, table};
-use super::usage;
+
 use crate::control::Target;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, bail, failure};
 use crate::{output, sandbox};
 
 #[derive(clap::Subcommand)]
@@ -107,11 +106,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::List { vm, json } => {
             let (drives, _) = drives(&vm.client()?)?;
-            let text = match json {
-                true => format!("{:#}\n", json!(drives)),
-                false => table(&drives.drives),
-            };
-            output::print(text.as_bytes())
+            output::answer(json, &drives, &table(&drives.drives))
         }
         Command::Add {
             vm,
@@ -123,10 +118,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
             let drive = vm.client()?.add_disk(&disk, keep.persistence());
             let drive = drive.map_err(needs_a_running_vm)?;
             tracing::info!("added {}", describe(&drive));
-            match json {
-                true => output::print(format!("{:#}\n", json!(drive)).as_bytes()),
-                false => Ok(()),
-            }
+            output::answer(json, drive, "")
         }
         Command::Remove { vm, disk, keep } => {
             let client = vm.client()?;
@@ -191,7 +183,7 @@ impl Grow {
     fn grow_unused(&self, disk: &Disk, sandbox: Sandbox) -> Result<Size, Failure> {
         match self.new_size(disk.grow_confined(None, sandbox)?.bytes()) {
             Some(size) => Ok(disk.grow_confined(Some(size), sandbox)?),
-            None => Err(usage("no size is given; add `--to SIZE` or `--by SIZE`")),
+            None => bail!(Usage, "no size is given; add `--to SIZE` or `--by SIZE`"),
         }
     }
 
@@ -217,16 +209,14 @@ fn needs_a_running_vm(error: ClientError) -> Failure {
         return error.into();
     };
     let directory = directory.display();
-    let message =
-        format_args!("the VM in {directory} is not running; start it, or edit its vm.toml");
-    Failure::new(Status::NotRunning, message)
+    failure!(
+        NotRunning,
+        "the VM in {directory} is not running; start it, or edit its vm.toml"
+    )
 }
 
 fn absolute(path: &Path) -> Result<PathBuf, Failure> {
-    path::absolute(path).map_err(|error| {
-        usage(format!(
-            "cannot find {}: {error}; give the whole path",
-            path.display()
-        ))
-    })
+    let shown = path.display();
+    path::absolute(path)
+        .map_err(|error| failure!(Usage, "cannot find {shown}: {error}; give the whole path"))
 }

@@ -7,9 +7,8 @@ use serde_json::{Value, json};
 use stent::image::{self, Description, Format};
 
 use crate::failure::Failure;
-use crate::output::print;
-use crate::sandbox;
 use crate::status::row;
+use crate::{output, sandbox};
 
 /// Check an image and describe it
 ///
@@ -32,11 +31,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 }
 
 pub(super) fn show(path: &Path, image: &Description, json: bool) -> Result<(), Failure> {
-    let text = match json {
-        true => format!("{:#}\n", to_json(path, image)),
-        false => to_text(path, image),
-    };
-    print(text.as_bytes())
+    output::answer(json, to_json(path, image), &to_text(path, image))
 }
 
 fn to_json(path: &Path, image: &Description) -> Value {
@@ -73,27 +68,21 @@ fn to_text(path: &Path, image: &Description) -> String {
         (_, true, _) => Some("not closed by its last writer"),
         _ => None,
     };
+    let format = format!("{}{}", image.format, variant.unwrap_or_default());
+    let size = format!("{} ({} bytes)", human(image.size), image.size);
+    let snapshots = (image.snapshots != 0).then(|| image.snapshots.to_string());
     let rows = [
         ("Image", Some(path.display().to_string())),
-        (
-            "Format",
-            Some(format!("{}{}", image.format, variant.unwrap_or_default())),
-        ),
-        (
-            "Size",
-            Some(format!("{} ({} bytes)", human(image.size), image.size)),
-        ),
+        ("Format", Some(format)),
+        ("Size", Some(size)),
         ("Space used", image.space_used.map(human)),
         ("Cluster size", image.cluster_size.map(human)),
         ("Sector size", Some(format!("{} bytes", image.sector_size))),
         ("Backing file", backing),
-        (
-            "Snapshots",
-            (image.snapshots != 0).then(|| image.snapshots.to_string()),
-        ),
+        ("Snapshots", snapshots),
         ("State", state.map(String::from)),
     ];
     (rows.into_iter())
-        .filter_map(|(label, value)| Some(row(label, &value?)))
+        .filter_map(|(label, value)| Some(row(label, value?)))
         .collect()
 }

@@ -95,10 +95,8 @@ pub fn create(arguments: Create) -> Result<(), Failure> {
 pub fn convert(arguments: Convert) -> Result<(), Failure> {
     let mut source = Source::new(arguments.source);
     (source.format, source.backing) = (arguments.from, arguments.backing);
-    let (new, mut bar) = (
-        arguments.target.new_image(arguments.image)?,
-        Bar::of_bytes(),
-    );
+    let new = arguments.target.new_image(arguments.image)?;
+    let mut bar = Bar::of_bytes();
     let made = new.convert(&source, move |now| {
         bar.show("Converting", now.done, now.total);
         ControlFlow::Continue(())

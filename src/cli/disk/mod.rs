@@ -5,7 +5,7 @@ mod info;
 mod make;
 mod naming;
 
-use crate::failure::{Failure, Status};
+use crate::failure::Failure;
 
 /// Make, inspect and convert disk images, and change a VM's disks and CDs
 #[derive(clap::Args)]
@@ -30,8 +30,4 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         Command::Convert(arguments) => make::convert(arguments),
         Command::Drives(command) => drives::run(command),
     }
-}
-
-fn usage(message: impl std::fmt::Display) -> Failure {
-    Failure::new(Status::Usage, message)
 }

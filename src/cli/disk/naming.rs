@@ -6,12 +6,13 @@ use stent::Size;
 use stent::control::api::{Drive, Drives};
 use stent_host::text::printable;
 
-use super::usage;
-use crate::failure::Failure;
+use crate::failure::{Failure, bail};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
 pub enum DriveKind {
+    #[strum(to_string = "disk")]
     Disk,
+    #[strum(to_string = "CD drive")]
     Cdrom,
 }
 
@@ -21,12 +22,10 @@ pub fn choose<'a>(
     kind: DriveKind,
     name: Option<&str>,
 ) -> Result<&'a Drive, Failure> {
+    let is_of_kind = |it: &Drive| it.cdrom == (kind == DriveKind::Cdrom);
     let those = |test: &dyn Fn(&Drive) -> bool| {
-        let of_kind = drives
-            .drives
-            .iter()
-            .filter(|it| it.cdrom == (kind == DriveKind::Cdrom));
-        Some(Vec::from_iter(of_kind.filter(|it| test(it)))).filter(|found| !found.is_empty())
+        let found = Vec::from_iter(drives.drives.iter().filter(|it| is_of_kind(it) && test(it)));
+        (!found.is_empty()).then_some(found)
     };
     let path = |drive: &Drive| PathBuf::from(drive.path.clone().unwrap_or_default());
     let found = match name {
@@ -38,26 +37,22 @@ pub fn choose<'a>(
                 .or_else(|| those(&|it| !name.is_empty() && path(it).ends_with(name)))
         }
     };
-    let noun = if kind == DriveKind::Disk {
-        "disk"
-    } else {
-        "CD drive"
-    };
+
     match (found.as_deref(), name) {
         (Some([drive]), _) => Ok(drive),
         (Some(several), _) => {
             let choices = Vec::from_iter(several.iter().map(|it| describe(it))).join(", or ");
-            Err(usage(format!(
-                "that could be more than one {noun}; name {choices}"
-            )))
+            bail!(Usage, "that could be more than one {kind}; name {choices}")
         }
-        (None, Some(name)) => Err(usage(format!(
-            "the VM has no {noun} `{}`; `stent disk list` shows what it has",
+        (None, Some(name)) => bail!(
+            Usage,
+            "the VM has no {kind} `{}`; `stent disk list` shows what it has",
             printable(name)
-        ))),
-        (None, None) => Err(usage(format!(
-            "the VM has no {noun}; add one to its vm.toml, and start it again"
-        ))),
+        ),
+        (None, None) => bail!(
+            Usage,
+            "the VM has no {kind}; add one to its vm.toml, and start it again"
+        ),
     }
 }
 

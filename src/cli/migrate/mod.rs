@@ -74,26 +74,20 @@ enum Place {
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = arguments.target.client()?;
-    let (done, message) = match (&arguments.to, arguments.settle) {
+    match (&arguments.to, arguments.settle) {
         (Some(address), _) => return migrate(&client, address, &arguments),
-        (_, Some(Place::Here)) => (
-            match arguments.destination_ended {
-                true => client.settle_after_destination_ended(),
-                false => client.settle_migration(Whereabouts::Here),
-            },
-            "the guest goes on here",
-        ),
-        (_, Some(Place::There)) => (
-            client.settle_migration(Whereabouts::There),
-            "this copy of the guest has ended",
-        ),
-        _ => (
-            client.cancel_migration(),
-            "the migration is cancelled, and the guest stays here",
-        ),
-    };
-    done?;
-    tracing::info!("{message}");
+        (_, Some(Place::Here)) if arguments.destination_ended => {
+            client.settle_after_destination_ended()?
+        }
+        (_, Some(Place::Here)) => client.settle_migration(Whereabouts::Here)?,
+        (_, Some(Place::There)) => client.settle_migration(Whereabouts::There)?,
+        _ => client.cancel_migration()?,
+    }
+    match arguments.settle {
+        Some(Place::Here) => tracing::info!("the guest goes on here"),
+        Some(Place::There) => tracing::info!("this copy of the guest has ended"),
+        None => tracing::info!("the migration is cancelled, and the guest stays here"),
+    }
     Ok(())
 }
 
@@ -125,7 +119,7 @@ fn migrate(client: &Client, to: &MigrationAddress, arguments: &Arguments) -> Res
     drop(bar);
     let moved = outcome.map_err(explain)?;
     if arguments.json {
-        return output::print(format!("{:#}\n", serde_json::json!(moved)).as_bytes());
+        return output::print(&output::json(moved));
     }
     tracing::info!("the guest has moved to {to}: {}", describe(&moved));
     Ok(())

@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::TempDir;
 
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, Status, failure};
 
 /// perf opens an event for each thread on each CPU. For more processes than this, root samples
 /// every CPU instead, and the other processes' samples are dropped.
@@ -117,8 +117,7 @@ fn start(command: &mut Command, directory: &Path) -> Result<Child, Failure> {
     let started = command.stdin(Stdio::null()).stderr(messages).spawn();
     started.map_err(|error| {
         let remedy = "install it, on Debian with `sudo apt install linux-perf`";
-        let message = format_args!("cannot run perf: {}; {remedy}", error.kind());
-        Failure::new(Status::Host, message)
+        failure!(Host, "cannot run perf: {}; {remedy}", error.kind())
     })
 }
 
@@ -149,8 +148,7 @@ fn check(status: ExitStatus, directory: &Path) -> Result<(), Failure> {
 
 fn no_room(error: io::Error) -> Failure {
     let remedy = "check the process's limits, and that TMPDIR is writable";
-    let message = format_args!("cannot make a recording: {error}; {remedy}");
-    Failure::new(Status::Host, message)
+    failure!(Host, "cannot make a recording: {error}; {remedy}")
 }
 
 /// One line that a terminal rewrites each second, or a line in a log every ten.

@@ -1,10 +1,9 @@
 //! Facts about the host for a report. None names the host or its users.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use stent_host::{Firmware, FirmwareRequest};
+use stent_host::{Firmware, FirmwareRequest, file_field};
 
 /// The first processor's lines in `/proc/cpuinfo` that matter.
 const CPU_FIELDS: [&str; 9] = [
@@ -29,9 +28,9 @@ pub fn facts(firmware: Option<&str>) -> String {
     let kernel = rustix::system::uname();
     let [release, build] = [kernel.release(), kernel.version()].map(|it| it.to_string_lossy());
     add("kernel", &format!("{release} {build}"));
-    let system = field("/etc/os-release", "PRETTY_NAME", '=');
+    let system = file_field("/etc/os-release", "PRETTY_NAME", '=');
     add("system", system.as_deref().unwrap_or("unknown"));
-    let memory = field("/proc/meminfo", "MemTotal", ':');
+    let memory = file_field("/proc/meminfo", "MemTotal", ':');
     add("memory", memory.as_deref().unwrap_or("unknown"));
     match stent_host::stock_kernel_support() {
         Ok(()) => add("runs a stock kernel", "yes"),
@@ -64,21 +63,14 @@ pub fn facts(firmware: Option<&str>) -> String {
     }
 
     for name in CPU_FIELDS {
-        if let Some(value) = field("/proc/cpuinfo", name, ':') {
+        if let Some(value) = file_field("/proc/cpuinfo", name, ':') {
             add(&format!("cpu {}", name.trim_start_matches("cpu ")), &value);
         }
     }
-    for (name, value) in kvm_parameters() {
-        add(&name, &value);
+    for (name, value) in stent_host::kvm_parameters() {
+        add(&name, value.as_deref().unwrap_or("unreadable"));
     }
     text
-}
-
-fn field(path: &str, name: &str, separator: char) -> Option<String> {
-    let text = fs::read_to_string(path).ok()?;
-    let mut fields = text.lines().filter_map(|line| line.split_once(separator));
-    let (_, value) = fields.find(|(key, _)| key.trim() == name)?;
-    Some(value.trim().trim_matches('"').into())
 }
 
 fn default_firmware() -> Result<PathBuf, String> {
@@ -109,22 +101,4 @@ fn first_line(program: &str, arguments: &[&str]) -> Option<String> {
     let text = [output.stdout, output.stderr].concat();
     let line = String::from_utf8_lossy(&text).lines().next()?.into();
     output.status.success().then_some(line)
-}
-
-fn kvm_parameters() -> Vec<(String, String)> {
-    let entries = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
-    let mut parameters = Vec::new();
-    for module in entries("/sys/module".into()) {
-        let name = module.file_name();
-        if !name.as_encoded_bytes().starts_with(b"kvm") {
-            continue;
-        }
-        for parameter in entries(module.path().join("parameters")) {
-            let value = fs::read_to_string(parameter.path()).unwrap_or("unreadable".into());
-            let label = format!("{}.{}", name.display(), parameter.file_name().display());
-            parameters.push((label, value));
-        }
-    }
-    parameters.sort();
-    parameters
 }

@@ -8,13 +8,12 @@ use std::path::PathBuf;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use serde_json::json;
 use stent::control::{Client, ClientError, api};
 use stent_control::record::{self, CRASH_SCREEN, LAST_SCREEN, Record};
 use stent_host::text::printable;
 
 use crate::control::Target;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, failure};
 use crate::output::{self, Output};
 use crate::status;
 
@@ -53,12 +52,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let contents = report.contents();
     let has_pictures = report.members.iter().any(|it| it.name.ends_with(".png"));
     report.add("contents.txt", "", contents.clone());
-    let archive = report.pack().map_err(|error| {
-        Failure::new(
-            Status::Host,
-            format_args!("cannot pack the report: {error}"),
-        )
-    })?;
+    let archive = report
+        .pack()
+        .map_err(|error| failure!(Host, "cannot pack the report: {error}"))?;
     output.write(&archive)?;
     contents.lines().for_each(|line| tracing::info!("{line}"));
     if has_pictures {
@@ -97,9 +93,7 @@ impl Report {
         let directory = client.directory();
         let asked = client.status();
         let (live, record) = match asked.and_then(|status| Ok((status, client.unclaimed()?))) {
-            Err(ClientError::NotRunning(_)) => {
-                (None, record::Record::of_stopped(client.directory()))
-            }
+            Err(ClientError::NotRunning(_)) => (None, Record::of_stopped(directory)),
             Err(error @ ClientError::NoPermission(_)) => return Err(error.into()),
             answer => (self.or_note(answer), Record::load(directory)),
         };
@@ -131,13 +125,9 @@ impl Report {
         let status = status.without_secrets();
         let about = "the VM's state, enlightenments and stop code";
         self.add("status.txt", about, status::describe(&status));
-        self.add(
-            "status.json",
-            "the same, as JSON",
-            format!("{:#}\n", json!(status)),
-        );
+        self.add("status.json", "the same, as JSON", output::json(&status));
         let about = "the ports, memory and MSRs that the guest used and the machine lacks";
-        self.add("unclaimed.json", about, format!("{:#}\n", json!(unclaimed)));
+        self.add("unclaimed.json", about, output::json(unclaimed));
         Ok(Some(status))
     }
 

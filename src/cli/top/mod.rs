@@ -11,7 +11,7 @@ use std::time::Duration;
 use stent_host::text::printable_lines;
 use stent_registry::Survey;
 
-use crate::failure::{Failure, Status};
+use crate::failure::Failure;
 use crate::running::{self, PATIENCE};
 use rates::Frame;
 use screen::FullScreen;
@@ -44,13 +44,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         }
         false => print(&arguments),
     };
-    match outcome {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::new(
-            Status::Host,
-            format_args!("cannot write to standard output: {error}; send it elsewhere"),
-        )),
-        _ => Ok(()),
-    }
+    crate::output::check_printed(outcome)
 }
 
 fn print(arguments: &Arguments) -> io::Result<()> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{self, Termios};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
@@ -15,6 +15,7 @@ use stent_registry::Survey;
 
 use super::rates::Frame;
 use super::tables::{self, Order};
+use crate::terminal::{TerminalMode, is_in_background};
 
 /// To the alternate screen, with no cursor and no wrapping, and back.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
@@ -30,7 +31,7 @@ const FIXED_LINES: usize = 3;
 
 /// Dropping it restores the terminal.
 pub struct FullScreen {
-    saved: Termios,
+    _raw: TerminalMode,
     signals: SignalDelivery<UnixStream, SignalOnly>,
 }
 
@@ -43,12 +44,10 @@ struct View {
 }
 
 impl FullScreen {
-    /// A background job that touched its terminal would be stopped.
     pub fn is_possible() -> bool {
-        let is_background = |group| group != rustix::process::getpgrp();
         io::stdin().is_terminal()
             && io::stdout().is_terminal()
-            && !termios::tcgetpgrp(io::stdin()).is_ok_and(is_background)
+            && !is_in_background()
             && std::env::var_os("TERM").is_some_and(|name| name != "dumb")
     }
 
@@ -57,11 +56,8 @@ impl FullScreen {
         let wanted = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH];
         let this = Self {
             signals: SignalDelivery::with_pipe(reader, writer, SignalOnly, wanted)?,
-            saved: termios::tcgetattr(io::stdin())?,
+            _raw: TerminalMode::enter(Termios::make_raw)?,
         };
-        let mut raw = this.saved.clone();
-        raw.make_raw();
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         write(ENTER)?;
         Ok(this)
     }
@@ -111,20 +107,18 @@ impl FullScreen {
             return Ok(None);
         }
         let mut keys = [0; 256];
-        Ok(
-            match has_input.then(|| rustix::io::read(&stdin, &mut keys)) {
-                None | Some(Err(Errno::INTR | Errno::AGAIN)) => Some(Vec::new()),
-                Some(Ok(0) | Err(_)) => None,
-                Some(Ok(count)) => Some(keys[..count].into()),
-            },
-        )
+        let read = has_input.then(|| rustix::io::read(&stdin, &mut keys));
+        Ok(match read {
+            None | Some(Err(Errno::INTR | Errno::AGAIN)) => Some(Vec::new()),
+            Some(Ok(0) | Err(_)) => None,
+            Some(Ok(count)) => Some(keys[..count].into()),
+        })
     }
 }
 
 impl Drop for FullScreen {
     fn drop(&mut self) {
         _ = write(LEAVE);
-        _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.saved);
     }
 }
 

@@ -1,5 +1,7 @@
 //! A frame as text.
 
+use std::ops::Add;
+
 use stent_host::text::{printable, shorten};
 
 use super::rates::{Frame, QueueRates, Vm};
@@ -64,12 +66,8 @@ pub fn summary(frame: &Frame) -> String {
         "VMs: {}  vCPUs: {}  exits/s: {}  disk requests/s: {}",
         vms.len(),
         vms.iter().map(|vm| u64::from(vm.vcpus)).sum::<u64>(),
-        count(exits.map(|it| it.total).reduce(|a, b| a + b)),
-        count(
-            queues
-                .map(QueueRates::requests_per_second)
-                .reduce(|a, b| a + b)
-        ),
+        count(exits.map(|it| it.total).reduce(f64::add)),
+        count(queues.map(QueueRates::requests_per_second).reduce(f64::add)),
     )
 }
 

@@ -5,13 +5,13 @@ mod qemu;
 mod stent;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use stent_guests::Console;
+use strum::Display;
 
 pub(crate) use qemu::version as qemu_version;
 
@@ -23,8 +23,9 @@ const MOST_BOOT_LINES: usize = 10_000;
 /// Linux boots in silence, and may do so on a busy emulator.
 const LINUX_BOOT_PATIENCE: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Vmm {
     /// A `KVM_RUN` loop that does the least that any VMM could.
     Bare,
@@ -56,16 +57,6 @@ impl Vmm {
             Self::Bare => Box::new(bare::Bare::start(boot)?),
             Self::Stent => Box::new(stent::Stent::start(boot)?),
             Self::Qemu => Box::new(qemu::Qemu::start(boot)?),
-        })
-    }
-}
-
-impl fmt::Display for Vmm {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Self::Bare => "bare",
-            Self::Stent => "stent",
-            Self::Qemu => "qemu",
         })
     }
 }
