@@ -7,6 +7,7 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use smart_default::SmartDefault;
 use stent_guests::BENCH_GUEST;
 
 use crate::catalogue::Need;
@@ -29,27 +30,19 @@ const SAMPLES_PER_TURN: u32 = 10;
 /// A burst is long, so it gets this many times fewer samples.
 const BURST_THRIFT: u32 = 5;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub struct Options {
     /// In each boot, from 1 to [`MOST_SAMPLES`].
+    #[default = 2000]
     pub samples: u32,
     /// Of each case, from 1 to [`MOST_BOOTS`].
+    #[default = 7]
     pub boots: u32,
     /// For the Linux cases, instead of the host's.
     pub kernel: Option<PathBuf>,
     /// Whether to run QEMU too, if it is installed.
+    #[default = true]
     pub qemu: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            samples: 2000,
-            boots: 7,
-            kernel: None,
-            qemu: true,
-        }
-    }
 }
 
 pub struct Bench {

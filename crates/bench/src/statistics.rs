@@ -16,12 +16,15 @@ pub struct Estimate {
     pub interval: Option<[f64; 2]>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
+    #[strum(to_string = "met")]
     Met,
     /// The interval lies around the target, or there is none.
+    #[strum(to_string = "undecided; try more boots or a quieter machine")]
     Undecided,
+    #[strum(to_string = "MISSED")]
     Missed,
 }
 
@@ -96,16 +99,6 @@ impl fmt::Display for Estimate {
             Some([low, high]) => write!(f, " (95% CI {low:.digits$} to {high:.digits$})"),
             None => Ok(()),
         }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Met => "met",
-            Self::Undecided => "undecided; try more boots or a quieter machine",
-            Self::Missed => "MISSED",
-        })
     }
 }
 

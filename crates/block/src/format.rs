@@ -3,7 +3,6 @@
 //! A guest can write any header to its raw disk, so contents never choose a format. They only
 //! make us ask, when the name says nothing.
 
-use std::fmt;
 use std::io;
 use std::path::Path;
 use std::str::FromStr;
@@ -14,12 +13,15 @@ use crate::host::Host;
 use crate::{OpenErrorKind, SECTOR_SIZE, vhd};
 
 /// How an image file stores the disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
 #[non_exhaustive]
 pub enum Format {
     /// Byte N of the disk is byte N of the file.
+    #[strum(to_string = "raw")]
     Raw,
     /// QEMU's.
+    #[strum(to_string = "qcow2")]
     Qcow2,
     /// Hyper-V's.
     Vhdx,
@@ -62,17 +64,6 @@ impl FromStr for Format {
             "vmdk" => Ok(Self::Vmdk),
             _ => Err(UnknownFormat(name.into())),
         }
-    }
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Raw | Self::Qcow2 => self.key(),
-            Self::Vhdx => "VHDX",
-            Self::Vhd => "VHD",
-            Self::Vmdk => "VMDK",
-        })
     }
 }
 

@@ -65,7 +65,7 @@ pub fn record(pids: &BTreeSet<u32>, wanted: Duration, subject: &str) -> Result<R
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP]).map_err(no_room)?;
     let mut perf = start(command.stdout(Stdio::null()), directory.path())?;
     let (begin, mut cut_at) = (Instant::now(), None);
-    let mut progress = Progress::new(subject, wanted);
+    let mut progress = Countdown::new(subject, wanted);
     let status = loop {
         let status = perf.try_wait().map_err(no_room)?;
         // A terminal's Ctrl-C reaches perf too, which may have ended already.
@@ -152,13 +152,13 @@ fn no_room(error: io::Error) -> Failure {
 }
 
 /// One line that a terminal rewrites each second, or a line in a log every ten.
-struct Progress {
+struct Countdown {
     total: u64,
     shown: u64,
     is_terminal: bool,
 }
 
-impl Progress {
+impl Countdown {
     fn new(subject: &str, total: Duration) -> Self {
         tracing::info!("recording {subject} for {} s", total.as_secs_f64());
         Self {
@@ -180,7 +180,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for Countdown {
     fn drop(&mut self) {
         if self.is_terminal && self.shown != 0 {
             _ = writeln!(io::stderr());

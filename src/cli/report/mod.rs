@@ -39,7 +39,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let client = arguments.target.client()?;
     let output = Output::choose(&output::REPORT, arguments.output, &client)?;
-    let mut report = Report::default();
+    let mut report = Bundle::default();
     let status = report.add_run(&client, arguments.screenshots)?;
     if let Some(settings) = report.or_note(stent_vmm::shareable_settings(client.settings())) {
         let about = "the settings, without comments or the kernel's command line";
@@ -64,7 +64,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 }
 
 #[derive(Default)]
-struct Report {
+struct Bundle {
     members: Vec<Member>,
     /// Why something is not in it. A report is wanted most when things are broken.
     gaps: Vec<String>,
@@ -76,7 +76,7 @@ struct Member {
     bytes: Vec<u8>,
 }
 
-impl Report {
+impl Bundle {
     fn add(&mut self, name: &'static str, about: &'static str, bytes: impl Into<Vec<u8>>) {
         let bytes = bytes.into();
         self.members.push(Member { name, about, bytes });

@@ -9,13 +9,13 @@ use stent_registry::{DiskQueue, LATENCY_BUCKETS, Running, Snapshot, Survey};
 
 #[derive(Default, Serialize)]
 pub struct Frame {
-    pub vms: Vec<Vm>,
+    pub vms: Vec<VmRates>,
     /// A sentence for each VM that gave no answer.
     pub left_out: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Vm {
+pub struct VmRates {
     pub name: String,
     directory: Option<String>,
     pub pid: u32,
@@ -86,8 +86,8 @@ impl Frame {
         let earlier = earlier.running.iter().map(|vm| (&vm.entry, &vm.snapshot));
         let earlier = HashMap::<_, _>::from_iter(earlier);
         let rates = |vm: &Running| match earlier.get(&vm.entry) {
-            Some(earlier) => Vm::between(earlier, vm),
-            None => Vm::between(&at_start(&vm.snapshot), vm),
+            Some(earlier) => VmRates::between(earlier, vm),
+            None => VmRates::between(&at_start(&vm.snapshot), vm),
         };
         Self {
             vms: later.running.iter().map(rates).collect(),
@@ -113,7 +113,7 @@ fn ratio(part: u64, whole: u64) -> Option<f64> {
     (whole != 0).then(|| part as f64 / whole as f64)
 }
 
-impl Vm {
+impl VmRates {
     fn between(earlier: &Snapshot, vm: &Running) -> Self {
         let (later, description) = (&vm.snapshot, &vm.snapshot.description);
         let seconds = later.seconds_since(earlier);

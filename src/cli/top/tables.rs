@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use stent_host::text::{printable, shorten};
 
-use super::rates::{Frame, QueueRates, Vm};
+use super::rates::{Frame, QueueRates, VmRates};
 
 const NAME_WIDTH: usize = 20;
 const ABSENT: &str = "-";
@@ -21,7 +21,7 @@ pub enum Order {
 
 impl Order {
     pub fn apply(self, frame: &mut Frame) {
-        let weight = |vm: &Vm| match self {
+        let weight = |vm: &VmRates| match self {
             Self::Exits => vm.exits_per_second.as_ref().map_or(0.0, |it| it.total),
             Self::Cpu => vm.cpu_percent.unwrap_or(0.0),
             Self::Wait => vm.run_queue_percent.unwrap_or(0.0),
@@ -74,7 +74,7 @@ pub fn summary(frame: &Frame) -> String {
 /// A heading, then a line for each VM.
 pub fn vms(frame: &Frame) -> Vec<String> {
     let is_patched = frame.vms.iter().any(|vm| vm.apicv_inhibits.is_some());
-    let row = |vm: &Vm| {
+    let row = |vm: &VmRates| {
         let mut row = vec![name(&vm.name), vm.pid.to_string()];
         row.extend([
             percent(vm.cpu_percent),
@@ -114,7 +114,7 @@ pub fn vms(frame: &Frame) -> Vec<String> {
 
 /// A heading, then a line for each disk and each queue that a guest has ever used.
 pub fn disks(frame: &Frame) -> Vec<String> {
-    let row = |vm: &Vm, queue: &QueueRates, throttled: Option<f64>| {
+    let row = |vm: &VmRates, queue: &QueueRates, throttled: Option<f64>| {
         let rates = [
             queue.reads_per_second,
             queue.writes_per_second,

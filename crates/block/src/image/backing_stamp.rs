@@ -93,8 +93,7 @@ impl Image {
             }
             Err(kind) => kind,
         };
-        let path = self.path().into();
-        Err(OpenError { path, kind })
+        Err(self.refusal(kind))
     }
 
     fn has_stale_backing(&self) -> Result<bool, OpenErrorKind> {

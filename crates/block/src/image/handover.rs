@@ -104,7 +104,7 @@ impl Image {
         }
     }
 
-    fn refusal(&self, kind: OpenErrorKind) -> OpenError {
+    pub(super) fn refusal(&self, kind: OpenErrorKind) -> OpenError {
         let path = self.0.path.clone();
         OpenError { path, kind }
     }

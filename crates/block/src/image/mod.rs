@@ -295,10 +295,8 @@ impl Image {
             self.0.has_conflict.store(true, Ordering::Release);
         }
         IoError {
-            path: self.0.path.clone(),
-            operation: operation.verb(),
             offset: operation.offset(),
-            cause,
+            ..self.failure(operation.verb(), cause)
         }
     }
 }

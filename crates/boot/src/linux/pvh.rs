@@ -3,10 +3,15 @@
 //! An ELF file's segments go at their physical addresses. A note names a 32-bit entry point, where
 //! EBX points at the start info.
 //!
-//! The file is parsed here because linux-loader's ELF loader takes no 32-bit file, loses the entry
+//! The file is loaded here because linux-loader's ELF loader takes no 32-bit file, loses the entry
 //! point when another note segment follows, and leaves the last boot's data in the BSS.
 
-use linux_loader::elf::{EI_CLASS, EI_DATA, ELFCLASS32, ELFCLASS64, ELFDATA2LSB, PT_LOAD, PT_NOTE};
+use elf::abi::{EI_CLASS, EI_DATA, EI_NIDENT, ELFCLASS32, ELFCLASS64, ELFDATA2LSB};
+use elf::abi::{EM_386, EM_X86_64, PT_LOAD, PT_NOTE};
+use elf::endian::LittleEndian;
+use elf::file::{Class, FileHeader};
+use elf::parse::ParseAt;
+use elf::segment::{ProgramHeader, SegmentTable};
 use linux_loader::start_info::{
     XEN_HVM_START_MAGIC_VALUE, hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
 };
@@ -20,11 +25,9 @@ use crate::layout::MIB;
 const ELF_MAGIC: &[u8] = b"\x7FELF";
 const ELF_HEADER_LENGTH: usize = 64;
 const E_MACHINE: usize = 18;
-const EM_386: u64 = 3;
-const EM_X86_64: u64 = 62;
 const NOTE_HEADER_LENGTH: usize = 12;
 const NOTE_OWNER: &[u8] = b"Xen\0";
-const XEN_ELFNOTE_PHYS32_ENTRY: u64 = 18;
+const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
 
 /// Far more than any kernel has. They bound the work that a file can cause.
 const MAX_PROGRAM_HEADERS: usize = 256;
@@ -33,43 +36,6 @@ const MAX_NOTE_BYTES: u64 = 64 << 10;
 const CMDLINE_LIMIT: usize = 2047;
 /// The first version with a memory map.
 const START_INFO_VERSION: u32 = 1;
-
-/// Where an ELF class keeps the fields that matter here (System V ABI, chapters 4 and 5).
-struct Class {
-    word: usize,
-    e_phoff: usize,
-    e_phentsize: usize,
-    e_phnum: usize,
-    program_header_length: usize,
-    p_offset: usize,
-    p_paddr: usize,
-    p_filesz: usize,
-    p_memsz: usize,
-}
-
-const ELF32: Class = Class {
-    word: 4,
-    e_phoff: 28,
-    e_phentsize: 42,
-    e_phnum: 44,
-    program_header_length: 32,
-    p_offset: 4,
-    p_paddr: 12,
-    p_filesz: 16,
-    p_memsz: 20,
-};
-
-const ELF64: Class = Class {
-    word: 8,
-    e_phoff: 32,
-    e_phentsize: 54,
-    e_phnum: 56,
-    program_header_length: 56,
-    p_offset: 8,
-    p_paddr: 24,
-    p_filesz: 32,
-    p_memsz: 40,
-};
 
 pub(super) fn is_elf(head: &[u8]) -> bool {
     head.starts_with(ELF_MAGIC)
@@ -130,53 +96,51 @@ fn program_headers(file: &Source) -> Result<Vec<(u32, Segment)>, LoadError> {
     if header[EI_DATA] != ELFDATA2LSB {
         return Err(LoadError::WrongArchitecture("a big-endian processor"));
     }
-    if ![EM_386, EM_X86_64].contains(&number(&header, E_MACHINE, 2)) {
+    let machine = u16::from_le_bytes([header[E_MACHINE], header[E_MACHINE + 1]]);
+    if ![EM_386, EM_X86_64].contains(&machine) {
         return Err(LoadError::WrongArchitecture("another processor"));
     }
     let class = match header[EI_CLASS] {
-        ELFCLASS32 => ELF32,
-        ELFCLASS64 => ELF64,
+        ELFCLASS32 => Class::ELF32,
+        ELFCLASS64 => Class::ELF64,
         _ => return Err(LoadError::Damaged("its ELF class is unknown")),
     };
-    let length = class.program_header_length;
-    let count = number(&header, class.e_phnum, 2) as usize;
+    let header = FileHeader::parse_tail((LittleEndian, class, 0, 0), &header[EI_NIDENT..]);
+    let header = header.or(Err(LoadError::Damaged("its ELF header is malformed")))?;
+    let (count, length) = (usize::from(header.e_phnum), ProgramHeader::size_for(class));
     if count == 0 {
         return Err(LoadError::NotPvh);
     }
-    if count > MAX_PROGRAM_HEADERS || number(&header, class.e_phentsize, 2) != length as u64 {
+    if count > MAX_PROGRAM_HEADERS || usize::from(header.e_phentsize) != length {
         return Err(LoadError::Damaged("its program headers are malformed"));
     }
-    let table = file.read(number(&header, class.e_phoff, class.word), count * length)?;
-    let parse = |header: &[u8]| {
+    let table = file.read(header.e_phoff, count * length)?;
+    let describe = |header: ProgramHeader| {
         let segment = Segment {
-            offset: number(header, class.p_offset, class.word),
-            file_size: number(header, class.p_filesz, class.word),
-            address: number(header, class.p_paddr, class.word),
-            memory_size: number(header, class.p_memsz, class.word),
+            offset: header.p_offset,
+            file_size: header.p_filesz,
+            address: header.p_paddr,
+            memory_size: header.p_memsz,
         };
-        (number(header, 0, 4) as u32, segment)
+        (header.p_type, segment)
     };
-    Ok(table.chunks_exact(length).map(parse).collect())
+    let headers = SegmentTable::new(LittleEndian, class, &table);
+    Ok(headers.iter().map(describe).collect())
 }
 
 fn find_entry(mut notes: &[u8]) -> Option<u64> {
     loop {
         let (header, rest) = notes.split_at_checked(NOTE_HEADER_LENGTH)?;
-        let [owner_length, value_length, kind] = [0, 4, 8].map(|at| number(header, at, 4));
-        let (owner, rest) = rest.split_at_checked(owner_length.next_multiple_of(4) as usize)?;
-        let (value, rest) = rest.split_at_checked(value_length.next_multiple_of(4) as usize)?;
+        let (words, _) = header.as_chunks();
+        let [owner_length, value_length, kind] = [0, 1, 2].map(|at| u32::from_le_bytes(words[at]));
+        let padded = |length: u32| (length as usize).next_multiple_of(4);
+        let (owner, rest) = rest.split_at_checked(padded(owner_length))?;
+        let (value, rest) = rest.split_at_checked(padded(value_length))?;
         if owner == NOTE_OWNER && kind == XEN_ELFNOTE_PHYS32_ENTRY && value_length >= 4 {
-            return Some(number(value, 0, 4));
+            return Some(u32::from_le_bytes(*value.first_chunk()?).into());
         }
         notes = rest;
     }
-}
-
-/// The little-endian number of `width` bytes at `offset`.
-fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
-    let mut value = [0; 8];
-    value[..width].copy_from_slice(&bytes[offset..][..width]);
-    u64::from_le_bytes(value)
 }
 
 /// The start info, followed by the module list and the memory map that it points at.

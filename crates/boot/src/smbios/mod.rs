@@ -8,6 +8,7 @@ mod processor;
 mod structure;
 mod system;
 
+use smart_default::SmartDefault;
 use structure::Structures;
 
 use crate::acpi::Machine;
@@ -17,29 +18,19 @@ const MANUFACTURER: &str = "stent";
 const END_OF_TABLE: u8 = 127;
 
 /// What a guest knows its machine by. Windows' activation depends on it, so it must last.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, SmartDefault)]
 pub struct Identity {
     /// The bytes in the order in which a UUID is written. All zeros means that there is none.
     pub uuid: [u8; 16],
     /// The system's serial number. NULs, and characters after the 255th, are left out.
     pub serial: String,
     /// The machine's processors are divided evenly among this many sockets.
+    #[default = 1]
     pub sockets: u32,
+    #[default = 1]
     pub threads_per_core: u32,
     /// EAX and EDX of CPUID leaf 1.
     pub processor_id: [u32; 2],
-}
-
-impl Default for Identity {
-    fn default() -> Self {
-        Self {
-            uuid: [0; 16],
-            serial: String::new(),
-            sockets: 1,
-            threads_per_core: 1,
-            processor_id: [0; 2],
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! The 256 words in which a drive describes itself (ATA8-ACS, sections 7.16 and 7.17).
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 use stent_block::{Image, SECTOR_SIZE};
 
 use super::fis::seal;
@@ -89,22 +90,15 @@ const ULTRA_0: u8 = 0x40;
 const ULTRA_5: u8 = 0x45;
 
 /// What a driver can change. It lasts until the machine is reset.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, SmartDefault)]
 pub(super) struct DriveSettings {
+    #[default = true]
     pub write_cache: bool,
     /// Sectors in each block of READ MULTIPLE and WRITE MULTIPLE.
+    #[default(MAX_MULTIPLE)]
     pub multiple: u8,
+    #[default(ULTRA_5)]
     dma_mode: u8,
-}
-
-impl Default for DriveSettings {
-    fn default() -> Self {
-        Self {
-            write_cache: true,
-            multiple: MAX_MULTIPLE,
-            dma_mode: ULTRA_5,
-        }
-    }
 }
 
 impl DriveSettings {

@@ -4,6 +4,7 @@
 //! the picture: the attribute index, which blanks it, and the DAC's palette.
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 pub mod port {
     /// Writes alternate between the index and the data.
@@ -51,20 +52,12 @@ const CRTC_LOCK: u8 = 1 << 7;
 const CRTC_OVERFLOW: u8 = 0x07;
 const OVERFLOW_NEVER_LOCKED: u8 = 1 << 4;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, SmartDefault)]
 struct Indexed {
     index: u8,
     #[serde(with = "serde_bytes")]
+    #[default(vec![0; INDEXES])]
     values: Vec<u8>,
-}
-
-impl Default for Indexed {
-    fn default() -> Self {
-        Self {
-            index: 0,
-            values: vec![0; INDEXES],
-        }
-    }
 }
 
 impl Indexed {
@@ -81,27 +74,15 @@ impl Indexed {
 }
 
 /// A palette entry passes through the data port as red, green, then blue.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, SmartDefault)]
 struct Dac {
+    #[default(vec![[0; 3]; INDEXES])]
     palette: Vec<[u8; 3]>,
     read_index: u8,
     write_index: u8,
     component: u8,
     pending: [u8; 3],
     state: u8,
-}
-
-impl Default for Dac {
-    fn default() -> Self {
-        Self {
-            palette: vec![[0; 3]; INDEXES],
-            read_index: 0,
-            write_index: 0,
-            component: 0,
-            pending: [0; 3],
-            state: 0,
-        }
-    }
 }
 
 impl Dac {

@@ -1,6 +1,7 @@
 //! One of the HPET's timers (sections 2.3.8 and 2.3.9).
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::{HERTZ, Write};
 
@@ -34,27 +35,16 @@ pub struct Moment {
     pub running: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, SmartDefault)]
 pub struct Comparator {
     config: u64,
+    #[default(u64::MAX)]
     value: u64,
     period: u64,
     /// The time of the next match.
     due: Option<u64>,
     /// A level-triggered match that the guest has not acknowledged.
     pub active: bool,
-}
-
-impl Default for Comparator {
-    fn default() -> Self {
-        Self {
-            config: 0,
-            value: u64::MAX,
-            period: 0,
-            due: None,
-            active: false,
-        }
-    }
 }
 
 impl Comparator {

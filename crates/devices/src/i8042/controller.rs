@@ -1,6 +1,7 @@
 //! The controller's commands, and its choice of the next byte for the guest.
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::keyboard::Keyboard;
 use super::mouse::Mouse;
@@ -80,11 +81,13 @@ impl Source {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, SmartDefault)]
 pub struct Controller {
     pub keyboard: Keyboard,
     mouse: Mouse,
+    #[default(mode::KEYBOARD_INTERRUPT | mode::MOUSE_INTERRUPT)]
     mode: u8,
+    #[default(output_port::RUNNING | output_port::A20 | output_port::CLOCKS_AND_DATA)]
     output_port: u8,
     tested: bool,
     /// The command whose parameter comes next.
@@ -92,21 +95,6 @@ pub struct Controller {
     reply: Option<(Ps2Port, u8)>,
     /// What the data port repeats while nothing is new.
     last_read: u8,
-}
-
-impl Default for Controller {
-    fn default() -> Self {
-        Self {
-            keyboard: Keyboard::default(),
-            mouse: Mouse::default(),
-            mode: mode::KEYBOARD_INTERRUPT | mode::MOUSE_INTERRUPT,
-            output_port: output_port::RUNNING | output_port::A20 | output_port::CLOCKS_AND_DATA,
-            tested: false,
-            awaiting: None,
-            reply: None,
-            last_read: 0,
-        }
-    }
 }
 
 impl Controller {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::keyboard::{ACK, REFUSED, TEST_PASSED};
 
@@ -41,31 +42,20 @@ const DEFAULT_RESOLUTION: u8 = 2;
 /// The first bit that is always set, and no movement.
 const STILL_PACKET: [u8; 4] = [0x08, 0, 0, 0];
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, SmartDefault)]
 pub struct Mouse {
+    #[default(PLAIN)]
     identity: u8,
     status: u8,
+    #[default(DEFAULT_RESOLUTION)]
     resolution: u8,
     /// The last is in force.
+    #[default([DEFAULT_RATE; 3])]
     rates: [u8; 3],
     echoing: bool,
     /// The command whose parameter comes next.
     awaiting: Option<u8>,
     reply: VecDeque<u8>,
-}
-
-impl Default for Mouse {
-    fn default() -> Self {
-        Self {
-            identity: PLAIN,
-            status: 0,
-            resolution: DEFAULT_RESOLUTION,
-            rates: [DEFAULT_RATE; 3],
-            echoing: false,
-            awaiting: None,
-            reply: VecDeque::new(),
-        }
-    }
 }
 
 impl Mouse {

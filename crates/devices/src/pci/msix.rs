@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::MsixLayout;
 use crate::bus::Doorbell;
@@ -23,21 +24,12 @@ const ENTRY_SIZE: u64 = 16;
 const ENTRY_DATA: u64 = 8;
 const ENTRY_CONTROL: u64 = 12;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, SmartDefault)]
 pub(super) struct MsixEntry {
     message: Message,
+    #[default = true]
     masked: bool,
     pending: bool,
-}
-
-impl Default for MsixEntry {
-    fn default() -> Self {
-        Self {
-            message: Message::default(),
-            masked: true,
-            pending: false,
-        }
-    }
 }
 
 struct Vector {

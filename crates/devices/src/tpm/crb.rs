@@ -1,6 +1,7 @@
 //! The registers and the buffer, under accesses of any width: Windows goes a byte at a time.
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::{BASE, SIZE};
 use crate::registers::{DwordWrite, read_bytes, read_dwords, write_bytes, write_dwords};
@@ -43,26 +44,16 @@ pub(super) enum CrbRequest {
     Cancel,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, SmartDefault)]
 pub(super) struct Crb {
     is_granted: bool,
+    #[default = true]
     is_idle: bool,
     is_executing: bool,
     cancel: u32,
     #[serde(with = "serde_bytes")]
+    #[default(vec![0; BUFFER_SIZE])]
     buffer: Vec<u8>,
-}
-
-impl Default for Crb {
-    fn default() -> Self {
-        Self {
-            is_granted: false,
-            is_idle: true,
-            is_executing: false,
-            cancel: 0,
-            buffer: vec![0; BUFFER_SIZE],
-        }
-    }
 }
 
 impl Crb {

@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::{Disk, FLUSH};
 use crate::mode::{Modes, Values, blank_page};
@@ -21,15 +22,10 @@ const UNLIMITED_BUSY_TIMEOUT: [u8; 2] = [0xff; 2];
 const EXCEPTIONS_DISABLED: u8 = 0x08;
 
 /// What MODE SELECT can change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, SmartDefault)]
 pub(crate) struct Settings {
+    #[default = true]
     pub write_cache: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { write_cache: true }
-    }
 }
 
 pub(super) struct DiskModes<'a>(pub &'a Disk, pub Settings);
