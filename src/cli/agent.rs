@@ -61,5 +61,5 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 fn describe(interface: &Interface) -> String {
     let words = interface.mac.iter().chain(&interface.addresses);
     let words = Vec::from_iter(words.map(String::as_str));
-    row(&interface.name, &words.join(" "))
+    row(&interface.name, words.join(" "))
 }

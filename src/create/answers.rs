@@ -3,7 +3,7 @@
 //! Messages give line numbers and never values, as the file may hold passwords.
 
 use std::fs::{self};
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 use std::path::Path;
 

@@ -69,27 +69,31 @@ pub(super) fn check_boots(
         Layout::Uefi => return Ok(Holds::BootableSystem),
         Layout::Hybrid if os == Os::Linux => return Ok(Holds::BootableSystem),
         Layout::None if has_installer => return Ok(Holds::Nothing),
-        Layout::Hybrid => "has a hybrid MBR, which Windows reads in place of the GPT; if it doesn't boot, write a \
-             protective MBR with gdisk (x, n, w)"
-                .into(),
+        Layout::Hybrid => String::from(
+            "has a hybrid MBR, which Windows reads in place of the GPT; if it doesn't boot, write \
+             a protective MBR with gdisk (x, n, w)",
+        ),
         Layout::MbrWithFat => format!(
-                "has an MBR and no EFI system partition, so unless its FAT partition holds a UEFI \
-                 loader it {bios_only}; if it doesn't boot, {convert}"
-            ),
+            "has an MBR and no EFI system partition, so unless its FAT partition holds a UEFI \
+             loader it {bios_only}; if it doesn't boot, {convert}"
+        ),
         Layout::Mbr => format!("{bios_only}: it has an MBR and no EFI system partition; {convert}"),
         Layout::GptWithoutEsp => format!(
-                "{bios_only}: its GPT has no EFI system partition; if it holds only data, give \
-                 `--disk` the system disk, and otherwise {}",
-                match os {
-                    Os::Windows => "add that partition and fill it with `bcdboot`",
-                    Os::Linux => convert,
-                }
-            ),
-        Layout::Truncated => "is shorter than its GPT says; copy it again, whole".into(),
-        Layout::DamagedGpt => "has lost both copies of its GPT; copy it again, or mend it with gdisk".into(),
-        Layout::None => "has no partition table, so it can't boot; give `--disk` a whole disk, not one \
-             partition, or add `--iso` to install on it"
-                .into(),
+            "{bios_only}: its GPT has no EFI system partition; if it holds only data, give \
+             `--disk` the system disk, and otherwise {}",
+            match os {
+                Os::Windows => "add that partition and fill it with `bcdboot`",
+                Os::Linux => convert,
+            }
+        ),
+        Layout::Truncated => String::from("is shorter than its GPT says; copy it again, whole"),
+        Layout::DamagedGpt => {
+            String::from("has lost both copies of its GPT; copy it again, or mend it with gdisk")
+        }
+        Layout::None => String::from(
+            "has no partition table, so it can't boot; give `--disk` a whole disk, not one \
+             partition, or add `--iso` to install on it",
+        ),
     };
     let message = format!("{} {problem}", image.path().display());
     if !may_boot && !has_installer {

@@ -12,7 +12,7 @@ mod variables;
 mod volume;
 
 use std::fs::{self};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use kvm_bindings::KVM_CAP_X86_SMM;
