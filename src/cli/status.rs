@@ -28,7 +28,7 @@ pub fn run(Arguments { question }: Arguments) -> Result<(), Failure> {
         .inspect_err(|error| tracing::warn!("{error}"));
     let incoming = incoming.ok().flatten();
     // A source in the same directory comes first.
-    let is_waiting = incoming.is_some() && answer.is_err();
+    let is_waiting = incoming.is_some() && matches!(answer, Err(ClientError::NotRunning(_)));
     let (state, details) = match answer {
         Ok(status) => (status.state, Some(status)),
         Err(ClientError::NotRunning(_)) => {
@@ -37,7 +37,7 @@ pub fn run(Arguments { question }: Arguments) -> Result<(), Failure> {
             (State::Stopped, last.ok().flatten())
         }
         Err(error @ ClientError::NoSocket(_)) => {
-            if !is_waiting {
+            if incoming.is_none() {
                 tracing::warn!("{error}");
             }
             (State::Running, None)

@@ -73,8 +73,8 @@ pub const RESERVE_LUN: &[u32] = &[0x4010_70C9, 0x4018_70CC];
 
 pub const OPEN_DISK: &[u32] = &[BLKROGET, libc::BLKPBSZGET as u32];
 
-/// Setting up a socket, and a terminal's mode. `TIOCSTI`, which would type into the owner's shell,
-/// is not among them.
+/// Setting up a socket or a tap, and a terminal's mode. `TIOCSTI`, which would type into the owner's
+/// shell, is not among them.
 pub const HOUSEKEEPING: &[u32] = &[
     libc::FIONBIO as u32,
     libc::FIONREAD as u32,
@@ -85,4 +85,5 @@ pub const HOUSEKEEPING: &[u32] = &[
     libc::TIOCGWINSZ as u32,
     libc::SIOCGIFINDEX as u32,
     libc::SIOCGIFNAME as u32,
+    libc::TUNSETVNETHDRSZ as u32,
 ];

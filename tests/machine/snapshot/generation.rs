@@ -12,12 +12,14 @@ use stent_guests::Console;
 
 use super::{Home, order, quietly};
 
-const UUID: &str = "uuid = '12345678-9abc-def0-1234-56789abcdef0'\n";
 const CHOSEN: u128 = 0x1111_1111_1111_1111_1111_1111_1111_1111;
 
 fn home() -> Option<Home> {
     let home = Home::new("generation")?;
-    let settings = fs::read_to_string(home.path("vm.toml")).unwrap() + UUID;
+    // These tests run side by side, and two VMs with one UUID can't.
+    let uuid = format!("uuid = '{}'\n", uuid::Uuid::new_v4());
+    let settings = fs::read_to_string(home.path("vm.toml")).unwrap() + &uuid;
+
     fs::write(home.path("vm.toml"), settings).unwrap();
     Some(at(home.files))
 }
