@@ -26,9 +26,9 @@
 //! makes and converts disks, [`doctor`] checks a host, and [`cpu`] finds a processor that hosts share.
 //!
 //! The library never exits the process, prints or touches the terminal. It logs through the
-//! `tracing` crate, and takes over one signal: see
-//! [`ConfigBuilder::kick_signal`]. Turn the default `cli` feature off to leave out the command's
-//! dependencies.
+//! `tracing` crate, and takes over one signal: see [`ConfigBuilder::kick_signal`]. It also handles
+//! SIGBUS, and passes on any that is not its own. Turn the default `cli` feature off to leave out the
+//! command's dependencies.
 
 #![warn(missing_docs)]
 

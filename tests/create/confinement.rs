@@ -1,13 +1,15 @@
-//! Which threads of the commands that work on files read what is untrusted, as `strace` sees it.
+//! Which threads of the commands read what is untrusted, as `strace` sees it.
 
 use std::fs;
 use std::process::Command;
+use std::thread;
 
-use stent_testkit::{LoopDevice, ovmf, require_program};
+use stent_testkit::{LoopDevice, ovmf, require_kvm, require_program, wait_until};
 
 use crate::scene::{Scene, WINDOWS, scene};
 
-const CALLS: &str = "trace=seccomp,clone,clone3,execve,read,pread64,preadv,preadv2";
+const CALLS: &str =
+    "trace=seccomp,clone,clone3,execve,read,pread64,preadv,preadv2,recvfrom,recvmsg";
 
 /// Each system call, and whether its thread had a filter of stent's by then.
 struct Trace(Vec<(String, bool)>);
@@ -49,7 +51,9 @@ impl Trace {
     #[track_caller]
     fn confines_reads(&self, file: &str) -> bool {
         let is_wanted = |call: &str| {
-            (call.starts_with("read") || call.starts_with("pread"))
+            ["read", "pread", "recv"]
+                .iter()
+                .any(|name| call.starts_with(name))
                 && call.contains(&format!("{file}>"))
         };
         let reads = Vec::from_iter(self.0.iter().filter(|(call, _)| is_wanted(call)));
@@ -166,4 +170,44 @@ fn a_backup_is_read_confined() {
     let trace = strict(&scene, "verify backup-v2");
     assert!(trace.confines_reads("backup.json") && trace.confines_reads("disk0.raw"));
     assert!(strict(&scene, "verify backup-v1").confines_reads("vm.toml"));
+}
+
+#[test]
+fn a_vm_reads_its_images_its_snapshot_and_a_migration_confined() {
+    let (scene, true) = (scene!(), has_tools() && require_kvm()) else {
+        return;
+    };
+    scene.shell("mkdir vm; qemu-img create -f qcow2 vm/a.qcow2 1M");
+    scene.write("vm/kernel", stent_guests::TEST_GUEST);
+    let settings = "kernel = 'kernel'\ncmdline = 'echo'\nmemory = '64M'\nserial = 'none'";
+    scene.write(
+        "vm/vm.toml",
+        format!("{settings}\n[[disk]]\npath = 'a.qcow2'"),
+    );
+    let stent = |arguments: &str| scene.command(arguments.split(' ')).output().unwrap();
+    let succeeds = |arguments| stent(arguments).status.success();
+    let until_saved = |flags: &str, meanwhile: &dyn Fn()| {
+        thread::scope(|scope| {
+            let trace = scope.spawn(|| strict(&scene, &format!("run vm{flags}")));
+            meanwhile();
+            wait_until(|| succeeds("save vm guest.snapshot"));
+            trace.join().unwrap()
+        })
+    };
+    let boot = until_saved("", &|| ());
+    assert!(boot.confines_reads("a.qcow2") && boot.confines_reads("vm/kernel"));
+    for flags in ["", " --restore guest.snapshot"] {
+        assert!(until_saved(flags, &|| ()).confines_reads("guest.snapshot"));
+    }
+
+    let arrival = until_saved(" --incoming unix:in.sock", &|| {
+        thread::scope(|scope| {
+            scope.spawn(|| stent("run vm"));
+            wait_until(|| succeeds("migrate vm unix:in.sock"));
+        });
+    });
+    // Only the guest's pages are read so.
+    let (pages, _) = (arrival.0.iter().find(|it| it.0.starts_with("recvmsg"))).unwrap();
+    let socket = pages.split(['<', '>']).nth(1).unwrap();
+    assert!(arrival.confines_reads(socket) && arrival.confines_reads("a.qcow2"));
 }

@@ -40,6 +40,19 @@ fn a_backup_is_verified_and_restored() {
 }
 
 #[test]
+fn a_backup_goes_on_in_the_background() {
+    let Some((host, _vm)) = Host::start(Guest::Idle) else {
+        return;
+    };
+    fs::write(host.path(DISK), patterned()).unwrap();
+    for step in recipe::<2>("Run long work in the background") {
+        host.paste(&step);
+    }
+    host.paste("stent verify backups/tuesday");
+    assert!(host.read("backups/tuesday/disk0.raw") == patterned());
+}
+
+#[test]
 fn a_saved_guest_resumes() {
     let Some((host, mut vm)) = Host::start(Guest::Writer) else {
         return;
