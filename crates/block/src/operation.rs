@@ -2,7 +2,6 @@
 
 #![expect(unsafe_code, reason = "segments point into memory that a guest shares")]
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -39,7 +38,8 @@ pub enum Operation {
 }
 
 /// Code for [`Operation::Call`]. It runs once, however often it is cloned or submitted.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Call")]
 pub struct Call(Arc<Mutex<Option<Code>>>);
 
 type Code = Box<dyn FnOnce(&Image) + Send>;
@@ -54,12 +54,6 @@ impl Call {
         if let Some(code) = code {
             code(image);
         }
-    }
-}
-
-impl fmt::Debug for Call {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Call")
     }
 }
 

@@ -14,12 +14,13 @@ pub use stent_host::SocketFile;
 pub const NAME: &str = "control.sock";
 /// That of a destination whose guest has yet to arrive.
 pub const WAITING: &str = "waiting.sock";
-const BACKLOG: i32 = 64;
+
 const POLL: Duration = Duration::from_millis(10);
 
 /// `patience` counts only while the server's backlog is full.
 pub fn connect(directory: &Path, name: &str, patience: Duration) -> io::Result<UnixStream> {
-    let socket = new_socket()?;
+    let flags = SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(patience))?;
     with_address(directory, name, |address| net::connect(&socket, address))?;
     Ok(socket.into())
@@ -31,15 +32,9 @@ pub fn listen(
     name: &str,
     patience: Duration,
 ) -> io::Result<(UnixListener, SocketFile)> {
-    let path = directory.join(name);
     clear(directory, name, patience)?;
-    let socket = new_socket()?;
-    let bind = || with_address(directory, name, |address| net::bind(&socket, address));
-    let file = SocketFile::create(&socket, &path, bind)?;
-    net::listen(&socket, BACKLOG)?;
-    let listener = UnixListener::from(socket);
-    listener.set_nonblocking(true)?;
-    Ok((listener, file))
+    let bind = |socket: &OwnedFd| with_address(directory, name, |it| net::bind(socket, it));
+    SocketFile::listen(&directory.join(name), bind).map(|(socket, file)| (socket.into(), file))
 }
 
 /// Removes a socket that no one listens on, and nothing else.
@@ -59,11 +54,6 @@ fn clear(directory: &Path, name: &str, patience: Duration) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn new_socket() -> rustix::io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC;
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
 /// An address holds 108 bytes, so a longer path goes through a descriptor of the directory.

@@ -4,8 +4,6 @@
 //! registers (Intel SDM volume 2A, "CPUID"; AMD APM volume 3, appendix E). KVM answers from a table
 //! that the VMM gives each vCPU, with zeros for a leaf that is in range but not in the table.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use crate::dump;
@@ -118,7 +116,8 @@ pub(crate) enum Register {
 }
 
 /// One bit of CPUID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("bit {} of {register:?} in CPUID {function:#x}.{index}", mask.ilog2())]
 pub(crate) struct Feature {
     function: u32,
     index: u32,
@@ -134,17 +133,6 @@ impl Feature {
             register,
             mask: 1 << bit,
         }
-    }
-}
-
-impl fmt::Display for Feature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (leaf, subleaf, bit) = (self.function, self.index, self.mask.ilog2());
-        write!(
-            f,
-            "bit {bit} of {:?} in CPUID {leaf:#x}.{subleaf}",
-            self.register
-        )
     }
 }
 

@@ -7,12 +7,13 @@ mod error;
 mod files;
 mod firmware;
 mod ioctls;
+mod listener;
 mod memory;
 pub mod netlink;
 mod open;
 mod passt;
 mod probe;
-mod socket_file;
+
 mod stats;
 mod swtpm;
 mod tap;
@@ -31,13 +32,13 @@ pub use firmware::{
 pub use ioctls::{
     apply_plan, disable_pit_reinjection, disable_pmu, leave_nested, set_cpuid, set_msrs,
 };
+pub use listener::{Listener, SocketFile};
 pub use memory::{
     huge_pages_follow_advice, memory_bytes, merges_pages, shared_huge_pages, transparent_huge_pages,
 };
 pub use open::open_kvm;
 pub use passt::{Forward, ParseForwardError, PasstError, Protocol, start_passt};
 pub use probe::{Unsupported, stock_kernel_support};
-pub use socket_file::{SocketFile, listen_unix};
 pub use stats::KvmStats;
 pub use swtpm::{Swtpm, SwtpmError, SwtpmSockets};
 pub use tap::{

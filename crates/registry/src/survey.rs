@@ -3,12 +3,12 @@
 //! Root asks other users' processes, so an answer is bounded in time and size, and its pid is the
 //! kernel's word rather than the VM's.
 
+use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fmt, fs};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -38,7 +38,8 @@ pub struct Running {
 }
 
 /// A live entry that gave no snapshot.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Display)]
+#[display("a VM of process {pid} is left out, as {reason}")]
 pub struct Silent {
     pub pid: u32,
     pub reason: String,
@@ -79,13 +80,6 @@ impl Survey {
 
     pub fn warn_of_silent(&self) {
         self.silent.iter().for_each(|it| tracing::warn!("{it}"));
-    }
-}
-
-impl fmt::Display for Silent {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { pid, reason } = self;
-        write!(formatter, "a VM of process {pid} is left out, as {reason}")
     }
 }
 

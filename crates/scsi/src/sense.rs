@@ -16,7 +16,7 @@ const INFORMATION_IS_VALID: u8 = 0x80;
 const POINTS_INTO_CDB: u8 = 0xc0;
 
 /// Any end of a command but GOOD.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::From)]
 pub enum Refusal {
     Check(Sense),
     /// The initiator should try again.
@@ -32,12 +32,6 @@ impl Refusal {
             Self::Busy => 0x08,
             Self::Conflict => 0x18,
         }
-    }
-}
-
-impl From<Sense> for Refusal {
-    fn from(sense: Sense) -> Self {
-        Self::Check(sense)
     }
 }
 

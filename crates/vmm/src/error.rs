@@ -1,6 +1,6 @@
 //! The one error type that users see.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
@@ -8,7 +8,8 @@ use stent_block::OpenError;
 use stent_host::HostError;
 
 /// Why a VM did not start, or could not go on. Its message gives the cause and the remedy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
@@ -107,14 +108,6 @@ impl Error {
         }
     }
 }
-
-impl Display for Error {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// Like `From`, which would make the inner crates' errors part of the public interface.
 pub trait Explain {

@@ -30,23 +30,17 @@ pub enum Exit {
 }
 
 /// A crash that a guest reported through Hyper-V's interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
+#[display(
+    "stop code {code:#x} ({:#x}, {:#x}, {:#x}, {:#x})",
+    parameters[0], parameters[1], parameters[2], parameters[3]
+)]
 pub struct Crash {
     /// For Windows, the stop code.
     pub code: u64,
     /// For Windows, the stop code's parameters.
     pub parameters: [u64; 4],
-}
-
-impl fmt::Display for Crash {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (code, [a, b, c, d]) = (self.code, self.parameters);
-        write!(
-            formatter,
-            "stop code {code:#x} ({a:#x}, {b:#x}, {c:#x}, {d:#x})"
-        )
-    }
 }
 
 /// Why a VM is paused.

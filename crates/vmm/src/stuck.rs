@@ -3,7 +3,6 @@
 //! Nothing here runs by itself: each piece of work notes when it last moved, and whoever asks
 //! compares that with the time.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,8 +13,9 @@ use stent_devices::Activity;
 use crate::jobs::Jobs;
 
 /// Work that has not moved for ten seconds or more.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
+#[display("{work} has not moved for {} s", time.as_secs())]
 pub struct Stuck {
     /// What waits, in a few words for people.
     pub work: String,
@@ -23,13 +23,6 @@ pub struct Stuck {
     pub disk: Option<String>,
     /// Since it last moved.
     pub time: Duration,
-}
-
-impl fmt::Display for Stuck {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (work, seconds) = (&self.work, self.time.as_secs());
-        write!(formatter, "{work} has not moved for {seconds} s")
-    }
 }
 
 #[derive(Default)]

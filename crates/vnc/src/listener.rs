@@ -2,21 +2,17 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 
 use rustix::net::{self, SocketFlags, sockopt};
-use stent_host::SocketFile;
 
 use crate::{Address, Error};
 
 /// Never blocks.
 pub struct Listener {
-    /// Declared first, so that the file goes while the socket still keeps its inode in use.
-    _file: Option<SocketFile>,
-    socket: OwnedFd,
+    inner: stent_host::Listener,
     /// With the port that the kernel chose, if it was asked to.
     pub address: Address,
 }
@@ -29,9 +25,10 @@ impl Listener {
                 if fs::symlink_metadata(path).is_ok_and(|file| !file.file_type().is_socket()) {
                     return Err(Error::NotASocket(path.clone()));
                 }
-                Self::bind_unix(path)
+                stent_host::Listener::unix(path).map(|it| (it, address.clone()))
             }
         };
+        let bound = bound.map(|(inner, address)| Self { inner, address });
         bound.map_err(|cause| {
             let address = address.clone();
             let remedy = match (cause.kind(), &address) {
@@ -49,36 +46,22 @@ impl Listener {
         })
     }
 
-    fn bind_tcp(address: SocketAddr) -> io::Result<Self> {
-        let listener = TcpListener::bind(address)?;
-        listener.set_nonblocking(true)?;
+    fn bind_tcp(address: SocketAddr) -> io::Result<(stent_host::Listener, Address)> {
+        let (listener, address) = stent_host::Listener::tcp(address)?;
         // Connections inherit both. Probes free the place of a viewer whose host has vanished.
-        sockopt::set_tcp_nodelay(&listener, true)?;
-        sockopt::set_socket_keepalive(&listener, true)?;
-        Ok(Self {
-            _file: None,
-            address: Address::Tcp(listener.local_addr()?),
-            socket: listener.into(),
-        })
-    }
-
-    fn bind_unix(path: &Path) -> io::Result<Self> {
-        let (socket, file) = stent_host::listen_unix(path)?;
-        Ok(Self {
-            _file: Some(file),
-            socket,
-            address: Address::Unix(path.into()),
-        })
+        sockopt::set_tcp_nodelay(&listener.socket, true)?;
+        sockopt::set_socket_keepalive(&listener.socket, true)?;
+        Ok((listener, Address::Tcp(address)))
     }
 
     pub fn accept(&self) -> io::Result<OwnedFd> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        Ok(net::accept_with(&self.socket, flags)?)
+        Ok(net::accept_with(self, flags)?)
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.inner.socket.as_fd()
     }
 }

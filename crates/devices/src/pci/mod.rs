@@ -19,12 +19,11 @@ pub use function::{Function, FunctionState};
 pub(crate) use intx::Pirqs;
 pub use root::{ConfigPorts, Ecam, Root};
 
-use std::fmt;
-
 use crate::Device;
 
 /// Where a function sits on bus 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("00:{slot:02x}.{function}")]
 pub struct Address {
     pub slot: u8,
     pub function: u8,
@@ -33,12 +32,6 @@ pub struct Address {
 impl Address {
     pub const fn new(slot: u8, function: u8) -> Self {
         Self { slot, function }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "00:{:02x}.{}", self.slot, self.function)
     }
 }
 

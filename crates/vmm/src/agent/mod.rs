@@ -6,8 +6,8 @@ mod protocol;
 mod vss;
 
 use std::sync::{Arc, Weak};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
-use std::{fmt, thread};
 
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -52,7 +52,8 @@ impl AgentChannel {
 /// }
 /// # Ok::<(), stent::Error>(())
 /// ```
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug)]
+#[debug("Agent {{ .. }}")]
 pub struct Agent<'a> {
     channel: &'a AgentChannel,
 }
@@ -205,10 +206,4 @@ fn send_shutdown(exchange: &Exchange<'_>) -> Result<(), Error> {
     // A frozen guest's agent refuses all else.
     exchange.send("guest-fsfreeze-thaw", json!({}))?;
     exchange.send("guest-shutdown", json!({ "mode": "powerdown" }))
-}
-
-impl fmt::Debug for Agent<'_> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Agent").finish_non_exhaustive()
-    }
 }

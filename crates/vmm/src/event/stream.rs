@@ -1,6 +1,5 @@
 //! One reader's place in a VM's events.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -12,6 +11,8 @@ use super::{Events, Notice};
 ///
 /// It ends after [`Event::Ended`](super::Event::Ended), and doesn't keep the VM alive. The last 256
 /// events are kept for a reader that falls behind. As an [`Iterator`] it waits without a timeout.
+#[derive(derive_more::Debug)]
+#[debug("EventStream {{ taken: {taken}, .. }}")]
 pub struct EventStream {
     events: Arc<Events>,
     reader: u64,
@@ -62,13 +63,6 @@ impl Iterator for EventStream {
 impl Drop for EventStream {
     fn drop(&mut self) {
         self.events.remove_reader(self.reader);
-    }
-}
-
-impl fmt::Debug for EventStream {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut stream = formatter.debug_struct("EventStream");
-        stream.field("taken", &self.taken).finish_non_exhaustive()
     }
 }
 

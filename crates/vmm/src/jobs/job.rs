@@ -1,6 +1,5 @@
 //! The handle on one job.
 
-use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -46,7 +45,8 @@ impl JobKind {
 
 /// A piece of long work, under way or ended. Any thread may use it, even after the VM has gone.
 /// Dropping it leaves the work alone.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Job {{ id: {:?}, kind: {:?}, outcome: {:?}, .. }}", self.id(), self.kind(), self.outcome())]
 pub struct Job(Arc<Shared>);
 
 struct Shared {
@@ -201,16 +201,5 @@ impl Job {
         let mut state = self.0.state.lock();
         (state.end, state.canceller) = (Some((SystemTime::now(), outcome)), None);
         self.0.ended.notify_all();
-    }
-}
-
-impl fmt::Debug for Job {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Job")
-            .field("id", &self.id())
-            .field("kind", &self.kind())
-            .field("outcome", &self.outcome())
-            .finish_non_exhaustive()
     }
 }

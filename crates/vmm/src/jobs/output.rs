@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 /// What a [`Job`](super::Job) gave.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::From)]
 #[non_exhaustive]
 pub enum JobOutput {
     /// From a backup.
@@ -81,22 +81,4 @@ pub struct Migrated {
     pub rounds: u32,
     /// The percentage of their time that throttling took from the vCPUs at the end.
     pub throttle_percent: u32,
-}
-
-impl From<Backup> for JobOutput {
-    fn from(output: Backup) -> Self {
-        Self::Backup(output)
-    }
-}
-
-impl From<Dump> for JobOutput {
-    fn from(output: Dump) -> Self {
-        Self::Dump(output)
-    }
-}
-
-impl From<Migrated> for JobOutput {
-    fn from(output: Migrated) -> Self {
-        Self::Migration(output)
-    }
 }

@@ -1,6 +1,5 @@
 //! The `display` and `vnc` settings.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -12,7 +11,8 @@ use crate::Error;
 
 /// A VM's screen. It parses from `none`, or from the size that its monitor asks for, as in
 /// `1920x1080`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}", _0.map_or("none".into(), |(width, height)| format!("{width}x{height}")))]
 pub struct Display(pub(crate) Option<(u16, u16)>);
 
 impl FromStr for Display {
@@ -40,18 +40,10 @@ impl FromStr for Display {
     }
 }
 
-impl fmt::Display for Display {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            None => formatter.write_str("none"),
-            Some((width, height)) => write!(formatter, "{width}x{height}"),
-        }
-    }
-}
-
 /// Where the VNC server listens. It parses from `none`, `unix:PATH`, a display such as `:1`, a port,
 /// or `ADDRESS:PORT`. An address that other hosts can reach needs TLS and a password.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}", _0.as_ref().map_or("none".into(), Address::to_string))]
 pub struct Vnc(pub(crate) Option<Address>);
 
 scalars!(Vnc {
@@ -70,15 +62,6 @@ impl FromStr for Vnc {
         match text.trim().eq_ignore_ascii_case("none") {
             true => Ok(Self(None)),
             false => Ok(Self(Some(text.parse().map_err(Error::config)?))),
-        }
-    }
-}
-
-impl fmt::Display for Vnc {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            None => formatter.write_str("none"),
-            Some(address) => address.fmt(formatter),
         }
     }
 }

@@ -1,7 +1,5 @@
 //! Settings for how the host serves disks: threads and polling.
 
-use std::fmt;
-
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -12,7 +10,8 @@ use crate::Error;
 
 /// How many threads serve virtio-scsi. It parses from `auto`, which is up to four, and from a number
 /// up to 64. There are never more than the guest has vCPUs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, derive_more::Display)]
+#[display("{}", _0.map_or("auto".into(), |count| count.to_string()))]
 pub struct IoThreads(pub(crate) Option<usize>);
 
 impl FromStr for IoThreads {
@@ -29,18 +28,10 @@ impl FromStr for IoThreads {
     }
 }
 
-impl fmt::Display for IoThreads {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            None => formatter.write_str("auto"),
-            Some(count) => count.fmt(formatter),
-        }
-    }
-}
-
 /// How long a thread of virtio-scsi may poll for more work before it sleeps. It parses from `auto`,
 /// which is 50 µs, from `off`, and from a time such as `20us`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, derive_more::Display)]
+#[display("{}", HaltPoll(_0.map(|time| time.as_nanos() as u32)))]
 pub struct IoPoll(pub(crate) Option<Duration>);
 
 impl FromStr for IoPoll {
@@ -49,11 +40,5 @@ impl FromStr for IoPoll {
     fn from_str(text: &str) -> Result<Self, Error> {
         let HaltPoll(nanoseconds) = text.parse()?;
         Ok(Self(nanoseconds.map(u64::from).map(Duration::from_nanos)))
-    }
-}
-
-impl fmt::Display for IoPoll {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        HaltPoll(self.0.map(|time| time.as_nanos() as u32)).fmt(formatter)
     }
 }

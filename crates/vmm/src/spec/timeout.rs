@@ -1,6 +1,5 @@
 //! How long a guest has to shut down.
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -8,20 +7,12 @@ use super::parse_duration;
 use crate::Error;
 
 /// A time to wait. It parses from a number of seconds, and from such as `90s`, `10min` or `1h`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// It prints in whole seconds, rounded up.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, derive_more::From, derive_more::Into, derive_more::Display,
+)]
+#[display("{}s", _0.as_nanos().div_ceil(1_000_000_000).min(u64::MAX.into()))]
 pub struct Timeout(pub(crate) Duration);
-
-impl From<Duration> for Timeout {
-    fn from(time: Duration) -> Self {
-        Self(time)
-    }
-}
-
-impl From<Timeout> for Duration {
-    fn from(timeout: Timeout) -> Self {
-        timeout.0
-    }
-}
 
 impl FromStr for Timeout {
     type Err = Error;
@@ -33,17 +24,6 @@ impl FromStr for Timeout {
                 "`{text}` is not a time; give one such as `90s` or `10min`"
             ))
         })
-    }
-}
-
-/// In whole seconds, rounded up.
-impl fmt::Display for Timeout {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let seconds = self
-            .0
-            .as_secs()
-            .saturating_add((self.0.subsec_nanos() > 0).into());
-        write!(formatter, "{seconds}s")
     }
 }
 

@@ -94,7 +94,8 @@ impl fmt::Display for HaltPoll {
 
 /// The pages under guest RAM. It parses from `transparent`, the default, and from a size such as `2M`
 /// or `1G`, which takes all of the RAM from the host's hugetlbfs pool at the start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, derive_more::Display)]
+#[display("{}", _0.map_or("transparent".into(), |size| size.to_string()))]
 pub struct HugePages(pub(crate) Option<Size>);
 
 impl FromStr for HugePages {
@@ -107,15 +108,6 @@ impl FromStr for HugePages {
             _ => Err(Error::config(format_args!(
                 "`{text}` is not a kind of huge page; use `transparent`, `2M` or `1G`"
             ))),
-        }
-    }
-}
-
-impl fmt::Display for HugePages {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            None => formatter.write_str("transparent"),
-            Some(size) => size.fmt(formatter),
         }
     }
 }

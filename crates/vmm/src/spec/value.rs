@@ -67,10 +67,10 @@ scalars!(Direct {
 });
 
 /// A drive's number on virtio-scsi.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, derive_more::From)]
 pub(crate) struct Target(pub u8);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, derive_more::From)]
 pub(crate) struct Iops(pub u64);
 
 /// Makes a [`Scalar`] of a number, or of a type that wraps one.
@@ -86,11 +86,7 @@ macro_rules! numbers {
             }
         }
 
-        $(impl From<$inner> for $type {
-            fn from(number: $inner) -> Self {
-                Self(number)
-            }
-        })?
+
     )+};
 }
 

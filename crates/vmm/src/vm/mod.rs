@@ -7,7 +7,6 @@ mod guest;
 mod shutdown;
 mod stats;
 
-use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -29,6 +28,8 @@ use crate::{Config, Error, ErrorKind, EventStream, Exit, Pause, Stuck};
 /// A running VM. Any thread may use it, and a process may hold many.
 ///
 /// Dropping it cuts the power, like [`Vm::stop`].
+#[derive(derive_more::Debug)]
+#[debug("Vm {{ outcome: {:?}, .. }}", supervisor.events.outcome(Duration::ZERO))]
 pub struct Vm {
     pub(crate) supervisor: Supervisor,
     pub(crate) jobs: Arc<Jobs>,
@@ -246,15 +247,6 @@ impl Drop for Vm {
             _ = thread.join();
             self.jobs.join();
         }
-    }
-}
-
-impl fmt::Debug for Vm {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Vm")
-            .field("outcome", &self.supervisor.events.outcome(Duration::ZERO))
-            .finish_non_exhaustive()
     }
 }
 

@@ -1,11 +1,11 @@
 //! Ethernet addresses.
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{}", _0.map(|byte| format!("{byte:02x}")).join(":"))]
 pub struct MacAddress(pub [u8; 6]);
 
 #[derive(Debug, thiserror::Error)]
@@ -43,12 +43,6 @@ impl FromStr for MacAddress {
             }
             Some(address) => Ok(address),
         }
-    }
-}
-
-impl fmt::Display for MacAddress {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
     }
 }
 

@@ -1,6 +1,5 @@
 //! The destination's side.
 
-use std::fmt;
 use std::ops::{ControlFlow, RangeInclusive};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -37,6 +36,8 @@ const MOST_PATIENCE: Duration = Duration::from_secs(3600);
 /// let vm = incoming.receive(Config::load("ehr1")?, |_| ControlFlow::Continue(()))?;
 /// # Ok::<(), stent::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Incoming({:?})", self.address())]
 pub struct Incoming(Entrance);
 
 enum Entrance {
@@ -114,15 +115,6 @@ impl Incoming {
         link.set_patience(GREETING_PATIENCE);
         link.check_versions(&versions)?;
         Ok(link)
-    }
-}
-
-impl fmt::Debug for Incoming {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_tuple("Incoming")
-            .field(&self.address())
-            .finish()
     }
 }
 

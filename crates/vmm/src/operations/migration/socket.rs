@@ -1,7 +1,7 @@
 //! Making the connection, from either end.
 
 use std::io::{self, ErrorKind as IoKind};
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use stent_devices::LogLimit;
-use stent_host::SocketFile;
+
 use stent_sandbox::Role;
 
 use super::address::Endpoint;
@@ -97,20 +97,21 @@ fn connect_unix(path: &Path) -> io::Result<OwnedFd> {
 }
 
 pub(super) struct Listener {
-    /// Declared first, so that the file goes while the socket still keeps its inode in use.
-    _file: Option<SocketFile>,
-    socket: OwnedFd,
+    inner: stent_host::Listener,
     /// With the port that the kernel chose, if it was asked to.
     pub address: MigrationAddress,
 }
 
 impl Listener {
     pub fn bind(address: &MigrationAddress) -> Result<Self, Error> {
-        let bound = match &address.0 {
-            Endpoint::Unix(path) => Self::bind_unix(path),
-            Endpoint::Tcp { host, port } => Self::bind_tcp(host, *port),
+        let mut address = address.clone();
+        let bound = match &mut address.0 {
+            Endpoint::Unix(path) => stent_host::Listener::unix(path),
+            Endpoint::Tcp { host, port } => stent_host::Listener::tcp((host.as_str(), *port))
+                .inspect(|(_, chosen)| *port = chosen.port())
+                .map(|(listener, _)| listener),
         };
-        bound.map_err(|error| {
+        let inner = bound.map_err(|error| {
             let (kind, remedy) = match (error.kind(), address.path()) {
                 (IoKind::AddrInUse, _) => (ErrorKind::Busy, "choose one that is free"),
                 (IoKind::InvalidFilename, _) => (ErrorKind::Config, "keep it under 108 bytes"),
@@ -122,27 +123,8 @@ impl Listener {
                 kind,
                 format_args!("cannot listen on {address}: {error}; {remedy}"),
             )
-        })
-    }
-
-    fn bind_unix(path: &Path) -> io::Result<Self> {
-        let (socket, file) = stent_host::listen_unix(path)?;
-        Ok(Self {
-            _file: Some(file),
-            socket,
-            address: MigrationAddress::unix(path),
-        })
-    }
-
-    fn bind_tcp(host: &str, port: u16) -> io::Result<Self> {
-        let listener = TcpListener::bind((host, port))?;
-        listener.set_nonblocking(true)?;
-        let (host, port) = (host.into(), listener.local_addr()?.port());
-        Ok(Self {
-            _file: None,
-            socket: listener.into(),
-            address: MigrationAddress(Endpoint::Tcp { host, port }),
-        })
+        })?;
+        Ok(Self { inner, address })
     }
 
     /// Gives the first caller that gets through `greet`. Strangers, silent or not, hold up no one.
@@ -181,12 +163,9 @@ impl Listener {
     }
 
     fn next_caller(&self) -> Option<OwnedFd> {
-        let tick = Timespec::try_from(TICK).ok();
-        _ = poll(
-            &mut [PollFd::new(&self.socket, PollFlags::IN)],
-            tick.as_ref(),
-        );
-        let accepted = net::accept_with(&self.socket, SocketFlags::CLOEXEC);
+        let (socket, tick) = (&self.inner.socket, Timespec::try_from(TICK).ok());
+        _ = poll(&mut [PollFd::new(socket, PollFlags::IN)], tick.as_ref());
+        let accepted = net::accept_with(socket, SocketFlags::CLOEXEC);
         // Out of descriptors, say.
         if accepted.as_ref().is_err_and(|&error| error != Errno::AGAIN) {
             thread::sleep(TICK);

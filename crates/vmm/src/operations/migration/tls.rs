@@ -19,7 +19,8 @@ use crate::files::read_text;
 ///
 /// Any host with a certificate from the authority may send it a guest. A destination's
 /// certificate must also bear the name or address that the source dials.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Credentials")]
 pub struct Credentials {
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
@@ -96,12 +97,6 @@ impl Credentials {
     pub(super) fn server(&self) -> Result<Connection, Error> {
         let connection = ServerConnection::new(self.server.clone());
         connection.map(Into::into).map_err(Error::config)
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Credentials")
     }
 }
 

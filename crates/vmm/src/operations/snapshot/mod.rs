@@ -6,7 +6,6 @@ mod pages;
 mod partial;
 mod save;
 
-use std::fmt;
 use std::fs::File;
 use std::ops::ControlFlow;
 
@@ -57,7 +56,8 @@ struct SnapshotManifest {
 /// let vm = Vm::restore(Config::load("ehr1/vm.toml")?, &snapshot, quietly)?;
 /// # Ok::<(), stent::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Snapshot {{ path: {path:?}, .. }}")]
 pub struct Snapshot {
     path: PathBuf,
     file: Arc<File>,
@@ -254,13 +254,6 @@ pub(super) fn restore(
         }
         Ok(())
     })
-}
-
-impl fmt::Debug for Snapshot {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = formatter.debug_struct("Snapshot");
-        fields.field("path", &self.path).finish_non_exhaustive()
-    }
 }
 
 fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T, Flaw> {
