@@ -6,6 +6,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use stent_sandbox::launch;
+
 use super::FencingError;
 
 const REGISTER: u8 = 200;
@@ -82,11 +84,12 @@ impl Target for File {
             Command::Preempt { key, victim, kind } => {
                 call(self, PREEMPT_AND_ABORT, [key, victim, kind as u64])
             }
-            Command::Clear { key } => call(self, CLEAR, [key, 0]),
+            // Only a start that takes over needs this, so no role may do it.
+            Command::Clear { key } => launch(|| call(self, CLEAR, [key, 0])),
         }
     }
 
-    /// It takes SCSI and `CAP_SYS_RAWIO`.
+    /// It takes SCSI and `CAP_SYS_RAWIO`. No role may send a SCSI command of its own.
     fn holder(&self) -> Option<u64> {
         const SG_IO: libc::Ioctl = 0x2285;
         const FROM_DEVICE: i32 = -3;
@@ -105,7 +108,8 @@ impl Target for File {
                 ..ScsiRequest::default()
             };
             // SAFETY: the request has the kernel's layout, and its buffers have the stated lengths.
-            let result = unsafe { libc::ioctl(self.as_raw_fd(), SG_IO, &raw mut request) };
+            let send = || unsafe { libc::ioctl(self.as_raw_fd(), SG_IO, &raw mut request) };
+            let result = launch(send);
             let key = u64::from_be_bytes(*data[8..].first_chunk()?);
             (result == 0 && key != 0).then_some(key)
         })

@@ -170,6 +170,10 @@ impl Lifecycle {
             ) => {
                 self.change(Unsettled { earlier });
             }
+            // The guest is known to be here, although it won't run again.
+            (Request::Settle, Unsettled { earlier }) if self.is_ending(machine.halt_reason()) => {
+                self.change(Paused(earlier.unwrap_or(Pause::Migration)));
+            }
             (Request::Settle, Unsettled { earlier }) => {
                 self.release(machine, Hold::Migration, earlier, false);
             }

@@ -224,6 +224,17 @@ fn a_guest_that_may_be_elsewhere_runs_only_once_that_is_settled() {
 }
 
 #[test]
+fn a_guest_that_is_stopped_as_it_is_settled_ends_settled() {
+    let mut rig = running();
+    rig.after([Request::Hold(Hold::Migration), Request::Unsettle]);
+    rig.machine.halt(Halt::Stop);
+    assert_eq!(rig.apply(Request::Settle), Ok(()));
+    assert_eq!(rig.proceed(), Some(Ok(Exit::Stopped)));
+    rig.lifecycle.events.post(Event::Ended(Ok(Exit::Stopped)));
+    assert!(!rig.lifecycle.events.has_ended_unsettled());
+}
+
+#[test]
 fn a_paused_guest_that_has_been_fenced_ends_without_running() {
     let mut rig = running();
     rig.after([Request::Pause]);
