@@ -184,7 +184,12 @@ fn a_vm_reads_its_images_its_snapshot_and_a_migration_confined() {
         "vm/vm.toml",
         format!("{settings}\n[[disk]]\npath = 'a.qcow2'"),
     );
-    let stent = |arguments: &str| scene.command(arguments.split(' ')).output().unwrap();
+    let stent = |arguments: &str| {
+        let mut stent = Command::new(env!("CARGO_BIN_EXE_stent"));
+        let stent = stent.args(arguments.split(' ')).current_dir(scene.path(""));
+        stent.output().unwrap()
+    };
+
     let succeeds = |arguments| stent(arguments).status.success();
     let until_saved = |flags: &str, meanwhile: &dyn Fn()| {
         thread::scope(|scope| {
