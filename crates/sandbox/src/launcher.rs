@@ -65,16 +65,37 @@ impl Drop for Launcher {
 /// Does `work` on the calling thread's launcher, or here if it has none. The work must read nothing
 /// that a guest, a peer or an untrusted file wrote.
 pub fn launch<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let Some(tasks) = LAUNCHER.with_borrow(Clone::clone) else {
-        return work();
-    };
-    let (answer, answered) = mpsc::sync_channel(1);
-    let task: Task<'_> = Box::new(move || {
-        _ = answer.send(panic::catch_unwind(AssertUnwindSafe(work)));
-    });
+    let (task, outcome) = prepare(work);
     // SAFETY: Only the lifetime changes. This returns once `work` has run or been dropped, and
     // what is left of the task then is an empty channel.
-    _ = tasks.send(unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) });
-    let outcome = answered.recv().expect("the launcher outlives its sender");
-    outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
+    post(unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) });
+    outcome()
+}
+
+/// Like [`launch`], but only the function that it gives waits for the work.
+pub(crate) fn launch_ahead<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> impl FnOnce() -> T {
+    let (task, outcome) = prepare(work);
+    post(task);
+    outcome
+}
+
+fn prepare<'a, T: Send + 'a>(
+    work: impl FnOnce() -> T + Send + 'a,
+) -> (Task<'a>, impl FnOnce() -> T) {
+    let (answer, answered) = mpsc::sync_channel(1);
+    let task = move || _ = answer.send(panic::catch_unwind(AssertUnwindSafe(work)));
+    let outcome = move || {
+        let outcome = answered.recv().expect("the launcher outlives its sender");
+        outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
+    };
+    (Box::new(task), outcome)
+}
+
+fn post(task: Task<'static>) {
+    match LAUNCHER.with_borrow(Clone::clone) {
+        Some(tasks) => _ = tasks.send(task),
+        None => task(),
+    }
 }

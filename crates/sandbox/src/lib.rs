@@ -21,7 +21,7 @@ pub use launcher::{Launcher, launch};
 pub use role::Role;
 pub use scoped::Rights;
 pub use speculation::Mitigation;
-pub use threads::{Batch, Thread, spawn, spawn_soon};
+pub use threads::{Batch, Thread, spawn, spawn_ahead, spawn_soon};
 
 /// What becomes of a system call that a thread's role has no need of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,7 +6,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 
-use crate::{Policy, Role, launch};
+use crate::launcher::launch_ahead;
+use crate::{Policy, Role};
 
 type Receipt = Receiver<io::Result<()>>;
 type Start = Box<dyn FnOnce() -> io::Result<JoinHandle<()>> + Send>;
@@ -37,6 +38,15 @@ pub fn spawn(
     role: Role,
     work: impl FnOnce() + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
+    spawn_ahead(name.into(), role, work)()
+}
+
+/// Like [`spawn`], but the caller goes on meanwhile, and gets the outcome from the function.
+pub fn spawn_ahead(
+    name: String,
+    role: Role,
+    work: impl FnOnce() + Send + 'static,
+) -> impl FnOnce() -> io::Result<JoinHandle<()>> {
     let (policy, (report, receipt)) = (POLICY.get(), mpsc::channel());
     let confined = move || match policy.confine(role) {
         Ok(_confinement) => {
@@ -46,15 +56,17 @@ pub fn spawn(
         }
         Err(error) => _ = report.send(Err(error)),
     };
-    let thread = thread::Builder::new().name(name.into());
-    let thread = launch(|| thread.spawn(confined))?;
-    BATCH.with_borrow_mut(|batch| match batch {
-        Some(batch) => {
-            batch.receipts.push(receipt);
-            Ok(thread)
-        }
-        None => check(&receipt).map(|()| thread),
-    })
+    let started = launch_ahead(|| thread::Builder::new().name(name).spawn(confined));
+    move || {
+        let thread = started()?;
+        BATCH.with_borrow_mut(|batch| match batch {
+            Some(batch) => {
+                batch.receipts.push(receipt);
+                Ok(thread)
+            }
+            None => check(&receipt).map(|()| thread),
+        })
+    }
 }
 
 /// Like [`spawn`], but in a [`Batch`] the thread starts only when that closes. So its work must

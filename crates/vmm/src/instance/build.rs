@@ -14,6 +14,7 @@ use crate::lifecycle::{Inbox, Lifecycle};
 use crate::machine::Machine;
 use crate::plan::{Blueprint, Plan};
 use crate::resources::{self, Circumstances, Resources, ThisHost, screen, serial};
+use crate::spec::SerialSpec;
 use crate::stuck::StallDetector;
 use crate::vcpu::{Halter, KickSignal};
 use crate::{Config, Error, Rtc};
@@ -68,6 +69,8 @@ impl Instance {
         let halter = Arc::new(Halter::new(signal, context.inbox.clone()));
         let (mut machine, handles) =
             Machine::build(&plan, backends, halter, &context.events, blueprint)?;
+        let has_console = !matches!(config.spec.serial, SerialSpec::Stdio | SerialSpec::None);
+        let connect_console = has_console.then(|| machine.prepare_console());
         vnc.into_iter()
             .try_for_each(|it| machine.serve_screen(it))?;
         if let Some(placement) = &plan.placement {
@@ -117,7 +120,9 @@ impl Instance {
             None => this.prepare_boot(config.spec.rtc)?,
         }
         // Last, as this may create a file.
-        (serial::open(config)?.into_iter()).try_for_each(|it| this.machine.connect_console(it))?;
+        if let Some((connect, streams)) = connect_console.zip(serial::open(config)?) {
+            connect(&mut this.machine, streams)?;
+        }
         Ok(this)
     }
 

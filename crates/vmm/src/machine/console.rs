@@ -64,23 +64,34 @@ impl ConsolePort {
         }))
     }
 
-    pub fn connect(self: Arc<Self>, uart: Weak<Uart>, streams: Streams) -> io::Result<Connection> {
-        self.outgoing.lock().connected = true;
-        let pump = Pump {
-            port: self.clone(),
-            uart,
-            streams,
-        };
-        let (running, ended) = mpsc::channel();
-        let thread = stent_sandbox::spawn("serial", Role::Device, || {
-            pump.run();
+    /// Starts the thread, which waits for what the function is given.
+    pub fn prepare(
+        self: Arc<Self>,
+        uart: Weak<Uart>,
+    ) -> impl FnOnce(Streams) -> io::Result<Connection> {
+        let ((give, given), (running, ended)) = (mpsc::channel(), mpsc::channel());
+        let port = self.clone();
+        let started = stent_sandbox::spawn_ahead("serial".into(), Role::Device, move || {
+            if let Ok(streams) = given.recv() {
+                let pump = Pump {
+                    port,
+                    uart,
+                    streams,
+                };
+                pump.run();
+            }
             drop(running);
-        })?;
-        Ok(Connection {
-            port: self,
-            thread: Some(thread),
-            ended,
-        })
+        });
+        move |streams| {
+            let (thread, port) = (Some(started()?), self);
+            port.outgoing.lock().connected = true;
+            _ = give.send(streams);
+            Ok(Connection {
+                port,
+                thread,
+                ended,
+            })
+        }
     }
 }
 
@@ -274,7 +285,7 @@ mod tests {
         let port = ConsolePort::new().unwrap();
         let lines = b"line\n".iter().cycle().take(BACKLOG);
         port.outgoing.lock().bytes.extend(lines);
-        let connection = port.connect(Weak::new(), streams).unwrap();
+        let connection = port.prepare(Weak::new())(streams).unwrap();
 
         let (report, closed) = mpsc::channel();
         std::thread::spawn(move || {
@@ -307,7 +318,7 @@ mod tests {
             log.as_file().set_len(before).unwrap();
             let port = ConsolePort::new().unwrap();
             port.outgoing.lock().bytes.extend(b"hello");
-            drop(port.connect(Weak::new(), streams.clone()).unwrap());
+            drop(port.prepare(Weak::new())(streams.clone()).unwrap());
             assert_eq!(log.as_file().metadata().unwrap().len(), after);
         }
     }

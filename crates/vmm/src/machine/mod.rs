@@ -86,13 +86,15 @@ impl Machine {
             platform.mmio.reserve(range);
         }
 
-        let create = |&apic_id| Vcpu::create(&vm, &processor.model, apic_id);
-        let vcpus: Result<Vec<_>, _> = plan.description.apic_ids.iter().map(create).collect();
-        let vcpus = vcpus.map_err(Error::host("create a vCPU"))?;
-        let vcpu_facts = VcpuFacts::new(&backends.kvm, &vm, &processor.model, &vcpus, blueprint)?;
-        // Early, so that they confine themselves while the devices are built.
-        let threads = Threads::spawn(vcpus, halter, &platform, events, processor.unknown_msrs);
-        let threads = threads.map_err(Error::host("start a thread"))?;
+        let (apic_ids, msrs) = (&plan.description.apic_ids, processor.unknown_msrs);
+        let create = || {
+            let create = |&apic_id| Vcpu::create(&vm, &processor.model, apic_id);
+            let vcpus: Result<_, _> = apic_ids.iter().map(create).collect();
+            vcpus.map_err(Error::host("create a vCPU"))
+        };
+        let threads = Threads::spawn(apic_ids.len(), create, &halter, &platform, events, msrs)?;
+        let vcpus = &threads.vcpus;
+        let vcpu_facts = VcpuFacts::new(&backends.kvm, &vm, &processor.model, vcpus, blueprint)?;
 
         let mut builder = Builder {
             plan,
@@ -134,11 +136,14 @@ impl Machine {
         (self.controllers.stop_reinjecting()).map_err(Error::host("set up the PIT"))
     }
 
-    pub fn connect_console(&mut self, streams: Streams) -> Result<(), Error> {
+    /// Starts the serial port's thread, which waits for what the function is given.
+    pub fn prepare_console(&self) -> impl FnOnce(&mut Self, Streams) -> Result<(), Error> + use<> {
         let uart = Arc::downgrade(&self.devices.fixed());
-        let connection = self.devices.fixed::<ConsolePort>().connect(uart, streams);
-        self.console = Some(connection.map_err(Error::host("start a thread"))?);
-        Ok(())
+        let connect = self.devices.fixed::<ConsolePort>().prepare(uart);
+        |this, streams| {
+            this.console = Some(connect(streams).map_err(Error::host("start a thread"))?);
+            Ok(())
+        }
     }
 
     pub fn serve_screen(&mut self, mut server: Server) -> Result<(), Error> {

@@ -115,19 +115,18 @@ impl Halter {
         self.retries.load(SeqCst)
     }
 
+    /// The function that it gives waits for the thread, and takes its vCPU's brake.
     pub(super) fn spawn(
         &self,
         name: String,
-        brake: Brake,
         work: impl FnOnce() + Send + 'static,
-    ) -> io::Result<()> {
+    ) -> impl FnOnce(Brake) -> io::Result<()> {
         let signal = self.signal;
-        let thread = stent_sandbox::spawn(name, Role::Vcpu, move || {
+        let started = stent_sandbox::spawn_ahead(name, Role::Vcpu, move || {
             signal.unblock();
             work();
-        })?;
-        self.state.lock().threads.push((thread, brake));
-        Ok(())
+        });
+        move |brake| started().map(|thread| self.state.lock().threads.push((thread, brake)))
     }
 
     /// Keeps each vCPU's thread on its set of host CPUs.

@@ -1,6 +1,5 @@
 //! The vCPUs' threads. They last as long as the VM, so that pinning survives a reboot.
 
-use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -27,25 +26,28 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
+    /// The threads start and confine themselves while `create` makes their `count` vCPUs.
     pub fn spawn(
-        vcpus: Vec<Vcpu>,
-        halter: Arc<Halter>,
+        count: usize,
+        create: impl FnOnce() -> Result<Vec<Vcpu>, Error>,
+        halter: &Arc<Halter>,
         platform: &Platform,
         events: &Arc<Events>,
         unknown_msrs: UnknownMsrs,
-    ) -> io::Result<Self> {
+    ) -> Result<Self, Error> {
         let mut this = Self {
-            smm: Arc::new(SmmCalls::new(vcpus.len())),
-            vcpus,
-            halter,
+            smm: Arc::new(SmmCalls::new(count)),
+            vcpus: Vec::new(),
+            halter: halter.clone(),
             channels: Vec::new(),
         };
-        for (index, vcpu) in this.vcpus.iter().enumerate() {
+        let (mut starts, mut channels) = (Vec::new(), Vec::new());
+        for index in 0..count {
             let smm = this.smm.clone();
             let (lend, lent) = mpsc::channel::<Loan>();
             let (give_back, returned) = mpsc::channel();
             let mut handler = ExitHandler::new(index, platform, events.clone(), smm, unknown_msrs);
-            let (halter, activity) = (this.halter.clone(), platform.activity.clone());
+            let (own, activity) = (halter.clone(), platform.activity.clone());
             let work = move || {
                 activity.enlist_this_thread();
                 poison::watch_this_thread();
@@ -55,20 +57,24 @@ impl Threads {
                             errand(&vcpu);
                             Ok(())
                         }
-                        None => handler.run(&mut vcpu, &halter),
+                        None => handler.run(&mut vcpu, &own),
                     });
                     if let Err(error) =
                         panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::panicked()))
                     {
-                        halter.halt(Halt::Failure(error));
+                        own.halt(Halt::Failure(error));
                     }
                     _ = give_back.send(vcpu);
                 }
             };
-            this.halter
-                .spawn(format!("vcpu{index}"), vcpu.page.brake(), work)?;
-            this.channels.push((lend, returned));
+            starts.push(halter.spawn(format!("vcpu{index}"), work));
+            channels.push((lend, returned));
         }
+        (this.vcpus, this.channels) = (create()?, channels);
+        for (started, vcpu) in starts.into_iter().zip(&this.vcpus) {
+            started(vcpu.page.brake()).map_err(Error::host("start a thread"))?;
+        }
+
         Ok(this)
     }
 
