@@ -42,11 +42,11 @@ pub use stent_vmm::{
     ConfigBuilder, Consistency, Cpu, CpuError, Crash, Credentials, Disk, DiskFormat, DiskStats,
     Display, DriveInfo, Dump, Error, ErrorKind, Event, EventStream, Exit, Fencing, Freeze,
     HaltPoll, HugePages, Hyperv, HypervError, IdList, Incoming, Interface, IoPoll, IoThreads, Job,
-    JobKind, JobOutput, Locked, Migrated, Migration, MigrationAddress, Net, Notice, OnError,
-    OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress, RequestStats, Rtc, Sandbox,
-    Saved, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats, Stuck, Timeout, Topology,
-    TopologyError, Unclaimed, UnknownMsrs, Verification, VerifiedFile, VhostUserScsi, Vm, Vnc,
-    Xsave, XsaveError,
+    JobKind, JobOutput, Locked, Migrated, Migration, MigrationAddress, Net, NetModel, Notice,
+    OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress, RequestStats, Rtc,
+    Sandbox, Saved, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats, Stuck, Timeout,
+    Topology, TopologyError, Unclaimed, UnknownMsrs, Verification, VerifiedFile, VhostUserScsi, Vm,
+    Vnc, Wwn, Xsave, XsaveError,
 };
 
 /// Both ends of a VM's control socket, with the `control` feature.

@@ -42,9 +42,9 @@ pub use progress::{Progress, Relay, relay};
 pub use resources::cpu_plan;
 pub use spec::{
     Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, FLAGS, Fencing, Flag, FlagKind,
-    HaltPoll, HugePages, IdList, IoPoll, IoThreads, Net, OnError, OnReboot, PmuEvents, Rtc,
-    Sandbox, SectorSize, Serial, Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, fill_settings,
-    parse_duration, sandbox_policy, shareable_settings,
+    HaltPoll, HugePages, IdList, IoPoll, IoThreads, Net, NetModel, OnError, OnReboot, PmuEvents,
+    Rtc, Sandbox, SectorSize, Serial, Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, Wwn,
+    fill_settings, parse_duration, sandbox_policy, shareable_settings,
 };
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,

@@ -27,7 +27,7 @@ use super::console::ConsolePort;
 use super::devices::Devices;
 use super::handles::Handles;
 use super::keyboard::Keyboard;
-use super::{desktop, firmware};
+use super::{cards, desktop, firmware};
 use crate::agent::AgentChannel;
 use crate::kvm::Controllers;
 use crate::lifecycle::Inbox;
@@ -111,8 +111,7 @@ impl Builder<'_> {
                 poll,
             } => {
                 let card = self.backends.cards.next().expect(PLANNED);
-                let card = self.add_virtio(slot, card.with_rss(has_rss).tuned(poll))?;
-                self.devices.cards.push(card);
+                cards::add(&mut self.devices, platform, slot, card, has_rss, poll)?;
             }
             Component::Tpm { has_mailbox } => {
                 let (backend, requests) = self.backends.tpm.take().expect(PLANNED);

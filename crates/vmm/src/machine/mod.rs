@@ -3,6 +3,7 @@
 
 mod any_key;
 mod capture;
+mod cards;
 mod clocks;
 mod components;
 mod console;

@@ -70,6 +70,18 @@ choice! {
 }
 
 choice! {
+    /// What kind of network card a guest sees. It parses from `virtio` and `e1000e`.
+    #[derive(Default)]
+    NetModel {
+        /// The fast one. Windows needs the NetKVM driver for it.
+        #[default]
+        Virtio = "virtio",
+        /// Intel's 82574L, which Windows drives by itself.
+        E1000e = "e1000e",
+    }
+}
+
+choice! {
     /// A disk's logical and physical sectors. It parses from `512n`, `512e` and `4Kn`.
     SectorSize {
         /// Both have 512 bytes.

@@ -16,8 +16,8 @@ use super::section::Section;
 use super::value::{Iops, Vlan, scalars};
 use super::{
     Bus, ConfigBuilder, DescriptorId, Descriptors, Display, Fencing, Flag, HaltPoll, HugePages,
-    IdList, IoPoll, IoThreads, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize, SerialSpec,
-    Size, Target, Timeout, UnknownMsrs, Vnc,
+    IdList, IoPoll, IoThreads, NetModel, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize,
+    SerialSpec, Size, Target, Timeout, UnknownMsrs, Vnc, Wwn,
 };
 
 const BOOT: &str = "Boot";
@@ -116,7 +116,7 @@ keys! {
 
         "disk" disks: Vec<DiskSpec> => Host,
             Device.flag(DEVICES, "FILE[,KEY=VALUE]...",
-                "Add a disk. Keys: bus, target, readonly, direct, serial, format, backing, \
+                "Add a disk. Keys: bus, target, readonly, direct, serial, wwn, format, backing, \
                  sector-size, discard-granularity, shared, reservations, iops, bandwidth, \
                  on-error, fencing");
         "cdrom" cdroms: Vec<CdromSpec> => Host,
@@ -127,7 +127,7 @@ keys! {
         "net" nets: Vec<NetSpec> => Host,
             Device.flag(DEVICES, "BACKEND[,KEY=VALUE]...",
                 "Add a network card: user[,forward=13389:3389]..., tap=NAME or bridge=NAME. Keys: \
-                 mac, vlan, queues");
+                 model, mac, vlan, queues");
         /// Gives the VM a TPM 2.0, on swtpm. Its state is in the VM's directory, or else temporary.
         "tpm" tpm: bool, fn(bool) => Guest,
             switch(DEVICES, "Add a TPM 2.0, on swtpm");
@@ -260,8 +260,11 @@ keys! {
         "bus" bus: Option<Bus>, fn(Bus);
         /// Its target on virtio-scsi, from 0 to 254. By default it takes the first that is free.
         "target" target: Option<Target>, fn(u8);
-        /// What the guest knows the disk by: up to 20 ASCII letters, digits and punctuation marks.
+        /// What the guest knows the disk by: up to 64 ASCII letters, digits and punctuation marks.
+        /// SATA shows the first 20.
         "serial" serial: Option<String>, fn(impl Into<String>);
+        /// Its World Wide Name, which otherwise follows from the serial.
+        "wwn" wwn: Option<Wwn>, fn(Wwn);
         /// Refuses the guest's writes. Several VMs can then share the file.
         "readonly" readonly: bool, fn(bool);
         /// Whether it bypasses the host's page cache. By default a writable disk does, if its storage can.
@@ -326,12 +329,12 @@ keys! {
     }
 }
 
-/// A virtio network card. It parses from what `--net` takes:
+/// A network card. It parses from what `--net` takes:
 ///
 /// - `user[,forward=13389:3389]...` needs no privileges, and goes through passt.
 /// - `tap=NAME`, `bridge=NAME` or both, with `vlan=ID` and `queues=N` if wanted, uses a tap.
 ///
-/// Either takes `mac=ADDRESS`.
+/// Either takes `mac=ADDRESS` and `model=e1000e`.
 #[derive(Clone, Debug)]
 pub struct Net(pub(super) NetSpec, pub(super) Descriptors);
 
@@ -340,6 +343,7 @@ keys! {
         "tap" tap or open_tap: Option<String>;
         "bridge" bridge: Option<String>;
         "vlan" vlan: Option<Vlan>;
+        "model" model: NetModel;
         "mac" mac: Option<MacAddress>;
         "queues" queues: Option<u16>;
         "forward" forward: Vec<Forward>;

@@ -31,13 +31,15 @@ mod timeout;
 mod tuning;
 mod value;
 mod vhost_user;
+mod wwn;
 
 use std::path::{self, Path, PathBuf};
 
 pub use access::fill_settings;
 
 pub use choices::{
-    Bus, Fencing, OnError, OnReboot, Rtc, Sandbox, SectorSize, UnknownMsrs, sandbox_policy,
+    Bus, Fencing, NetModel, OnError, OnReboot, Rtc, Sandbox, SectorSize, UnknownMsrs,
+    sandbox_policy,
 };
 pub use declare::{Flag, FlagKind};
 pub(crate) use descriptors::{DescriptorId, Descriptors, Streams};
@@ -59,6 +61,7 @@ pub use size::Size;
 pub use timeout::Timeout;
 pub use tuning::{HaltPoll, HugePages, IdList};
 pub(crate) use value::Target;
+pub use wwn::Wwn;
 
 use crate::Error;
 
