@@ -36,6 +36,7 @@ pub mod cpu;
 pub mod create;
 pub mod doctor;
 pub mod image;
+mod new_vm;
 
 pub use stent_vmm::{
     Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Certificate, CertificateUpdate, Config,

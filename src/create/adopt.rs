@@ -6,9 +6,10 @@ use stent_block::{Format, Image, OpenOptions, SECTOR_SIZE};
 use stent_sandbox::Rights;
 use stent_vmm::{Explain, confined};
 
-use super::partitions::{self, Holds};
+use super::boot::{self, Holds};
 use super::{Os, Report, Request};
 use crate::Error;
+use crate::new_vm::partitions;
 
 pub(super) struct Adopted {
     pub path: PathBuf,
@@ -50,7 +51,7 @@ fn examine(
 ) -> Result<Adopted, Error> {
     let image = Image::open(path, options).map_err(Explain::explain)?;
     let sector_size = partitions::sector_size(&image)?;
-    let holds = partitions::check_boots(
+    let holds = boot::check_boots(
         &image,
         sector_size,
         request.os,

@@ -3,11 +3,11 @@
 //! A Windows image file (Microsoft's "Windows Imaging File Format") has a header that points to an
 //! XML description of its images. That is never compressed, even in an ESD.
 
-use super::bytes::number;
 use super::disc::{BootSupport, Disc};
 use super::release::Release;
 use super::{Os, Report, drivers};
 use crate::Error;
+use crate::new_vm::bytes::number;
 
 /// Deployment tools make discs that have only the last.
 const IMAGE_FILES: [&str; 4] = [

@@ -24,15 +24,14 @@
 mod added_files;
 mod adopt;
 mod answers;
-mod bytes;
+mod boot;
 mod commands;
-mod directory;
 mod disc;
 mod drivers;
+mod fill;
 mod host;
 mod installer;
 mod network;
-mod partitions;
 mod plan;
 mod release;
 mod settings;
@@ -41,11 +40,12 @@ mod setup;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
+use crate::new_vm::Directory;
 use crate::{Error, Progress, Sandbox, Size, Topology};
 
+pub use crate::new_vm::Report;
 pub use network::Network;
 
-use directory::Directory;
 use plan::Plan;
 
 /// The guest, which decides the defaults.
@@ -93,28 +93,6 @@ pub struct Request {
     pub sandbox: Sandbox,
 }
 
-/// What the user should know of a new VM.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Report {
-    /// What was chosen, and why.
-    pub notes: Vec<String>,
-    /// What may keep the guest from working, each with its remedy.
-    pub warnings: Vec<String>,
-    /// The loopback port that leads to the guest's RDP or SSH.
-    pub remote_port: Option<u16>,
-}
-
-impl Report {
-    fn note(&mut self, text: impl Into<String>) {
-        self.notes.push(text.into());
-    }
-
-    fn warn(&mut self, text: impl Into<String>) {
-        self.warnings.push(text.into());
-    }
-}
-
 impl Request {
     /// One with every default.
     pub fn new(directory: impl Into<PathBuf>, os: Os) -> Self {
@@ -145,7 +123,7 @@ impl Request {
         let directory = Directory::check(&self.directory)?;
         let mut report = Report::default();
         let plan = Plan::new(self, &directory, &mut report)?;
-        directory.fill(&plan, &settings::write(&plan)?, self.sandbox, progress)?;
+        fill::fill(&directory, &plan, self.sandbox, progress)?;
         Ok(report)
     }
 }

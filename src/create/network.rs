@@ -8,8 +8,8 @@ use std::str::FromStr;
 use stent_host::{Forward, PasstError, start_passt};
 use uuid::Uuid;
 
-use super::directory::SETTINGS;
 use super::{Os, Report};
+use crate::new_vm::{SETTINGS, new_mac};
 use crate::{Error, ErrorKind, Net};
 
 const RDP: u16 = 3389;
@@ -92,10 +92,7 @@ pub(super) fn choose(
     };
     for (index, card) in cards.iter_mut().enumerate() {
         if !card.has("mac") {
-            // A locally administered address, with 40 random bits.
-            let [a, b, c, d, e, ..] = Uuid::new_v4().into_bytes();
-            let mac = [0x52, a, b, c, d, e].map(|byte| format!("{byte:02x}"));
-            card.options.push(("mac".into(), mac.join(":")));
+            card.options.push(("mac".into(), new_mac()));
         }
         if card.uses_tap() {
             continue;

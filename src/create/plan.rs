@@ -7,13 +7,15 @@ use stent_sandbox::Rights;
 use stent_vmm::confined;
 
 use super::adopt::adopt;
-use super::directory::{Directory, SETUP_DISC, SYSTEM_DISK};
 use super::disc::Files;
+use super::fill::{SETUP_DISC, SYSTEM_DISK};
 use super::installer::Windows;
 use super::network::{self, Card};
 use super::release::{Needs, WINDOWS_11};
 use super::setup::Setup;
 use super::{Os, Report, Request, host};
+use crate::new_vm::Directory;
+use crate::new_vm::host::{Uefi, choose_firmware, has_tpm};
 use crate::{Error, Size, Topology};
 
 const MIB: u64 = 1 << 20;
@@ -96,9 +98,15 @@ impl Plan {
         if request.vbs {
             host::check_nesting()?;
         }
-        let uefi_vars = host::choose_firmware(request, report)?;
+        let uefi = Uefi {
+            secure_boot: is_windows,
+            vbs: request.vbs,
+            template,
+            sandbox: request.sandbox,
+        };
+        let uefi_vars = choose_firmware(&uefi, report)?;
         let secure_boot = uefi_vars.is_some();
-        let tpm = is_windows && host::has_tpm(report);
+        let tpm = is_windows && has_tpm(report);
         if windows.is_some_and(|windows| *windows.release == WINDOWS_11) && !(secure_boot && tpm) {
             report.warn(
                 "Windows 11's Setup refuses a machine without Secure Boot and a TPM; mend that \

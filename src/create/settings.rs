@@ -4,10 +4,10 @@ use stent_vmm::fill_settings;
 use uuid::Uuid;
 
 use super::Os;
-use super::directory::SERIAL_LOG;
 use super::network::Card;
 use super::plan::Plan;
 use crate::Error;
+use crate::new_vm::{SERIAL_LOG, new_serial, quote};
 
 pub(super) fn write(plan: &Plan) -> Result<String, Error> {
     let mut sections = vec![
@@ -27,12 +27,12 @@ pub(super) fn write(plan: &Plan) -> Result<String, Error> {
     ];
     let values = [
         ("uuid", Some(Uuid::new_v4().to_string())),
-        ("system-serial", Some(serial())),
+        ("system-serial", Some(new_serial())),
         ("cpus", Some(plan.cpus.to_string())),
         ("memory", Some(plan.memory.to_string())),
         ("uefi-vars-template", plan.uefi_vars_template.clone()),
         ("disk.0.path", Some(plan.disk.clone())),
-        ("disk.0.serial", Some(serial())),
+        ("disk.0.serial", Some(new_serial())),
     ];
     let values = values
         .into_iter()
@@ -50,10 +50,6 @@ pub(super) fn write(plan: &Plan) -> Result<String, Error> {
     let machine = fill_settings(&sections.join("\n"), &values);
     let parts = [machine].into_iter().chain(plan.cards.iter().map(card));
     Ok(parts.collect::<Result<Vec<_>, _>>()?.join("\n"))
-}
-
-fn serial() -> String {
-    format!("{:016X}", Uuid::new_v4().as_u64_pair().1)
 }
 
 const IDENTITY: &str = "\
@@ -177,7 +173,7 @@ fn card(card: &Card) -> Result<String, Error> {
     // The address keeps its spelling, for whoever looks for it.
     let mac = card.options.iter().find(|(key, _)| key == "mac");
     let mac = mac.map_or(String::new(), |(_, mac)| {
-        format!("mac = {:?}\n", mac.trim())
+        format!("mac = {}\n", quote(mac.trim()))
     });
     if card.uses_tap() {
         return fill_settings(&format!("[[net]]\n{mac}"), &values);

@@ -1,10 +1,10 @@
 //! What Windows Setup is to find on its disc.
 
 use super::adopt::Adopted;
+use super::boot::Holds;
 use super::commands::{INSTALL_TOOLS, KEEP_UTC};
 use super::disc::{Disc, Files};
 use super::installer::{self, Windows};
-use super::partitions::Holds;
 use super::{Os, Report, Request, added_files, answers, drivers};
 use crate::Error;
 

@@ -4,7 +4,7 @@ use stent_block::Image;
 
 use super::{BLOCK_SIZE, BootSupport, Node, block, extent, from_utf16_be};
 use crate::Error;
-use crate::create::bytes::{number, slice};
+use crate::new_vm::bytes::{number, slice};
 
 pub(super) const FIRST_DESCRIPTOR: usize = 16;
 const MAX_DESCRIPTORS: usize = 64;

@@ -20,7 +20,7 @@ pub(super) use files::{Contents, Files, check_name};
 pub(super) use write::write;
 
 use crate::Error;
-use crate::create::bytes;
+use crate::new_vm::bytes;
 
 const BLOCK_SIZE: usize = 2048;
 /// Far more than a real directory takes.

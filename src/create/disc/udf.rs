@@ -4,7 +4,7 @@ use stent_block::Image;
 
 use super::{BLOCK_SIZE, Node, block, extent, from_utf16_be};
 use crate::Error;
-use crate::create::bytes::{number, slice};
+use crate::new_vm::bytes::{number, slice};
 
 const ANCHOR_BLOCK: u64 = 256;
 const MAX_DESCRIPTORS: usize = 64;

@@ -2,28 +2,20 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::ops::ControlFlow;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, Component, Path, PathBuf};
 
-use stent_sandbox::Rights;
-use stent_vmm::{FIRST_BOOT_MARKER, Relay, confined, relay};
+use stent_vmm::FIRST_BOOT_MARKER;
 
-use super::disc;
-use super::plan::Plan;
-use crate::{Error, ErrorKind, Progress, Sandbox};
+use crate::{Error, ErrorKind};
 
-pub(super) const SETTINGS: &str = "vm.toml";
-/// The extension settles the format, whatever the guest writes.
-pub(super) const SYSTEM_DISK: &str = "system.raw";
-pub(super) const SETUP_DISC: &str = "setup.iso";
-const SETUP_LABEL: &str = "STENT_SETUP";
-pub(super) const SERIAL_LOG: &str = "serial.log";
-const UEFI_VARS: &str = "uefi-vars.fd";
+pub(crate) const SETTINGS: &str = "vm.toml";
+pub(crate) const SERIAL_LOG: &str = "serial.log";
+pub(crate) const UEFI_VARS: &str = "uefi-vars.fd";
 /// What a VM would take for its own.
 const STATE: [&str; 4] = [FIRST_BOOT_MARKER, SERIAL_LOG, UEFI_VARS, "tpm"];
 
-pub(super) struct Directory {
+pub(crate) struct Directory {
     /// As the user spelled it.
     name: PathBuf,
     /// Absolute, and without links.
@@ -82,67 +74,28 @@ impl Directory {
         })
     }
 
-    pub fn fill(
-        &self,
-        plan: &Plan,
-        settings: &str,
-        sandbox: Sandbox,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
-        let mut made = Made::default();
-        made.directories(&self.path)
-            .map_err(|error| self.explain("", error))?;
-        let rights = Rights {
-            writable: &[&self.path],
-            ..Rights::default()
+    /// Makes the directory, and those above it.
+    pub fn begin(&self) -> Result<Draft<'_>, Error> {
+        let mut draft = Draft {
+            directory: self,
+            made: Vec::new(),
         };
-        relay(&mut progress, |relay| {
-            confined(sandbox, rights, || {
-                self.write(plan, settings, &mut made, &relay)
-            })
-        })?;
-        made.0.clear();
-        // Some file systems can't sync a directory.
-        _ = File::open(&self.path).and_then(|directory| directory.sync_all());
-        Ok(())
+        let missing = Vec::from_iter(self.path.ancestors().take_while(|path| !exists(path)));
+        for &path in missing.iter().rev() {
+            // Other users' VMs may come to share a parent, but nobody else may rename this one.
+            let mode = if path == self.path { 0o700 } else { 0o755 };
+            match DirBuilder::new().mode(mode).create(path) {
+                Ok(()) => draft.made.push(path.into()),
+                // Another VM is being made beside this one.
+                Err(_) if path.is_dir() => {}
+                Err(error) => return Err(self.explain("", error)),
+            }
+        }
+        Ok(draft)
     }
 
-    fn write(
-        &self,
-        plan: &Plan,
-        settings: &str,
-        made: &mut Made,
-        relay: &Relay,
-    ) -> Result<(), Error> {
-        let mut write = |name, fill: &mut dyn FnMut(&mut File) -> io::Result<()>| {
-            made.file(self.path.join(name), fill)
-                .map_err(|error| self.explain(name, error))
-        };
-        if let Some(size) = plan.new_disk {
-            write(SYSTEM_DISK, &mut |file| file.set_len(size.bytes()))?;
-        }
-        if !plan.setup_files.is_empty() {
-            let mut go_on = |done, total| {
-                relay.tell("writing setup.iso", done, total).map_err(|_| {
-                    let message = "it was called off, and no VM was made";
-                    io::Error::other(Error::new(ErrorKind::Cancelled, message))
-                })
-            };
-            write(SETUP_DISC, &mut |file| {
-                disc::write(SETUP_LABEL, &plan.setup_files, file, &mut go_on)
-            })?;
-        }
-        if let Some(store) = &plan.uefi_vars {
-            write(UEFI_VARS, &mut |file| file.write_all(store))?;
-        }
-        if plan.answers_any_key {
-            write(FIRST_BOOT_MARKER, &mut |_| Ok(()))?;
-        }
-        // Last, as it is what makes the directory a VM.
-        write(SETTINGS, &mut |file| file.write_all(settings.as_bytes()))
-    }
-
-    fn explain(&self, file: &str, error: io::Error) -> Error {
+    /// Why `file` could not be made in it.
+    pub fn explain(&self, file: &str, error: io::Error) -> Error {
         use io::ErrorKind::{
             AlreadyExists, FileTooLarge, InvalidInput, QuotaExceeded, StorageFull,
         };
@@ -192,46 +145,79 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
     Ok(resolved)
 }
 
-/// Dropping it removes these files and directories.
-#[derive(Default)]
-struct Made(Vec<PathBuf>);
+/// A directory that is being filled. Dropping it removes what was made, so a confined thread should
+/// only borrow it.
+pub(crate) struct Draft<'a> {
+    directory: &'a Directory,
+    made: Vec<PathBuf>,
+}
 
-impl Made {
-    fn directories(&mut self, path: &Path) -> io::Result<()> {
-        let missing: Vec<_> = path.ancestors().take_while(|path| !exists(path)).collect();
-        for &directory in missing.iter().rev() {
-            // Other users' VMs may come to share a parent, but nobody else may rename this one.
-            let mode = if directory == path { 0o700 } else { 0o755 };
-            match DirBuilder::new().mode(mode).create(directory) {
-                Ok(()) => self.0.push(directory.into()),
-                // Another VM is being made beside this one.
-                Err(_) if directory.is_dir() => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+impl Draft<'_> {
+    /// Writes a file durably. It is private, as disks and answer files hold secrets. An [`Error`]
+    /// inside a failure of `fill` comes out as it is.
+    pub fn file(
+        &mut self,
+        name: &str,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        let path = self.directory.path.join(name);
+        let write = || {
+            let mut options = File::options();
+            let mut file = options
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&path)?;
+            self.made.push(path);
+            fill(&mut file)?;
+            file.sync_all()
+        };
+        write().map_err(|error| self.directory.explain(name, error))
     }
 
-    /// It is private, as a disk and an answer file hold secrets.
-    fn file(
+    pub fn write(&mut self, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.file(name, |file| file.write_all(bytes))
+    }
+
+    /// Takes charge of the file that `make` makes at the path that it is given, whole or not at all.
+    pub fn made_by<T>(
         &mut self,
-        path: PathBuf,
-        fill: impl FnOnce(&mut File) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&path)?;
-        self.0.push(path);
-        fill(&mut file)?;
-        file.sync_all()
+        name: &str,
+        make: impl FnOnce(&Path) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let path = self.directory.path.join(name);
+        if exists(&path) {
+            return Err((self.directory).explain(name, io::ErrorKind::AlreadyExists.into()));
+        }
+        make(&path).inspect(|_| self.made.push(path))
+    }
+
+    pub fn subdirectory(&mut self, name: &str) -> Result<(), Error> {
+        let directory = self.directory;
+        self.made_by(name, |path| {
+            let made = DirBuilder::new().mode(0o700).create(path);
+            made.map_err(|error| directory.explain(name, error))
+        })
+    }
+
+    /// Writes the settings, which make the directory a VM, and keeps everything.
+    pub fn finish(mut self, settings: &str) -> Result<(), Error> {
+        self.write(SETTINGS, settings.as_bytes())?;
+        let mut parents = Vec::from_iter(self.made.iter().filter_map(|path| path.parent()));
+        parents.sort_unstable();
+        parents.dedup();
+        for parent in parents {
+            // Some file systems can't sync a directory.
+            _ = File::open(parent).and_then(|directory| directory.sync_all());
+        }
+        self.made.clear();
+        Ok(())
     }
 }
 
-impl Drop for Made {
+impl Drop for Draft<'_> {
     fn drop(&mut self) {
-        for path in self.0.iter().rev() {
+        for path in self.made.iter().rev() {
             _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
         }
     }

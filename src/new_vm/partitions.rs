@@ -1,4 +1,4 @@
-//! Whether UEFI firmware can boot a disk, going by its partition table (UEFI 2.10, chapter 5).
+//! Which firmware can boot a disk, going by its partition table (UEFI 2.10, chapter 5).
 //!
 //! Firmware reads a GPT only if the MBR has a protective partition, and then ignores the MBR's
 //! other partitions. A hybrid disk has both.
@@ -6,7 +6,6 @@
 use stent_block::{Image, SECTOR_SIZE};
 
 use super::bytes::{self, number};
-use super::{Os, Report};
 use crate::Error;
 
 const LARGE_SECTOR: u64 = 4096;
@@ -28,86 +27,32 @@ const GPT_ENTRY_SIZE: usize = 84;
 const MIN_ENTRY_SIZE: u64 = 128;
 const TABLE_LIMIT: u64 = 1 << 20;
 const GPT_EFI_SYSTEM: [u8; 16] = uuid::uuid!("C12A7328-F81F-11D2-BA4B-00A0C93EC93B").to_bytes_le();
+const GPT_BIOS_BOOT: [u8; 16] = uuid::uuid!("21686148-6449-6E6F-744E-656564454649").to_bytes_le();
 
-enum Layout {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
     Uefi,
     Hybrid,
     /// Firmware would boot a loader there, but the partition doesn't say that it has one.
     MbrWithFat,
     Mbr,
+    /// It has a partition for GRUB's core image, and none for UEFI.
+    GptForBios,
     GptWithoutEsp,
     Truncated,
     DamagedGpt,
     None,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Holds {
-    Nothing,
-    Partitions,
-    BootableSystem,
-}
-
-/// Refuses a disk that can't boot, unless there is an installer to mend or replace its system.
-pub(super) fn check_boots(
-    image: &Image,
-    sector_size: u64,
-    os: Os,
-    has_installer: bool,
-    report: &mut Report,
-) -> Result<Holds, Error> {
-    let convert = match os {
-        Os::Windows => {
-            "run `mbr2gpt /convert /allowFullOS` in Windows on its old host, and copy the disk again"
-        }
-        Os::Linux => "give it an EFI system partition, and install grub-efi on its old host",
-    };
-    let bios_only = "boots only by BIOS, and stent has only UEFI";
-    let layout = layout(image, sector_size)?;
-    let may_boot = matches!(layout, Layout::Hybrid | Layout::MbrWithFat);
-    let problem = match layout {
-        Layout::Uefi => return Ok(Holds::BootableSystem),
-        Layout::Hybrid if os == Os::Linux => return Ok(Holds::BootableSystem),
-        Layout::None if has_installer => return Ok(Holds::Nothing),
-        Layout::Hybrid => String::from(
-            "has a hybrid MBR, which Windows reads in place of the GPT; if it doesn't boot, write \
-             a protective MBR with gdisk (x, n, w)",
-        ),
-        Layout::MbrWithFat => format!(
-            "has an MBR and no EFI system partition, so unless its FAT partition holds a UEFI \
-             loader it {bios_only}; if it doesn't boot, {convert}"
-        ),
-        Layout::Mbr => format!("{bios_only}: it has an MBR and no EFI system partition; {convert}"),
-        Layout::GptWithoutEsp => format!(
-            "{bios_only}: its GPT has no EFI system partition; if it holds only data, give \
-             `--disk` the system disk, and otherwise {}",
-            match os {
-                Os::Windows => "add that partition and fill it with `bcdboot`",
-                Os::Linux => convert,
-            }
-        ),
-        Layout::Truncated => String::from("is shorter than its GPT says; copy it again, whole"),
-        Layout::DamagedGpt => {
-            String::from("has lost both copies of its GPT; copy it again, or mend it with gdisk")
-        }
-        Layout::None => String::from(
-            "has no partition table, so it can't boot; give `--disk` a whole disk, not one \
-             partition, or add `--iso` to install on it",
-        ),
-    };
-    let message = format!("{} {problem}", image.path().display());
-    if !may_boot && !has_installer {
-        return Err(Error::config(message));
+impl Layout {
+    /// An MBR with a FAT partition may be for either firmware, and is nearly always for a BIOS.
+    pub fn needs_bios(self) -> bool {
+        matches!(self, Self::Mbr | Self::MbrWithFat | Self::GptForBios)
     }
-    report.warn(message);
-    Ok(match may_boot {
-        true => Holds::BootableSystem,
-        false => Holds::Partitions,
-    })
 }
 
 /// The size of the sectors that the disk's GPT counts in, or else the one that the image records.
-pub(super) fn sector_size(image: &Image) -> Result<u64, Error> {
+pub(crate) fn sector_size(image: &Image) -> Result<u64, Error> {
     let recorded = image.logical_block_size().map_or(SECTOR_SIZE, u64::from);
     for size in [recorded, SECTOR_SIZE, LARGE_SECTOR] {
         if gpt_header(image, size)?.is_some() {
@@ -117,7 +62,7 @@ pub(super) fn sector_size(image: &Image) -> Result<u64, Error> {
     Ok(recorded)
 }
 
-fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
+pub(crate) fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
     let mbr = bytes::read(image, 0, SECTOR_SIZE as usize)?;
     let entries = mbr[MBR_ENTRIES..].chunks_exact(MBR_ENTRY_SIZE);
     // A file system's first sector has the same signature, and text or code where these flags are.
@@ -149,12 +94,13 @@ fn gpt_layout(image: &Image, sector_size: u64, is_hybrid: bool) -> Result<Layout
     let entry_size = number(&header, GPT_ENTRY_SIZE, 4).max(MIN_ENTRY_SIZE);
     let length = (number(&header, GPT_ENTRY_COUNT, 4) * entry_size).min(TABLE_LIMIT);
     let start = number(&header, GPT_ENTRIES, 8).saturating_mul(sector_size);
-    let has_esp = bytes::read(image, start, length as usize)?
-        .chunks(entry_size as usize)
-        .any(|entry| entry.starts_with(&GPT_EFI_SYSTEM));
-    Ok(match (has_esp, is_hybrid) {
+    let table = bytes::read(image, start, length as usize)?;
+    let has =
+        |kind: &[u8]| (table.chunks(entry_size as usize)).any(|entry| entry.starts_with(kind));
+    Ok(match (has(&GPT_EFI_SYSTEM), is_hybrid) {
         (true, false) => Layout::Uefi,
         (true, true) => Layout::Hybrid,
+        (false, _) if has(&GPT_BIOS_BOOT) => Layout::GptForBios,
         (false, _) => Layout::GptWithoutEsp,
     })
 }

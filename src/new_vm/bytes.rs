@@ -4,7 +4,7 @@ use stent_block::{Image, SECTOR_SIZE};
 
 use crate::{Error, ErrorKind};
 
-pub(super) fn read(image: &Image, offset: u64, length: usize) -> Result<Vec<u8>, Error> {
+pub(crate) fn read(image: &Image, offset: u64, length: usize) -> Result<Vec<u8>, Error> {
     let skip = (offset % SECTOR_SIZE) as usize;
     let start = offset - skip as u64;
     let mut bytes = vec![0; (skip + length).next_multiple_of(SECTOR_SIZE as usize)];
@@ -19,14 +19,14 @@ pub(super) fn read(image: &Image, offset: u64, length: usize) -> Result<Vec<u8>,
 }
 
 /// The little-endian number of `width` bytes at `offset`.
-pub(super) fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
+pub(crate) fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
     slice(bytes, offset, width)
         .iter()
         .rfold(0, |number, &byte| (number << 8) | u64::from(byte))
 }
 
 /// As much of the range as there is.
-pub(super) fn slice(bytes: &[u8], offset: usize, length: usize) -> &[u8] {
+pub(crate) fn slice(bytes: &[u8], offset: usize, length: usize) -> &[u8] {
     let rest = bytes.get(offset..).unwrap_or_default();
     &rest[..length.min(rest.len())]
 }
