@@ -1,12 +1,14 @@
 //! `bootorder`: Open Firmware device paths, one to a line (edk2's `QemuBootOrderLib`).
 
-/// A disk or a CD drive.
+/// A disk, a CD drive or a network card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BootDevice {
     /// On the virtio-scsi controller in a slot of bus 0. OVMF sees targets 0 to 31 and LUNs 0 to 7.
     Scsi { slot: u8, target: u8, lun: u16 },
     /// On the AHCI controller at 00:1f.2.
     Ahci { port: u8 },
+    /// In a slot of bus 0.
+    Net { slot: u8 },
 }
 
 impl BootDevice {
@@ -16,6 +18,7 @@ impl BootDevice {
                 format!("/pci@i0cf8/scsi@{slot:x}/channel@0/disk@{target:x},{lun:x}")
             }
             Self::Ahci { port } => format!("/pci@i0cf8/pci8086,2922@1f,2/drive@{port:x}/disk@0"),
+            Self::Net { slot } => format!("/pci@i0cf8/ethernet@{slot:x}/ethernet-phy@0"),
         }
     }
 }

@@ -39,6 +39,12 @@ impl CertificateUpdate {
     /// the installed firmware, or else from `virt-fw-vars`. The variables are read in the VM's
     /// sandbox, if it has one.
     pub fn prepare(config: &Config) -> Result<Option<Self>, Error> {
+        if config.spec.boots_bios() {
+            return Err(Error::config(
+                "the VM boots by BIOS, which has no Secure Boot and no certificates; update only \
+                 VMs that boot by UEFI",
+            ));
+        }
         // Both are opened for writing, to be locked.
         let store = store_path(config);
         let writable = Vec::from_iter(store.as_deref().into_iter().chain(config.directory()));
@@ -88,7 +94,7 @@ impl CertificateUpdate {
 
 /// Gives nothing for a VM that has no store, as before its first start.
 fn trusted(config: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
-    let store = store_path(config).filter(|_| config.spec.kernel.is_none());
+    let store = store_path(config).filter(|_| config.spec.boots_uefi());
     let Some(store) = store.filter(|path| !matches!(path.try_exists(), Ok(false))) else {
         return Ok(None);
     };
@@ -98,7 +104,7 @@ fn trusted(config: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
 
 /// A VM's first start copies a template of the user's as it is.
 fn lacking_in_template(config: &Config) -> Result<Vec<Certificate>, Error> {
-    match (config.spec.uefi_vars_template.as_ref()).filter(|_| config.spec.kernel.is_none()) {
+    match (config.spec.uefi_vars_template.as_ref()).filter(|_| config.spec.boots_uefi()) {
         Some(template) => Ok(Trusted::read(template).map_err(Explain::explain)?.lacking()),
         None => Ok(Vec::new()),
     }

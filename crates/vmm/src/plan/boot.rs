@@ -35,15 +35,28 @@ fn check(spec: &Spec) -> Result<(), &'static str> {
     let names_firmware = (spec.firmware.as_deref()).is_some_and(|it| it != Path::new("auto"));
     let has_media =
         !spec.disks.is_empty() || !spec.cdroms.is_empty() || !spec.vhost_user_scsi.is_empty();
+    let has_variables = spec.uefi_vars.is_some() || spec.uefi_vars_template.is_some();
+    let wants_firmware = spec.firmware.is_some() || spec.secure_boot || spec.boot.is_some();
     match spec.kernel {
         Some(_) if names_firmware || spec.secure_boot => Err(
             "a `kernel` starts without firmware or Secure Boot; remove it to boot from a disk, or \
              set `firmware` to `auto` and `secure-boot` off",
         ),
+        Some(_) if spec.boot.is_some() => Err(
+            "a `kernel` starts without firmware, so `boot` means nothing; remove one of the two",
+        ),
+        None if spec.boots_bios() && spec.secure_boot => Err(
+            "Secure Boot needs UEFI, and `firmware` is `bios`; turn `secure-boot` off, or set \
+             `firmware` to `auto` if the guest was installed for UEFI",
+        ),
+        None if spec.boots_bios() && has_variables => Err(
+            "a BIOS has no UEFI variables; remove `uefi-vars` and `uefi-vars-template`, or set \
+             `firmware` to `auto`",
+        ),
         None if spec.initrd.is_some() || spec.cmdline.is_some() => {
             Err("`initrd` and `cmdline` mean nothing to firmware; set `kernel` too, or remove them")
         }
-        None if spec.firmware.is_none() && !spec.secure_boot && !has_media => Err(
+        None if !wants_firmware && !has_media => Err(
             "there is nothing to boot; give the VM a `disk` or a `kernel`, or set `firmware` to \
              `auto` to run the firmware alone",
         ),

@@ -4,31 +4,28 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use stent_boot::acpi;
-use stent_boot::firmware::BootDevice;
 use stent_devices::pci::Address;
 use stent_devices::state::Outline;
 use stent_devices::tpm::Mailbox;
 use stent_devices::virtio::{net, scsi, vhost_user};
 
 use super::blueprint::Blueprint;
-use super::drives::{Layout, Place};
+use super::drives::Layout;
 use crate::spec::{NetSpec, Spec, VhostUserSpec};
 use crate::{Bus, Error, Rtc, Vnc};
 
 // Guests remember their PCI slots, so these hold for all of `machine = 1`.
 const VGA: u8 = 1;
-const SCSI: u8 = 2;
+pub(super) const SCSI: u8 = 2;
 const XHCI: u8 = 3;
 const RNG: u8 = 4;
 const AGENT: u8 = 5;
 const BALLOON: u8 = 6;
-const CARDS: RangeInclusive<u8> = 8..=23;
-const ADAPTERS: RangeInclusive<u8> = 24..=27;
+pub(super) const CARDS: RangeInclusive<u8> = 8..=23;
+pub(super) const ADAPTERS: RangeInclusive<u8> = 24..=27;
 
 const DEFAULT_SCREEN: (u16, u16) = (1280, 800);
 const ADAPTER_QUEUE_SIZES: RangeInclusive<u16> = 16..=1024;
-/// As many as SPDK has. Only a backend knows which exist.
-const ADAPTER_BOOT_TARGETS: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Component {
@@ -146,23 +143,6 @@ pub(super) fn list(
     all.extend(spec.tpm.then_some(Tpm { has_mailbox }));
     all.extend(spec.kernel.is_none().then_some(Firmware));
     Ok(all)
-}
-
-/// The disks, the adapters and then the CDs, so that an installer runs only until a disk can boot.
-pub(super) fn boot_order(spec: &Spec, drives: &Layout) -> Vec<BootDevice> {
-    let scsi = |slot, target| BootDevice::Scsi {
-        slot,
-        target,
-        lun: 0,
-    };
-    let drive = |place: &Place| match place.bus {
-        Bus::Scsi => scsi(SCSI, place.number),
-        Bus::Sata => BootDevice::Ahci { port: place.number },
-    };
-    let adapters = ADAPTERS.take(spec.vhost_user_scsi.len());
-    let targets = adapters.flat_map(|slot| (0..ADAPTER_BOOT_TARGETS).map(move |it| scsi(slot, it)));
-    let [disks, cdroms] = [&drives.disks, &drives.cdroms].map(|it| it.iter().map(drive));
-    disks.chain(targets).chain(cdroms).collect()
 }
 
 /// The size that the monitor asks for, if the VM has one.

@@ -3,6 +3,7 @@
 
 mod blueprint;
 mod boot;
+mod boot_order;
 mod components;
 mod drives;
 mod host;
@@ -60,6 +61,7 @@ impl Plan {
             check_disk(spec, disk, place)?;
         }
         let components = components::list(spec, &drives, blueprint)?;
+        let boot_order = boot_order::list(spec, &drives, blueprint.is_some())?;
 
         let mut notes = Vec::new();
         let carried = blueprint.map(|it| &it.processor);
@@ -73,7 +75,7 @@ impl Plan {
         }
         Ok(Self {
             macs: Vec::from_iter((0..spec.nets.len()).map(|index| identity::mac(spec, index))),
-            boot_order: components::boot_order(spec, &drives),
+            boot_order: boot_order,
             placement,
             processor,
             memory,

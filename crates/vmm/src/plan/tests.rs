@@ -157,6 +157,29 @@ fn a_windows_vm_is_planned_without_kvm_or_its_files() {
 }
 
 #[test]
+fn the_boot_order_has_what_is_listed_once_and_nothing_else() {
+    let devices =
+        "disk = [{ path = 'a' }, { path = 'b', bus = 'sata' }]; cdrom = [{}]; net = [{}, {}]";
+    let first = BootDevice::Scsi {
+        slot: 2,
+        target: 0,
+        lun: 0,
+    };
+    let [second, cd] = [0, 1].map(|port| BootDevice::Ahci { port });
+    let cards = [8, 9].map(|slot| BootDevice::Net { slot });
+    for (order, expected) in [
+        ("['cdrom', 'disk']", &[cd, first, second][..]),
+        ("'Disk1, disk,'", &[second, first]),
+        ("['net1', 'net', 'disk0']", &[cards[1], cards[0], first]),
+    ] {
+        let plan = plan(&format!("{devices}; boot = {order}")).unwrap();
+        assert_eq!(plan.boot_order, expected, "{order}");
+    }
+    let diskless = plan("boot = ['net']; net = [{}]").unwrap();
+    assert_eq!(diskless.boot_order, cards[..1]);
+}
+
+#[test]
 fn what_the_host_lacks_is_a_note_and_what_cannot_move_says_so() {
     let has_note = |plan: &Plan, words| plan.notes.iter().any(|note| note.contains(words));
     assert!(has_note(
@@ -178,6 +201,15 @@ fn settings_that_cannot_work_are_refused_with_a_remedy() {
             "kernel = 'k'; secure-boot = true",
             "remove it to boot from a disk",
         ),
+        ("kernel = 'k'; boot = 'disk'", "remove one of the two"),
+        ("boot = ['net']", "add one, or change `boot`"),
+        ("boot = ['cdrom0']", "the VM has no `cdrom`"),
+        ("boot = ['net1']; net = [{}]", "the VM's last is `net0`"),
+        (
+            "firmware = 'bios'; secure-boot = true",
+            "turn `secure-boot` off",
+        ),
+        ("firmware = 'bios'; uefi-vars = 'v'", "remove `uefi-vars`"),
         ("firmware = 'auto'; memory = '128M'", "at least 144M"),
         ("kernel = 'k'; memory = '65G'", "give the VM less"),
         (

@@ -1,6 +1,6 @@
 //! UEFI firmware, and the file of its variables.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use stent_host::{Firmware, FirmwareError, FirmwareRequest};
 
@@ -39,7 +39,7 @@ impl Uefi {
 pub(super) fn find(config: &Config) -> Result<Firmware, Error> {
     let (spec, store) = (&config.spec, store_path(config));
     let request = FirmwareRequest {
-        file: (spec.firmware.as_deref()).filter(|&file| file != Path::new("auto")),
+        file: spec.firmware_file(),
         directories: &stent_host::descriptor_directories(),
         secure_boot: spec.secure_boot,
         store: store.as_deref(),

@@ -29,7 +29,7 @@ impl ConfigBuilder {
         self
     }
 
-    /// Adds a CD drive. Firmware tries the disks first, then the drives.
+    /// Adds a CD drive. By default, firmware tries the disks first and then the drives.
     pub fn cdrom(mut self, cdrom: Cdrom) -> Self {
         self.0.spec.cdroms.push(cdrom.0);
         self.0.descriptors.merge(cdrom.1);

@@ -15,9 +15,9 @@ use super::field::{Assign, Field};
 use super::section::Section;
 use super::value::{Iops, Vlan, scalars};
 use super::{
-    Bus, ConfigBuilder, DescriptorId, Descriptors, Display, Fencing, Flag, HaltPoll, HugePages,
-    IdList, IoPoll, IoThreads, NetModel, OnError, OnReboot, PmuEvents, Rtc, Sandbox, SectorSize,
-    SerialSpec, Size, Target, Timeout, UnknownMsrs, Vnc, Wwn,
+    BootOrder, Bus, ConfigBuilder, DescriptorId, Descriptors, Display, Fencing, Flag, HaltPoll,
+    HugePages, IdList, IoPoll, IoThreads, NetModel, OnError, OnReboot, PmuEvents, Rtc, Sandbox,
+    SectorSize, SerialSpec, Size, Target, Timeout, UnknownMsrs, Vnc, Wwn,
 };
 
 const BOOT: &str = "Boot";
@@ -52,12 +52,18 @@ keys! {
         /// The kernel's command line. The default is `console=ttyS0`.
         "cmdline" cmdline: Option<String>, fn(impl Into<String>) => Host,
             AnyText.flag(BOOT, "TEXT", "The kernel's command line [default: console=ttyS0]");
-        /// Boots this UEFI firmware: a descriptor, a code file, or `auto` for the distribution's OVMF.
-        /// Without a kernel, the default is `auto`.
+        /// Boots this firmware: `auto` for the distribution's OVMF, `bios` for its SeaBIOS, or a UEFI
+        /// descriptor or code file. Without a kernel, the default is `auto`.
         "firmware" firmware: Option<PathBuf>, fn(impl Into<PathBuf>) => Host,
             file(BOOT,
-                "UEFI firmware: auto, a descriptor or a code file [default: auto, without \
+                "auto for UEFI, bios, or a UEFI descriptor or code file [default: auto, without \
                  --kernel]");
+        /// What the firmware tries to boot, in turn: the disks and then the CDs by default. It tries
+        /// nothing else.
+        "boot" boot: Option<BootOrder>, fn(BootOrder) => Guest,
+            Text.flag(BOOT, "LIST",
+                "What firmware tries in turn: disk, cdrom, net, or one such as disk1 [default: \
+                 disk,cdrom]");
         /// Makes the firmware boot only what its keys have signed.
         "secure-boot" secure_boot: bool, fn(bool) => Guest,
             switch(BOOT, "Boot only what the firmware's keys have signed");

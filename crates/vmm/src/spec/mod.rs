@@ -1,6 +1,7 @@
 //! A VM's settings, from code, from `vm.toml` or from flags.
 
 mod access;
+mod boot;
 mod builder;
 mod choices;
 mod declare;
@@ -36,6 +37,8 @@ mod wwn;
 use std::path::{self, Path, PathBuf};
 
 pub use access::fill_settings;
+pub use boot::BootOrder;
+pub(crate) use boot::{BootEntry, BootKind};
 
 pub use choices::{
     Bus, Fencing, NetModel, OnError, OnReboot, Rtc, Sandbox, SectorSize, UnknownMsrs,

@@ -7,6 +7,7 @@ use toml::de::DeValue;
 use toml_parser::Source;
 
 use super::Spec;
+use super::boot::is_firmware_word;
 use super::section::Section;
 use crate::Error;
 use crate::files::line_at;
@@ -29,7 +30,7 @@ impl Spec {
 /// Whether a relative path would be taken for something else, unless it started with `./`.
 pub(super) fn needs_dot(path: &Path) -> bool {
     let text = path.to_string_lossy();
-    text == "auto" || objection(&text).is_some()
+    is_firmware_word(path) || objection(&text).is_some()
 }
 
 /// Refuses a path that can't mean what it says, which would otherwise name a strange new file.

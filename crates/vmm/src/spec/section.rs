@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use toml::{Table, Value};
 
 use super::Flag;
+use super::boot::is_firmware_word;
 use super::field::{Field, List, Mistake};
 use super::value::is_not;
 use crate::Error;
@@ -64,7 +65,7 @@ pub(super) trait Section: Clone + Default {
             all.extend(field.paths().into_iter().map(|path| (key, path)));
         }
         // It is a word there.
-        all.retain(|(key, path)| (*key, path.as_path()) != ("firmware", "auto".as_ref()));
+        all.retain(|(key, path)| *key != "firmware" || !is_firmware_word(path));
         all
     }
 

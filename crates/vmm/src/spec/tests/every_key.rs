@@ -9,6 +9,7 @@ pub const LINES: &str = r#"kernel = "vmlinuz"
 initrd = "/boot/Röntgen.img"
 cmdline = "root=/dev/sda quote=\"'\" \\"
 firmware = "ovmf.json"
+boot = ["net1", "cdrom", "disk0"]
 secure-boot = true
 uefi-vars = "vars.fd"
 uefi-vars-template = "/usr/share/vars.fd"
@@ -55,7 +56,8 @@ vnc-tls-key = "key.pem"
 serial = "serial.log"
 on-reboot = "stop"
 stop-timeout = "10min""#;
-pub const OTHER_VALUES: [&str; 7] = [
+pub const OTHER_VALUES: [&str; 8] = [
+    r#"firmware = "bios""#,
     r#"firmware = "auto""#,
     r#"display = "none""#,
     r#"vnc = "none""#,
