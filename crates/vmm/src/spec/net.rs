@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
 use super::list::Device;
-use super::{Descriptors, Net, NetSpec, options};
+use super::{Descriptors, Net, NetModel, NetSpec, options};
 use crate::Error;
 
 impl Net {
@@ -18,6 +18,13 @@ impl Net {
             ..NetSpec::default()
         };
         Self(spec, descriptors)
+    }
+
+    /// What kind of card the guest sees. The default is virtio.
+    #[must_use]
+    pub fn model(mut self, model: NetModel) -> Self {
+        self.0.model = model;
+        self
     }
 }
 

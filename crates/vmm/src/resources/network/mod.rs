@@ -16,6 +16,9 @@ use crate::{Config, Error};
 use card::Card;
 use neighbour::Awaited;
 
+/// A card that is yet to be put in a machine.
+pub(crate) type Nic = Net;
+
 /// Each list has an entry for each card.
 #[derive(Default)]
 pub(crate) struct Network {
@@ -31,7 +34,7 @@ impl Network {
         macs: &[MacAddress],
         earlier_ports: &[Option<EarlierPort>],
         source: Option<&SourceNetwork>,
-    ) -> Result<Vec<Net>, Error> {
+    ) -> Result<Vec<Nic>, Error> {
         let nets = &config.spec.nets;
         let open = |(index, (net, &mac)): (usize, (&NetSpec, &MacAddress))| {
             let mut card = Card {
