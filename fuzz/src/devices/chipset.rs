@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use stent_devices::bus::Dispatcher;
 use stent_devices::chipset::{Chipset, SmiPin, smi_feature_files};
-use stent_devices::display::Vga;
+use stent_devices::display::{LEGACY_WINDOW, Vga};
 use stent_devices::flash::{Contents, Flash, Medium};
 use stent_devices::fw_cfg::{FwCfg, LateFiles};
 use stent_devices::hpet::Hpet;
@@ -110,7 +110,10 @@ impl Guest for Firmware {
             chipset,
             keyboard: I8042::new(platform),
             uart: Uart::new(platform, Arc::new(Nothing)),
-            vga: Vga::new(platform, VGA, (640, 480)).unwrap(),
+            vga: match shape & 0x10 != 0 {
+                true => Vga::with_legacy_window(platform, VGA, (640, 480)).unwrap(),
+                false => Vga::new(platform, VGA, (640, 480)).unwrap(),
+            },
         };
         let mut devices: Devices = vec![
             Mailbox::new(platform, None),
@@ -287,7 +290,7 @@ fn display(machine: &Machine<Host>, input: &mut Input<'_>) {
         machine.write_port(0x1CF, 2, value);
     };
     let (screen, pci) = (&machine.host.vga, machine.pci(VGA));
-    match input.below(8) {
+    match input.below(12) {
         0 => {
             dispi(3, input.pick(&[32, 24, 16, 15, 8, 4]));
             // Mostly without clearing the memory, which is slow.
@@ -317,6 +320,22 @@ fn display(machine: &Machine<Host>, input: &mut Input<'_>) {
             machine.write_mmio(pci.bar(0), 8, u64::MAX);
             screen.read_rows(top, width, &mut pixels);
             input.reach_if(pixels[0] != 0, "a picture");
+        }
+        6 => {
+            // The least that shows a picture of the VGA's own.
+            machine.write_port(0x3C2, 1, 1);
+            machine.write_port(0x3D4, 2, 0x4F01);
+            machine.write_port(0x3D4, 2, 0xC712);
+            machine.read_port(0x3DA, 1);
+            machine.write_port(0x3C0, 1, 0x20);
+        }
+        7 | 8 => {
+            let (port, registers) = input.pick(&[(0x3C4, 5), (0x3CE, 9), (0x3D4, 0x19)]);
+            machine.write_port(port, 2, input.below(registers) | input.bits(1) << 8);
+        }
+        9 => {
+            let part = input.pick(&[0, 0xFFF8, 0x1_7FF8, 0x1_FFF8]);
+            machine.poke(input, LEGACY_WINDOW.start + part, 16);
         }
         _ => machine.poke_port(input, 0x3B4, 0x28),
     }

@@ -39,7 +39,7 @@ const BANK_SIZE: usize = 64 << 10;
 pub struct Dispi {
     /// The register that [`Dispi::read`] and [`Dispi::write`] reach.
     pub index: u16,
-    /// That of the latest linear mode. It lasts while the display is off, as between two modes.
+    /// That of the latest mode that showed. It lasts while the display is off, as between two modes.
     pub size: (u16, u16),
     memory_size: usize,
     id: u16,
@@ -54,13 +54,12 @@ pub struct Dispi {
     y_offset: u16,
 }
 
-/// Where the pixels of a linear mode lie.
+/// Where the pixels of a mode lie.
 pub struct Mode {
     pub size: (u16, u16),
     pub depth: u16,
     pub start: usize,
     pub stride: usize,
-    pub dac_has_8_bits: bool,
 }
 
 impl Dispi {
@@ -121,14 +120,32 @@ impl Dispi {
         if clears { self.frame_size() } else { 0 }
     }
 
-    pub fn mode(&self) -> Option<Mode> {
-        (self.is_on() && self.depth != PLANAR_DEPTH).then(|| Mode {
-            size: self.size,
+    pub fn linear_mode(&self) -> Option<Mode> {
+        (self.is_on() && self.depth != PLANAR_DEPTH).then(|| self.mode())
+    }
+
+    pub fn planar_mode(&self) -> Option<Mode> {
+        (self.is_on() && self.depth == PLANAR_DEPTH).then(|| self.mode())
+    }
+
+    fn mode(&self) -> Mode {
+        // A screen has no more pixels than video memory has bytes, though two planar ones share one.
+        let most_rows = self.memory_size / usize::from(self.width);
+        Mode {
+            size: (self.width, usize::from(self.height).min(most_rows) as u16),
             depth: self.depth,
             start: self.start(),
             stride: self.stride(),
-            dac_has_8_bits: self.enable & enable::DAC_8_BITS != 0,
-        })
+        }
+    }
+
+    pub fn dac_has_8_bits(&self) -> bool {
+        self.enable & enable::DAC_8_BITS != 0
+    }
+
+    /// The address that the bank register makes of an offset in the legacy window.
+    pub fn banked(&self, offset: usize) -> Option<usize> {
+        (offset < BANK_SIZE).then(|| usize::from(self.bank) * BANK_SIZE + offset)
     }
 
     /// Whether writes could have led to these values.
@@ -167,7 +184,7 @@ impl Dispi {
         }
     }
 
-    fn is_on(&self) -> bool {
+    pub fn is_on(&self) -> bool {
         self.enable & enable::ON != 0
     }
 

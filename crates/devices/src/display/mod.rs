@@ -3,17 +3,22 @@
 //! BAR 0 is video memory, which the guest draws in without exits. A driver sets a linear mode
 //! through the DISPI registers, and unblanks it through the VGA's. Both sets answer at their legacy
 //! ports and in BAR 2, which also has the monitor's EDID and a byte order register. Nothing runs
-//! until someone reads the screen. With no BIOS to set them, text and planar modes are black.
+//! until someone reads the screen.
+//!
+//! A BIOS guest's also has the window at 0xA0000, and shows the text and planar modes that are drawn
+//! through it. Each access there is an exit.
 
 mod dispi;
 mod edid;
 mod legacy;
+mod planes;
+mod raster;
 mod scanout;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -27,11 +32,14 @@ use crate::state::{DeviceMemory, Outline, Saved, StateError, require};
 use crate::{Device, Platform};
 use dispi::Dispi;
 use legacy::Legacy;
+use planes::{Latches, Planes};
 use scanout::Scanout;
 
 /// OVMF ignores a smaller preferred mode, and an EDID's timing can't hold a larger one.
 pub const WIDTHS: RangeInclusive<u16> = 640..=4095;
 pub const HEIGHTS: RangeInclusive<u16> = 480..=4095;
+/// RAM must leave this out for [`Vga::with_legacy_window`].
+pub const LEGACY_WINDOW: Range<u64> = 0xA_0000..0xC_0000;
 
 const IDENTITY: Identity = Identity {
     vendor: 0x1234,
@@ -71,14 +79,35 @@ struct State {
     legacy: Legacy,
     dispi: Dispi,
     big_endian: bool,
+    #[serde(default)]
+    latches: Latches,
 }
 
 impl State {
-    fn new(memory_size: usize, preferred: (u16, u16)) -> Self {
+    fn new(memory_size: usize, preferred: (u16, u16), has_window: bool) -> Self {
         Self {
-            legacy: Legacy::default(),
+            legacy: Legacy::new(has_window),
             dispi: Dispi::new(memory_size, preferred),
             big_endian: false,
+            latches: Latches::default(),
+        }
+    }
+
+    /// Gives the screen the size of the text or planar mode, if one shows.
+    fn follow_mode(&mut self) {
+        let (legacy, dispi) = (&self.legacy, &mut self.dispi);
+        if legacy.has_window() && !legacy.is_blanked() && dispi.linear_mode().is_none() {
+            let planar = dispi.planar_mode().map(|mode| mode.size);
+            dispi.size = planar.or(raster::size(legacy)).unwrap_or(dispi.size);
+        }
+    }
+
+    fn planes<'a>(&'a mut self, memory: &'a HostMemory) -> Planes<'a> {
+        Planes {
+            legacy: &self.legacy,
+            dispi: &self.dispi,
+            latches: &mut self.latches,
+            memory,
         }
     }
 }
@@ -93,6 +122,7 @@ pub struct Vga {
     function: Function,
     memory: Arc<HostMemory>,
     preferred: (u16, u16),
+    has_window: bool,
     edid: Vec<u8>,
     state: Mutex<State>,
 }
@@ -103,6 +133,27 @@ impl Vga {
         platform: &Platform,
         address: Address,
         preferred: (u16, u16),
+    ) -> io::Result<Arc<Self>> {
+        Self::build(platform, address, preferred, false)
+    }
+
+    /// One for a BIOS, which also answers in the [`LEGACY_WINDOW`].
+    pub fn with_legacy_window(
+        platform: &Platform,
+        address: Address,
+        preferred: (u16, u16),
+    ) -> io::Result<Arc<Self>> {
+        let vga = Self::build(platform, address, preferred, true)?;
+        let Range { start, end } = LEGACY_WINDOW;
+        (platform.mmio).map(start, end - start, Arc::new(Window(vga.clone())));
+        Ok(vga)
+    }
+
+    fn build(
+        platform: &Platform,
+        address: Address,
+        preferred: (u16, u16),
+        has_window: bool,
     ) -> io::Result<Arc<Self>> {
         let (width, height) = preferred;
         if !WIDTHS.contains(&width) || !HEIGHTS.contains(&height) {
@@ -134,8 +185,9 @@ impl Vga {
             function,
             memory,
             preferred,
+            has_window,
             edid: edid::build(preferred),
-            state: Mutex::new(State::new(size, preferred)),
+            state: Mutex::new(State::new(size, preferred, has_window)),
         });
 
         platform.pci.plug(vga.clone());
@@ -157,15 +209,17 @@ impl Vga {
     }
 
     fn write_vga(&self, first_port: u64, data: &[u8]) {
-        let legacy = &mut self.state.lock().legacy;
+        let state = &mut self.state.lock();
         for (port, &byte) in (first_port..).zip(data) {
-            legacy.write(port, byte);
+            state.legacy.write(port, byte);
         }
+        state.follow_mode();
     }
 
-    fn write_dispi(&self, dispi: &mut Dispi, word: &[u8]) {
+    fn write_dispi(&self, state: &mut State, word: &[u8]) {
         const ZEROS: [u8; 4096] = [0; 4096];
-        let to_clear = dispi.write(value_of(word) as u16);
+        let to_clear = state.dispi.write(value_of(word) as u16);
+        state.follow_mode();
         for start in (0..to_clear).step_by(ZEROS.len()) {
             self.write_memory(start, &ZEROS[..ZEROS.len().min(to_clear - start)]);
         }
@@ -181,11 +235,15 @@ impl Vga {
 impl Device for Vga {
     fn reset(&self) {
         self.function.reset();
-        *self.state.lock() = State::new(self.memory.size(), self.preferred);
+        *self.state.lock() = State::new(self.memory.size(), self.preferred, self.has_window);
     }
 
     fn outline(&self) -> Option<Outline> {
-        Some(Outline::new("display"))
+        let outline = Outline::new("display");
+        Some(match self.has_window {
+            true => outline.with("modes", "the BIOS's too"),
+            false => outline,
+        })
     }
 
     fn save(&self) -> Result<Saved, StateError> {
@@ -202,6 +260,7 @@ impl Device for Vga {
         } = saved.read()?;
         require(registers.dispi.is_possible(self.memory.size()), "mode")?;
         require(registers.legacy.is_possible(), "VGA register")?;
+        require(registers.legacy.has_window() == self.has_window, "window")?;
         *self.state.lock() = registers;
         self.function.restore(&function)
     }
@@ -257,10 +316,10 @@ impl PciDevice for Vga {
                 self.write_vga(FIRST_VGA_PORT + (at - offset::VGA), data);
             }
             (_, offset::DISPI..offset::DISPI_END) => {
-                let dispi = &mut self.state.lock().dispi;
+                let state = &mut self.state.lock();
                 for (index, word) in (dispi_index(at)..).zip(data.chunks(2)) {
-                    dispi.index = index;
-                    self.write_dispi(dispi, word);
+                    state.dispi.index = index;
+                    self.write_dispi(state, word);
                 }
             }
             (_, offset::BYTE_ORDER) => match value_of(data) as u32 {
@@ -322,10 +381,31 @@ impl BusDevice for DispiPorts {
     }
 
     fn write(&self, access: Access, data: &[u8]) {
-        let dispi = &mut self.0.state.lock().dispi;
+        let state = &mut self.0.state.lock();
         match access.offset {
-            0 => dispi.index = value_of(data) as u16,
-            _ => self.0.write_dispi(dispi, data),
+            0 => state.dispi.index = value_of(data) as u16,
+            _ => self.0.write_dispi(state, data),
+        }
+    }
+}
+
+/// A wide access is one access to each byte, from the lowest up.
+struct Window(Arc<Vga>);
+
+impl BusDevice for Window {
+    fn read(&self, access: Access, data: &mut [u8]) {
+        let mut state = self.0.state.lock();
+        let mut planes = state.planes(&self.0.memory);
+        for (offset, byte) in (access.offset as usize..).zip(data) {
+            *byte = planes.read(offset).unwrap_or(0xFF);
+        }
+    }
+
+    fn write(&self, access: Access, data: &[u8]) {
+        let mut state = self.0.state.lock();
+        let planes = state.planes(&self.0.memory);
+        for (offset, &byte) in (access.offset as usize..).zip(data) {
+            planes.write(offset, byte);
         }
     }
 }

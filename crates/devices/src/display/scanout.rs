@@ -4,11 +4,17 @@ use zerocopy::IntoBytes;
 
 use super::State;
 use super::dispi::Mode;
+use super::raster::Raster;
 use crate::memory::HostMemory;
 use crate::registers::value_of;
 
 /// All that the registers say about the picture.
-pub struct Scanout {
+pub enum Scanout {
+    Linear(Linear),
+    Raster(Box<Raster>),
+}
+
+pub struct Linear {
     mode: Mode,
     big_endian: bool,
     /// Empty unless the depth is 8.
@@ -18,21 +24,39 @@ pub struct Scanout {
 impl Scanout {
     /// Nothing, if the screen is black.
     pub fn of(state: &State) -> Option<Self> {
-        let mode = state.dispi.mode().filter(|_| !state.legacy.is_blanked())?;
-        let dac_bits = if mode.dac_has_8_bits { 8 } else { 6 };
-        let colour = |entry: &[u8; 3]| rgb(entry.map(|level| widen(level.into(), dac_bits)));
-        let palette = match mode.depth {
-            8 => state.legacy.palette().iter().map(colour).collect(),
-            _ => Vec::new(),
-        };
-        Some(Self {
-            mode,
-            big_endian: state.big_endian,
-            palette,
-        })
+        let State { legacy, dispi, .. } = state;
+        let dac_bits = if dispi.dac_has_8_bits() { 8 } else { 6 };
+        let colour = |entry: [u8; 3]| rgb(entry.map(|level| widen(level.into(), dac_bits)));
+        let palette = || legacy.palette().map(colour).collect();
+        match dispi.linear_mode() {
+            _ if legacy.is_blanked() => None,
+            Some(mode) => Some(Self::Linear(Linear {
+                palette: if mode.depth == 8 {
+                    palette()
+                } else {
+                    Vec::new()
+                },
+                mode,
+                big_endian: state.big_endian,
+            })),
+            None if legacy.has_window() => {
+                let raster = Raster::of(legacy, dispi.planar_mode(), palette())?;
+                Some(Self::Raster(Box::new(raster)))
+            }
+            None => None,
+        }
     }
 
     pub fn read_rows(&self, memory: &HostMemory, top: u16, width: u16, pixels: &mut [u32]) {
+        match self {
+            Self::Linear(linear) => linear.read_rows(memory, top, width, pixels),
+            Self::Raster(raster) => raster.read_rows(memory, top, width, pixels),
+        }
+    }
+}
+
+impl Linear {
+    fn read_rows(&self, memory: &HostMemory, top: u16, width: u16, pixels: &mut [u32]) {
         let (mode, memory) = (&self.mode, memory.bytes());
         let pixel_size = usize::from(mode.depth.div_ceil(8));
         let visible = usize::from(width.min(mode.size.0));

@@ -3,6 +3,8 @@
 mod clock;
 mod pci;
 #[cfg(test)]
+mod qemu;
+#[cfg(test)]
 mod virtio;
 
 use std::collections::BTreeMap;
@@ -16,6 +18,8 @@ use vm_memory::{Bytes, GuestAddress};
 
 pub use clock::ManualClock;
 pub use pci::PciDriver;
+#[cfg(test)]
+pub use qemu::Qemu;
 #[cfg(test)]
 pub use virtio::{Buffer, Descriptor, VirtioDriver};
 

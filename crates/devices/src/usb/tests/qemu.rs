@@ -1,52 +1,17 @@
 //! The same driver on QEMU's controller and on ours must see the same things.
 
-use std::cell::RefCell;
-use std::io::{BufRead, BufReader, Write};
-use std::path::Path;
-use std::process::{Child, ChildStdout, Command, Stdio};
-
 use super::driver::*;
 use super::{ADDRESS, Stent};
+use crate::testing::Qemu;
 
-/// A paused QEMU, reached through its qtest protocol.
-struct Qemu(RefCell<(Child, BufReader<ChildStdout>)>);
-
-impl Qemu {
-    fn start(program: &Path) -> Self {
-        let arguments = "-M q35 -accel tcg -S -nodefaults -display none -qtest stdio \
-                         -qtest-log /dev/null -device qemu-xhci,addr=3 -device usb-tablet";
-        let mut child = Command::new(program)
-            .args(arguments.split_whitespace())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let replies = BufReader::new(child.stdout.take().unwrap());
-        let this = Self(RefCell::new((child, replies)));
-        for (offset, value) in [(0x10, BAR), (4, 6)] {
-            let address = 1 << 31 | u32::from(ADDRESS.slot) << 11 | offset;
-            this.ask(&format!("outl 0xcf8 {address}"));
-            this.ask(&format!("outl 0xcfc {value}"));
-        }
-        this
+fn qemu() -> Option<Qemu> {
+    let qemu = Qemu::start(&["-S", "-device", "qemu-xhci,addr=3", "-device", "usb-tablet"])?;
+    for (offset, value) in [(0x10, BAR), (4, 6)] {
+        let address = 1 << 31 | u32::from(ADDRESS.slot) << 11 | offset;
+        qemu.ask(&format!("outl 0xcf8 {address}"));
+        qemu.ask(&format!("outl 0xcfc {value}"));
     }
-
-    /// Returns the hexadecimal digits of the answer.
-    fn ask(&self, request: &str) -> String {
-        let (child, replies) = &mut *self.0.borrow_mut();
-        writeln!(child.stdin.as_mut().unwrap(), "{request}").unwrap();
-        let reply = replies.lines().next().unwrap().unwrap();
-        let answer = reply.strip_prefix("OK").expect(&reply);
-        answer.trim_start_matches(" 0x").into()
-    }
-}
-
-impl Drop for Qemu {
-    fn drop(&mut self) {
-        let (child, _) = self.0.get_mut();
-        _ = child.kill();
-        _ = child.wait();
-    }
+    Some(qemu)
 }
 
 impl Machine for Qemu {
@@ -59,14 +24,11 @@ impl Machine for Qemu {
     }
 
     fn load(&self, address: u64, size: usize) -> Vec<u8> {
-        let digits = self.ask(&format!("read {address} {size}"));
-        let byte = |index: usize| u8::from_str_radix(&digits[2 * index..][..2], 16).unwrap();
-        (0..size).map(byte).collect()
+        Qemu::load(self, address, size)
     }
 
     fn store(&self, address: u64, data: &[u8]) {
-        let digits: String = data.iter().map(|byte| format!("{byte:02x}")).collect();
-        self.ask(&format!("write {address} {} 0x{digits}", data.len()));
+        Qemu::store(self, address, data);
     }
 }
 
@@ -135,11 +97,10 @@ fn transcript(machine: impl Machine) -> Vec<String> {
 
 #[test]
 fn registers_and_events_match_qemu() {
-    let Some(program) = stent_testkit::require_program("qemu-system-x86_64", "qemu-system-x86")
-    else {
+    let Some(qemu) = qemu() else {
         return;
     };
-    let (ours, theirs) = (transcript(Stent::new()), transcript(Qemu::start(&program)));
+    let (ours, theirs) = (transcript(Stent::new()), transcript(qemu));
     let pairs = ours.iter().zip(&theirs);
     let differences: Vec<_> = pairs.filter(|(ours, theirs)| ours != theirs).collect();
     assert!(

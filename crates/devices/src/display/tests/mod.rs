@@ -1,3 +1,6 @@
+mod legacy;
+mod qemu;
+
 use std::process::Command;
 
 use proptest::prelude::*;
