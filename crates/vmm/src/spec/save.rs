@@ -65,7 +65,7 @@ impl SpecFile {
         Self::new(path, &text)
     }
 
-    fn new(path: &Path, saved: &str) -> Result<Self, Error> {
+    pub fn new(path: &Path, saved: &str) -> Result<Self, Error> {
         let mut ends = ["\r\n", "\n", "\r"].into_iter();
         let text = files::with_line_feeds(saved);
         let config = settings_from(&text, path).map_err(|error| unsaved(path, error))?;
@@ -91,7 +91,7 @@ impl SpecFile {
             .map_err(|error| unwritten(&self.path, &error))
     }
 
-    fn edited(&self) -> Result<String, Error> {
+    pub fn edited(&self) -> Result<String, Error> {
         let directory = self.path.parent().unwrap_or(&self.path);
         let as_written = |mut spec: Spec| {
             spec.map_paths(|_, path| written(&path, directory));
