@@ -26,7 +26,6 @@ use std::sync::Arc;
 use kvm_ioctls::Kvm;
 use stent_devices::memory::Memory;
 use stent_devices::storage::Unit;
-use stent_devices::virtio::net::Net;
 use stent_devices::virtio::scsi::Targets;
 use stent_devices::virtio::vhost_user::Controller;
 
@@ -35,7 +34,7 @@ pub(crate) use firmware::{STORE_NAME, Uefi, store_path};
 pub use host::cpu_plan;
 pub(crate) use host::{ThisHost, cpu_set, pin_this_thread};
 pub(crate) use kernel::Kernel;
-pub(crate) use network::{EarlierPort, Network, SourceNetwork};
+pub(crate) use network::{EarlierPort, Network, Nic, SourceNetwork};
 pub(crate) use stamp::{GRACE, Proof, Stamp};
 pub(crate) use tpm::{TPM_DIRECTORY, Tpm};
 
@@ -75,7 +74,7 @@ pub(crate) struct Backends {
     /// By port number.
     pub sata: Vec<Unit>,
     pub adapters: std::vec::IntoIter<Controller>,
-    pub cards: std::vec::IntoIter<Net>,
+    pub cards: std::vec::IntoIter<Nic>,
     /// With the file of its mailbox.
     pub tpm: Option<(stent_devices::tpm::Backend, File)>,
     /// It is there while an installer's "press any key" is to be answered.
