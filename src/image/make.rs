@@ -5,11 +5,11 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{self, PathBuf};
 
-use stent_block::{Image, MakeError, SECTOR_SIZE};
+use stent_block::{Image, MakeError};
 use stent_sandbox::Rights;
 use stent_vmm::{confined, relay};
 
-use super::{BackingFile, Description, Format, cannot_open, describe};
+use super::{BackingFile, Description, Format, Sectors, cannot_open, describe};
 use crate::{Error, ErrorKind, Progress, Sandbox, Size};
 
 /// An image to make. It is sparse, only its owner can read it, and it appears whole or not at all.
@@ -40,7 +40,7 @@ pub struct Source {
     pub path: PathBuf,
     /// Without one, the extension decides. Contents never do.
     pub format: Option<Format>,
-    /// Trust it, and read the backing files or VMDK parts that it names, wherever they are.
+    /// Trust it, and read the backing files, parents or VMDK parts that it names, wherever they are.
     pub backing: bool,
 }
 
@@ -52,6 +52,14 @@ impl Source {
             format: None,
             backing: false,
         }
+    }
+
+    /// Like [`describe`], but if the image is trusted, it checks all the files that it names.
+    pub fn describe(&self, sandbox: Sandbox) -> Result<Description, Error> {
+        confined(sandbox, Rights::default(), || {
+            Description::of_chain(&self.path, self.format, self.backing)
+                .map_err(|error| cannot_open(error, "--format"))
+        })
     }
 }
 
@@ -85,14 +93,16 @@ impl NewImage {
         self.create_over(Some(BackingFile::new(backing, backing_format)), size)
     }
 
-    /// Makes it a copy of `source`, leaving out the zeros. `progress` runs on the calling thread. A
-    /// copy that is called off leaves nothing behind, unless it was to a device.
+    /// Makes it a copy of `source`, leaving out the zeros. A snapshot is merged with its parents.
+    /// `progress` runs on the calling thread. A copy that is called off leaves nothing behind, unless it
+    /// was to a device. See [`Description::sectors_to_set`] before a VM uses the copy.
     pub fn convert(
         &self,
         source: &Source,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Description, Error> {
-        relay(&mut progress, |relay| {
+        let mut sectors = None;
+        let mut made = relay(&mut progress, |relay| {
             self.make(|| {
                 let image = Image::open_source(&source.path, source.format, source.backing)
                     .and_then(|image| image.check_backing().map(|()| image))
@@ -102,11 +112,19 @@ impl NewImage {
                     Err(_) => ControlFlow::Break(()),
                 };
                 let made = self.options(None).convert(&image, &self.path, tell);
-                let format = made.map_err(|error| cannot_make(error, "--format"))?;
-                self.warn_of_lost_sectors(&image, format);
-                Ok(format)
+                sectors = image.sectors();
+                made.map_err(|error| cannot_make(error, "--format"))
             })
-        })
+        })?;
+        made.sectors_to_set = sectors.and_then(|sectors| sectors_to_set(sectors, &made));
+        if let Some(sectors) = made.sectors_to_set {
+            tracing::warn!(
+                "the copy doesn't record the source's sectors; give the disk `sector-size={}` in \
+                 the VM's settings",
+                sectors.key()
+            );
+        }
+        Ok(made)
     }
 
     fn create_over(
@@ -148,22 +166,26 @@ impl NewImage {
             fixed: self.fixed,
             cluster_size: self.cluster_size.map(Size::bytes),
             sector_size: self.sector_size,
+            physical_sector_size: None,
             backing,
             replace: self.force,
         }
     }
+}
 
-    fn warn_of_lost_sectors(&self, source: &Image, format: Format) {
-        if let Some(sector) = source.logical_block_size()
-            && u64::from(sector) > SECTOR_SIZE
-            && (format != Format::Vhdx || self.sector_size.is_some_and(|it| it != sector))
-        {
-            tracing::warn!(
-                "the source has {sector}-byte sectors, which the copy doesn't record; give the disk \
-                 `sector-size=4kn` in the VM's settings"
-            );
-        }
-    }
+/// The source's sectors, unless a guest will see them on the copy anyway.
+fn sectors_to_set(source: Sectors, copy: &Description) -> Option<Sectors> {
+    let seen = match copy.physical_sector_size {
+        Some(physical) => Some((copy.sector_size, physical)),
+        // A device has its own.
+        None => (copy.space_used).map(|_| {
+            (
+                Sectors::EMULATED_512.logical,
+                Sectors::EMULATED_512.physical,
+            )
+        }),
+    };
+    (seen != Some((source.logical, source.physical))).then_some(source)
 }
 
 fn cannot_make(error: MakeError, format_flag: &str) -> Error {

@@ -31,26 +31,23 @@ mod make;
 use std::path::Path;
 
 use stent_block::{OpenError, OpenErrorKind};
-use stent_sandbox::Rights;
-use stent_vmm::confined;
 
 use crate::{Error, ErrorKind, Sandbox};
 pub use make::{NewImage, Source};
-pub use stent_block::{BackingFile, Description, Format, UnknownFormat};
+pub use stent_block::{BackingFile, Description, Format, Sectors, UnknownFormat};
 
 /// Checks an image and describes it, even while a VM has it.
 ///
 /// Without a `format`, the contents choose one unless the name says raw. That is safe, as nothing is
-/// changed and no backing file is opened.
+/// changed, and no file is opened but the parts and the snapshot's parents that lie beside it.
 pub fn describe(
     path: impl AsRef<Path>,
     format: Option<Format>,
     sandbox: Sandbox,
 ) -> Result<Description, Error> {
-    let path = path.as_ref();
-    confined(sandbox, Rights::default(), || {
-        Description::of(path, format).map_err(|error| cannot_open(error, "--format"))
-    })
+    let mut source = Source::new(path.as_ref());
+    source.format = format;
+    source.describe(sandbox)
 }
 
 /// The remedies in `error` are a disk's keys. Here the format of the file has `flag`.

@@ -17,6 +17,13 @@ pub struct OpenError {
     pub kind: OpenErrorKind,
 }
 
+impl OpenError {
+    pub(crate) fn new(path: &Path, kind: OpenErrorKind) -> Self {
+        let path = path.into();
+        Self { path, kind }
+    }
+}
+
 /// The cause of an [`OpenError`], and its remedy.
 #[derive(Debug, Error)]
 pub enum OpenErrorKind {
@@ -65,6 +72,77 @@ pub enum OpenErrorKind {
          IMAGE NEW.qcow2`, or add `format=raw` if it is raw"
     )]
     Vmdk,
+    #[error(
+        "it is only a part of a VMDK image; give `stent disk convert` its descriptor, {0:?}, \
+         which must lie beside it{raw}",
+        raw = if *.1 { ", or add `format=raw` to use this part as it is" } else { "" }
+    )]
+    VmdkPart(PathBuf, bool),
+    #[error(
+        "it is only a part of a VMDK image; name the descriptor, which is the small file without \
+         `-s001`, `-delta` or the like"
+    )]
+    UnnamedVmdkPart,
+    #[error(
+        "it is a differencing {0} image, as a checkpoint has, which a VM can't use; merge it with \
+         its parents by `stent disk convert IMAGE NEW.qcow2`"
+    )]
+    Differencing(Format),
+    #[error(
+        "it holds only the changes to its parent {name:?}, and {} beside it; copy the parent there{}",
+        if *is_replaced { "another disk of that name lies" } else { "that is not" },
+        match refusal.as_deref() {
+            None => String::new(),
+            Some(Self::BackingNotAllowed(_)) => {
+                ", or if you trust the image to name any file of the host, add `backing=true`".into()
+            }
+            Some(refusal) => format!(" ({refusal})"),
+        }
+    )]
+    MissingParent {
+        name: PathBuf,
+        is_replaced: bool,
+        /// Why it was not sought where the name says.
+        refusal: Option<Box<Self>>,
+    },
+    #[error(
+        "it is not the disk that the snapshot was taken of, or it has been written since, so the \
+         two would make a corrupt disk; copy the whole chain again while the VM is off"
+    )]
+    WrongParent,
+    #[error(
+        "its chain of snapshots is longer than {MAX_CHAIN}; delete some in the hypervisor that \
+         took them, and copy it again"
+    )]
+    TooManySnapshots,
+    /// By a [`Lookup`](crate::Lookup).
+    #[error("{0}")]
+    Refused(io::Error),
+    #[error(
+        "it takes part of its disk from another file, so it can't be read as a stream; export the \
+         VM again, without its snapshots"
+    )]
+    NotAlone,
+    #[error(
+        "it holds more than the {0} bytes that its disk may have; copy it again, or export the VM \
+         again"
+    )]
+    TooLarge(u64),
+    #[error(
+        "it is {0}, not a disk; bring the whole VM over with `stent import`, or add `format=raw` \
+         if it is a raw image"
+    )]
+    PartOfVm(&'static str),
+    #[error(
+        "it is a {0} archive, not a disk; unpack it first, give an OVA to `stent import`, or add \
+         `format=raw` if it is a raw image"
+    )]
+    Archive(&'static str),
+    #[error(
+        "its {0} bytes are not whole sectors, so it is no disk, or it was cut short; copy it again, \
+         give a VM's definition to `stent import`, or add `format=raw` if it is a raw image"
+    )]
+    NotWholeSectors(u64),
     #[error(
         "it is a VHD Set, which stent doesn't support; on Hyper-V, make a VHDX of it with \
          `Convert-VHD`"
@@ -133,7 +211,10 @@ pub enum OpenErrorKind {
     },
     #[error("it has been replaced by another image since it was opened; start again")]
     Replaced,
-    #[error("it is compressed with {0}; unpack it first, or add `format=raw` if it is a raw image")]
+    #[error(
+        "it is compressed with {0}; unpack it first, give an OVA to `stent import`, or add \
+         `format=raw` if it is a raw image"
+    )]
     Compressed(&'static str),
     #[error(
         "its size, {size} bytes, is not a multiple of {unit}; check that the copy is complete, \

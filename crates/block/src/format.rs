@@ -75,6 +75,13 @@ pub(crate) fn from_extension(path: &Path) -> Result<Option<Format>, OpenErrorKin
         "avhdx" => return Ok(Some(Format::Vhdx)),
         "avhd" => return Ok(Some(Format::Vhd)),
         "vhds" => return Err(OpenErrorKind::DiskSet),
+        "ova" => return Err(OpenErrorKind::PartOfVm("an OVA archive")),
+        "ovf" | "vmx" | "vmtx" | "vmcx" | "vbox" | "xml" | "conf" | "json" => {
+            return Err(OpenErrorKind::PartOfVm("a VM's definition"));
+        }
+        "mf" | "nvram" | "vmsd" | "vmsn" | "vmss" | "vmem" | "vswp" | "vmgs" | "vmrs" => {
+            return Err(OpenErrorKind::PartOfVm("one of a VM's other files"));
+        }
         "qcow" => "qcow",
         "qed" => "QED",
         "vdi" => "VDI",
@@ -91,6 +98,8 @@ pub(crate) enum Looks {
     Like(Format),
     Foreign(&'static str),
     Compressed(&'static str),
+    Archive(&'static str),
+    Definition,
 }
 
 /// Each with its offset in the first sector.
@@ -102,6 +111,7 @@ const SIGNATURES: &[(usize, &[u8], Looks)] = &[
     (0, &vhd::COOKIE, Looks::Like(Format::Vhd)),
     (0, b"KDMV", Looks::Like(Format::Vmdk)),
     (0, b"COWD", Looks::Like(Format::Vmdk)),
+    (0, b"\xbe\xba\xfe\xca\0\0\0\0", Looks::Like(Format::Vmdk)),
     (0, b"# Disk DescriptorFile", Looks::Like(Format::Vmdk)),
     (0x40, b"\x7f\x10\xda\xbe", Looks::Foreign("VDI")),
     (0, b"WithoutFreeSpace", Looks::Foreign("Parallels")),
@@ -110,6 +120,18 @@ const SIGNATURES: &[(usize, &[u8], Looks)] = &[
     (0, b"\xfd7zXZ\0", Looks::Compressed("xz")),
     (0, b"\x28\xb5\x2f\xfd", Looks::Compressed("zstd")),
     (0, b"PK\x03\x04", Looks::Compressed("zip")),
+    (4, b"1AY&SY", Looks::Compressed("bzip2")),
+    (0, b"\x04\x22\x4d\x18", Looks::Compressed("LZ4")),
+    (0, b"\x89LZO\0", Looks::Compressed("lzop")),
+    (0, b"LZIP\x01", Looks::Compressed("lzip")),
+    (257, b"ustar", Looks::Archive("tar")),
+    (0, b"7z\xbc\xaf\x27\x1c", Looks::Archive("7z")),
+    (0, b"Rar!\x1a\x07", Looks::Archive("RAR")),
+    (0, b"MSCF\0\0\0\0", Looks::Archive("cabinet")),
+    (0, b"MSWIM\0\0\0", Looks::Archive("WIM")),
+    (0, b"VMA\0\0\0\0\x01", Looks::Archive("Proxmox VMA")),
+    (0, b"07070", Looks::Archive("cpio")),
+    (0, b"<?xml ", Looks::Definition),
 ];
 
 /// Goes by the first and the last sector.
@@ -120,6 +142,9 @@ pub(crate) fn looks(host: &Host) -> io::Result<Looks> {
             return Ok(looks);
         }
     }
+    if is_old_tar_header(&first) {
+        return Ok(Looks::Archive("tar"));
+    }
     // A fixed VHD is a raw disk followed by a footer.
     Ok(
         match host.read_value(host.length().saturating_sub(SECTOR_SIZE))? {
@@ -129,12 +154,22 @@ pub(crate) fn looks(host: &Host) -> io::Result<Looks> {
     )
 }
 
+/// It has no signature, only the sum of its bytes in octal.
+fn is_old_tar_header(sector: &[u8]) -> bool {
+    let sum = |bytes: &[u8]| bytes.iter().map(|&byte| u32::from(byte)).sum::<u32>();
+    let field = &sector[148..156];
+    let expected = sum(sector) - sum(field) + sum(&[b' '; 8]);
+    field.starts_with(format!("{expected:06o}\0").as_bytes())
+}
+
 impl Looks {
     pub fn format(self) -> Result<Format, OpenErrorKind> {
         match self {
             Self::Like(format) => Ok(format),
             Self::Foreign(name) => Err(OpenErrorKind::UnsupportedFormat(name)),
             Self::Compressed(name) => Err(OpenErrorKind::Compressed(name)),
+            Self::Archive(name) => Err(OpenErrorKind::Archive(name)),
+            Self::Definition => Err(OpenErrorKind::PartOfVm("XML, such as a VM's definition")),
         }
     }
 }

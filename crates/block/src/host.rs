@@ -113,10 +113,12 @@ impl Host {
     /// The data or the hole at `offset`, for up to `length` bytes.
     pub fn extent(&self, offset: u64, length: u64) -> io::Result<Extent> {
         let (file, end) = (self.raw.file(), offset + length);
-        let (allocated, next) = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+        let start = self.raw.start();
+        let seek = |to| rustix::fs::seek(file, to).map(|found| found - start);
+        let (allocated, next) = match seek(SeekFrom::Data(start.saturating_add(offset))) {
             _ if self.is_patched(offset..end) => (true, end),
             Ok(data) if data >= offset + SECTOR_SIZE => (false, data - data % SECTOR_SIZE),
-            Ok(data) => (true, rustix::fs::seek(file, SeekFrom::Hole(data))?),
+            Ok(data) => (true, seek(SeekFrom::Hole(start + data))?),
             Err(Errno::NXIO) => (false, end),
             // A block device can't tell.
             Err(Errno::INVAL | Errno::OPNOTSUPP) => (true, end),

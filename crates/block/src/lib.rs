@@ -19,6 +19,7 @@ mod memory;
 mod operation;
 mod qcow2;
 mod raw;
+mod sectors;
 #[cfg(test)]
 mod tests;
 mod vhd;
@@ -31,13 +32,14 @@ pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
 pub use host::is_zero;
 pub use image::{
-    BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, OpenOptions, Piece,
-    WriteCount,
+    BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, Lookup,
+    OpenOptions, Piece, Window, WriteCount,
 };
-pub use make::{MakeError, NewImage};
+pub use make::{Converted, MakeError, NewImage, Stream};
 pub use mapped::BackingFile;
 pub use operation::{Call, Operation, Segment};
 pub use raw::Direct;
+pub use sectors::Sectors;
 
 /// Sizes and offsets in an image are multiples of this.
 pub const SECTOR_SIZE: u64 = 512;

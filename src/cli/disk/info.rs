@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
-use stent::image::{self, Description, Format};
+use stent::image::{Description, Format, Sectors, Source};
 
 use crate::failure::Failure;
 use crate::status::row;
@@ -12,7 +12,8 @@ use crate::{output, sandbox};
 
 /// Check an image and describe it
 ///
-/// It changes nothing, opens no backing file, and works while a VM has the image.
+/// It changes nothing, and works while a VM has the image. It also checks the parents that lie beside a
+/// snapshot of VMware's or Hyper-V's.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A file or a block device
@@ -20,14 +21,19 @@ pub struct Arguments {
     /// raw, qcow2, vhdx, vhd or vmdk [default: by its contents, unless its name says raw]
     #[arg(long)]
     format: Option<Format>,
+    /// Trust the image, and check the backing files and parents that it names
+    #[arg(long)]
+    backing: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let image = image::describe(&arguments.image, arguments.format, sandbox::default()?)?;
-    show(&arguments.image, &image, arguments.json)
+    let mut source = Source::new(arguments.image);
+    (source.format, source.backing) = (arguments.format, arguments.backing);
+    let image = source.describe(sandbox::default()?)?;
+    show(&source.path, &image, arguments.json)
 }
 
 pub(super) fn show(path: &Path, image: &Description, json: bool) -> Result<(), Failure> {
@@ -44,6 +50,9 @@ fn to_json(path: &Path, image: &Description) -> Value {
         "space_used": image.space_used,
         "cluster_size": image.cluster_size,
         "sector_size": image.sector_size,
+        "physical_sector_size": image.physical_sector_size,
+        "set_sector_size": image.sectors_to_set.map(Sectors::key),
+        "parents": Vec::from_iter(image.parents.iter().map(|path| path.to_string_lossy())),
         "backing": image.backing.as_ref().map(|backing| json!({
             "name": backing.name.to_string_lossy(),
             "format": backing.format.map(Format::key),
@@ -71,18 +80,26 @@ fn to_text(path: &Path, image: &Description) -> String {
     let format = format!("{}{}", image.format, variant.unwrap_or_default());
     let size = format!("{} ({} bytes)", human(image.size), image.size);
     let snapshots = (image.snapshots != 0).then(|| image.snapshots.to_string());
+    let sectors = match image.physical_sector_size {
+        Some(physical) => format!(
+            "{} bytes, in physical ones of {physical}",
+            image.sector_size
+        ),
+        None => format!("{} bytes", image.sector_size),
+    };
+    let parents = (image.parents.iter()).map(|path| ("Parent", Some(path.display().to_string())));
     let rows = [
         ("Image", Some(path.display().to_string())),
         ("Format", Some(format)),
         ("Size", Some(size)),
         ("Space used", image.space_used.map(human)),
         ("Cluster size", image.cluster_size.map(human)),
-        ("Sector size", Some(format!("{} bytes", image.sector_size))),
+        ("Sector size", Some(sectors)),
         ("Backing file", backing),
         ("Snapshots", snapshots),
         ("State", state.map(String::from)),
     ];
-    (rows.into_iter())
+    (rows.into_iter().chain(parents))
         .filter_map(|(label, value)| Some(row(label, value?)))
         .collect()
 }

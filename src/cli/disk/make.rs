@@ -31,7 +31,8 @@ pub struct Create {
 
 /// Copy a disk into a new, sparse image of any format
 ///
-/// It also reads VMDK. The copy appears whole or not at all, and the source is never changed.
+/// It also reads VMDK, and merges a snapshot of VMware's or Hyper-V's with its parents. The copy appears
+/// whole or not at all, and the source is never changed.
 #[derive(clap::Args)]
 pub struct Convert {
     /// The image or the block device to read
@@ -41,7 +42,7 @@ pub struct Convert {
     /// The source's format: raw, qcow2, vhdx, vhd or vmdk [default: by its extension]
     #[arg(long, value_name = "FORMAT")]
     from: Option<Format>,
-    /// Trust the source, and read the backing files that it names
+    /// Trust the source, and read the backing files and parents that it names, wherever they are
     #[arg(long)]
     backing: bool,
     #[command(flatten)]

@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::open::open_tables;
 use super::{Body, Image};
 use crate::mapped::Access;
-use crate::{IoError, OpenError, OpenErrorKind, qcow2};
+use crate::{Format, IoError, OpenError, OpenErrorKind, qcow2};
 
 const VERSION: u32 = 1;
 
@@ -49,7 +49,7 @@ impl BackingStamp {
 }
 
 impl Image {
-    fn layers_below(&self) -> impl Iterator<Item = &Self> {
+    pub(super) fn layers_below(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(self.backing(), |image| image.backing())
     }
 
@@ -97,6 +97,10 @@ impl Image {
     }
 
     fn has_stale_backing(&self) -> Result<bool, OpenErrorKind> {
+        // The other formats' snapshots know their parents by an id.
+        if self.format() != Format::Qcow2 {
+            return Ok(false);
+        }
         let stamp = self.backing_stamp().map_err(io::Error::other)?;
         let Some((now, backing)) = stamp.zip(self.backing()) else {
             return Ok(false);

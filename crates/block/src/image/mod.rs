@@ -2,11 +2,13 @@
 
 mod access;
 mod backing_stamp;
+mod chain;
 mod describe;
 pub(crate) mod file;
 mod fingerprint;
 mod handover;
 mod instant;
+mod lookup;
 mod open;
 
 use std::fs::File;
@@ -24,16 +26,20 @@ use crate::mapped::{Layout, Mapped};
 use crate::raw::RawFile;
 use crate::vmdk::Vmdk;
 use crate::{
-    Direct, Fencing, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, disc,
+    Direct, Fencing, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, Sectors,
+    disc,
 };
 pub use access::Extent;
 pub(crate) use access::Route;
 pub use backing_stamp::BackingStamp;
+pub(crate) use chain::MAX_CHAIN;
 pub use describe::Description;
 pub use fingerprint::WriteCount;
 pub use instant::{Backlog, CopyHandle, InstantCopy, Piece};
-pub(crate) use open::MAX_CHAIN;
-use open::{Opener, Purpose};
+use lookup::Location;
+pub use lookup::{Lookup, Window};
+pub(crate) use open::Opener;
+use open::Purpose;
 
 /// How to open an [`Image`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,10 +116,11 @@ impl Image {
         path: &Path,
         options: &OpenOptions,
     ) -> Result<Self, OpenError> {
-        Self::open_by(Opener::new(Purpose::Guest).with(file), path, options)
+        Opener::new(Purpose::Guest).open(Location::new(path, file), options)
     }
 
-    /// Opens an image to copy it, which may be a VMDK one. `backing` is as in [`OpenOptions`].
+    /// Opens an image to copy it, which may be a VMDK or a snapshot. Without `backing`, its parts and
+    /// parents must lie beside it, and it can have no backing file.
     pub fn open_source(
         path: impl AsRef<Path>,
         format: Option<Format>,
@@ -125,14 +132,24 @@ impl Image {
             backing,
             ..OpenOptions::default()
         };
-        Self::open_by(Opener::new(Purpose::Copy), path.as_ref(), &options)
+        Opener::new(Purpose::Copy).open(Location::new(path.as_ref(), None), &options)
     }
 
-    fn open_by(mut opener: Opener, path: &Path, options: &OpenOptions) -> Result<Self, OpenError> {
-        opener.open(path, options).map_err(|kind| OpenError {
-            path: path.into(),
-            kind,
-        })
+    /// Like [`Self::open_source`], but opens no path: `lookup` is asked for each file that is named.
+    pub fn open_foreign(
+        top: Window,
+        format: Option<Format>,
+        lookup: &mut dyn Lookup,
+    ) -> Result<Self, OpenError> {
+        let options = OpenOptions {
+            read_only: true,
+            format,
+            backing: true,
+            ..OpenOptions::default()
+        };
+        let mut opener = Opener::new(Purpose::Copy);
+        opener.lookup = Some(lookup);
+        opener.open(top.into(), &options)
     }
 
     /// Opens a CD or DVD image for reading, and refuses one that is incomplete.
@@ -148,8 +165,8 @@ impl Image {
             ..OpenOptions::default()
         };
         Opener::new(Purpose::Guest)
-            .with(file)
-            .open(path, &options)
+            .open(Location::new(path, file), &options)
+            .map_err(|error| error.kind)
             .and_then(|image| disc::check_complete(image.raw()).map(|()| image))
             .map_err(|kind| OpenError {
                 path: path.into(),
@@ -214,12 +231,35 @@ impl Image {
     /// The image that holds whatever this one doesn't.
     pub fn backing(&self) -> Option<&Self> {
         match &self.0.body {
+            Body::Raw => None,
             Body::Mapped(mapped) => mapped.backing.as_ref(),
-            _ => None,
+            Body::Vmdk(vmdk) => vmdk.parent.as_ref(),
         }
     }
 
-    fn layout(&self) -> Option<&Layout> {
+    /// The sectors that the format records or implies. Raw and qcow2 images have none.
+    pub fn sectors(&self) -> Option<Sectors> {
+        self.layout()?.sectors()
+    }
+
+    /// VHDX's page 83 id, VHD's UUID or VMDK's `ddb.uuid`, in the order in which it is written as text.
+    pub fn disk_id(&self) -> Option<[u8; 16]> {
+        self.layout()?.ids.disk
+    }
+
+    /// All that the disk is read from: this file, its parts, and then those of each image below it.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        for image in std::iter::successors(Some(self), |image| image.backing()) {
+            files.push(image.path().into());
+            if let Body::Vmdk(vmdk) = &image.0.body {
+                files.extend_from_slice(&vmdk.paths);
+            }
+        }
+        files
+    }
+
+    pub(crate) fn layout(&self) -> Option<&Layout> {
         match &self.0.body {
             Body::Raw => None,
             Body::Mapped(mapped) => Some(&mapped.layout),

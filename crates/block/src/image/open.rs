@@ -1,67 +1,121 @@
 //! From a path to an image and the chain of its backing files. Nothing here writes.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Body, Image, OpenImage, file};
+use super::lookup::{Identity, Location};
+use super::{Body, Image, Lookup, OpenImage};
 use crate::fencing::Fence;
 use crate::host::Host;
-use crate::mapped::{Access, CACHE_BYTES, Mapped, Opened};
-use crate::vmdk::Vmdk;
-use crate::{BackingFile, Direct, Format, OpenErrorKind, OpenOptions, SECTOR_SIZE};
+use crate::mapped::{Access, CACHE_BYTES, Mapped, Opened, Parent};
+use crate::vmdk::{self, Vmdk};
+use crate::{Direct, Format, OpenError, OpenErrorKind, OpenOptions, SECTOR_SIZE};
 use crate::{format, qcow2, raw, vhd, vhdx};
 
-/// The most files in a chain.
-pub(crate) const MAX_CHAIN: usize = 64;
+/// A copy goes through the disk once, and a long chain's caches would add up.
+const COPY_CACHE_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
     Guest,
-    /// Also takes VMDK.
+    /// Also takes VMDK, and the snapshots of VMware and Hyper-V.
     Copy,
-    /// Also lets contents choose the format, and leaves backing files alone.
+    /// Also lets contents choose the format, and leaves untrusted backing files alone.
     Describe,
 }
 
-pub(super) struct Opener {
-    purpose: Purpose,
-    /// The device and the inode of each file so far.
-    chain: Vec<(u64, u64)>,
-    /// Stands for the first path.
-    file: Option<File>,
+pub(crate) struct Opener<'a> {
+    pub(super) purpose: Purpose,
+    /// The images so far.
+    pub(super) chain: Vec<Identity>,
+    /// With one, no path is opened.
+    pub(super) lookup: Option<&'a mut dyn Lookup>,
 }
 
-impl Opener {
-    pub fn new(purpose: Purpose) -> Self {
+impl Opener<'_> {
+    pub(super) fn new(purpose: Purpose) -> Self {
         Self {
             purpose,
             chain: Vec::new(),
-            file: None,
+            lookup: None,
         }
     }
 
-    pub fn with(self, file: Option<File>) -> Self {
-        Self { file, ..self }
+    pub fn cache_bytes(&self) -> u64 {
+        match self.purpose {
+            Purpose::Guest => CACHE_BYTES,
+            Purpose::Copy | Purpose::Describe => COPY_CACHE_BYTES,
+        }
     }
 
-    pub fn open(&mut self, path: &Path, options: &OpenOptions) -> Result<Image, OpenErrorKind> {
+    /// Whether an image may have this host's devices for its parts.
+    pub fn reaches_devices(&self, options: &OpenOptions) -> bool {
+        options.backing && self.lookup.is_none()
+    }
+
+    pub(super) fn open(mut self, top: Location, options: &OpenOptions) -> Result<Image, OpenError> {
+        let path = top.path.clone();
+        let format = (options.format).or_else(|| format::from_extension(&path).ok()?);
+        let opened = match vmdk::descriptor_name(&path).filter(|_| format == Some(Format::Vmdk)) {
+            Some((name, is_raw)) => self.open_by_part(top, &name, is_raw, options),
+            None => self.open_at(top, options, None),
+        };
+        opened.map_err(|kind| OpenError { path, kind })
+    }
+
+    /// For a file that is named like a part of a VMDK. The descriptor comes first, as a guest could
+    /// have written what the part starts with.
+    fn open_by_part(
+        &mut self,
+        part: Location,
+        name: &Path,
+        is_raw: bool,
+        options: &OpenOptions,
+    ) -> Result<Image, OpenErrorKind> {
+        if self.purpose != Purpose::Guest
+            && let Ok((host, path)) = self.open_part(&part.path, &[name.into()], options)
+            && vmdk::lists(&host, &part.path)
+        {
+            let format = Some(Format::Vmdk);
+            return self.open_host(host, &path, &OpenOptions { format, ..*options }, None);
+        }
+        self.open_at(part, options, None)
+            .map_err(|kind| match kind {
+                OpenErrorKind::NotOfFormat(_)
+                | OpenErrorKind::Vmdk
+                | OpenErrorKind::UnnamedVmdkPart => OpenErrorKind::VmdkPart(name.into(), is_raw),
+                kind => kind,
+            })
+    }
+
+    /// `expected` is what a snapshot says of this image.
+    pub(super) fn open_at(
+        &mut self,
+        location: Location,
+        options: &OpenOptions,
+        expected: Option<&Parent>,
+    ) -> Result<Image, OpenErrorKind> {
         // Before locking, or a loop would look like another user.
-        if let Ok(metadata) = (self.file.as_ref()).map_or_else(|| path.metadata(), File::metadata) {
-            let identity = (metadata.dev(), metadata.ino());
+        if let Some(identity) = location.identity() {
             if self.chain.contains(&identity) {
                 return Err(OpenErrorKind::BackingLoop);
             }
             self.chain.push(identity);
         }
-        let mut host = Host::new(match self.file.take() {
-            Some(file) => file::adopt(file, options)?,
-            None => file::open(path, options)?,
-        });
+        let (host, path) = location.open(options)?;
+        self.open_host(host, &path, options, expected)
+    }
+
+    fn open_host(
+        &mut self,
+        mut host: Host,
+        path: &Path,
+        options: &OpenOptions,
+        expected: Option<&Parent>,
+    ) -> Result<Image, OpenErrorKind> {
         let format = self.choose_format(&host, path, options)?;
         if options.direct == Direct::Auto && needs_cache(&host, format, options) {
             host.raw.use_cache()?;
@@ -82,7 +136,7 @@ impl Opener {
                 Body::Raw
             }
             Format::Vmdk if self.purpose == Purpose::Guest => return Err(OpenErrorKind::Vmdk),
-            Format::Vmdk => Body::Vmdk(Vmdk::open(&host, path, options)?),
+            Format::Vmdk => Body::Vmdk(Vmdk::open(self, &host, path, options, expected)?),
             _ => {
                 let access = Access {
                     writable: !options.read_only,
@@ -90,13 +144,15 @@ impl Opener {
                     hurried: false,
                 };
                 let opened = open_tables(format, &host, access)?;
-                let backing = match &opened.0.backing {
-                    Some(backing) if self.purpose != Purpose::Describe => {
+                opened.0.ids.check(expected)?;
+                let backing = match (&opened.0.parent, &opened.0.backing) {
+                    (Some(parent), _) => Some(self.open_parent(path, parent, format, options)?),
+                    (_, Some(backing)) if self.purpose != Purpose::Describe || options.backing => {
                         Some(self.open_backing(path, backing, options)?)
                     }
                     _ => None,
                 };
-                let mapped = Mapped::new(Arc::clone(&host), opened, backing, CACHE_BYTES);
+                let mapped = Mapped::new(Arc::clone(&host), opened, backing, self.cache_bytes());
                 Body::Mapped(Box::new(mapped))
             }
         };
@@ -135,42 +191,19 @@ impl Opener {
             return Ok(named.unwrap_or(Format::Raw));
         }
         match format::looks(host)?.format()? {
+            // Most files that are no disk end within a sector.
+            Format::Raw
+                if named.is_none()
+                    && self.purpose != Purpose::Guest
+                    && !host.length().is_multiple_of(SECTOR_SIZE) =>
+            {
+                Err(OpenErrorKind::NotWholeSectors(host.length()))
+            }
             Format::Raw => Ok(named.unwrap_or(Format::Raw)),
             format if self.purpose == Purpose::Describe => Ok(format),
             Format::Vmdk if self.purpose == Purpose::Guest => Err(OpenErrorKind::Vmdk),
             format => Err(OpenErrorKind::AmbiguousFormat(format)),
         }
-    }
-
-    fn open_backing(
-        &mut self,
-        overlay: &Path,
-        backing: &BackingFile,
-        options: &OpenOptions,
-    ) -> Result<Image, OpenErrorKind> {
-        if !options.backing {
-            return Err(OpenErrorKind::BackingNotAllowed(backing.name.clone()));
-        }
-        if backing.has_protocol() {
-            return Err(OpenErrorKind::Unsupported {
-                format: Format::Qcow2,
-                feature: "a backing file that is reached by a protocol".into(),
-                remedy: "merge them with `qemu-img convert -O qcow2 IMAGE NEW.qcow2`",
-            });
-        }
-        if backing.format.is_none() {
-            return Err(OpenErrorKind::UnknownBackingFormat(backing.name.clone()));
-        }
-        if self.chain.len() == MAX_CHAIN {
-            return Err(OpenErrorKind::ChainTooLong);
-        }
-        let options = OpenOptions {
-            read_only: true,
-            format: backing.format,
-            ..*options
-        };
-        let path = backing.path_from(overlay);
-        (self.open(&path, &options)).map_err(|kind| kind.within("backing file", &path))
     }
 }
 

@@ -99,7 +99,7 @@ fn read(
     Ok(())
 }
 
-fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
+pub(super) fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     for (start, grain) in (0..).step_by(GRAIN).zip(bytes.chunks(GRAIN)) {
         match runs.last_mut() {

@@ -2,6 +2,8 @@
 
 mod copy;
 mod draft;
+mod inflate;
+mod stream;
 
 use std::fmt::Display;
 use std::io;
@@ -17,9 +19,10 @@ use crate::image::file;
 use crate::raw::RawFile;
 use crate::{
     BackingFile, Format, Image, IoError, OpenError, OpenErrorKind, OpenOptions, SECTOR_SIZE,
-    format, qcow2, vhd, vhdx,
+    Sectors, format, qcow2, vhd, vhdx,
 };
 use draft::Draft;
+pub use stream::{Converted, Stream};
 
 const LARGE_SECTOR: u32 = 4096;
 
@@ -34,6 +37,8 @@ pub struct NewImage {
     pub cluster_size: Option<u64>,
     /// For VHDX: 512 or 4096.
     pub sector_size: Option<u32>,
+    /// For VHDX: 512 or 4096. A copy has its source's by default, and others 4096.
+    pub physical_sector_size: Option<u32>,
     /// For an empty qcow2 image. Without a format, the backing file's extension decides.
     pub backing: Option<BackingFile>,
     /// Replace whatever has the name, unless it is in use.
@@ -122,10 +127,7 @@ impl NewImage {
         path: &Path,
         progress: impl FnMut(u64) -> ControlFlow<()>,
     ) -> Result<Format, MakeError> {
-        let format = self.check(path)?;
-        if self.backing.is_some() {
-            return Err(refused(path, "a copy is whole; give it no backing file"));
-        }
+        let format = self.check_copy(path)?;
         if path
             .metadata()
             .is_ok_and(|it| it.file_type().is_block_device())
@@ -133,23 +135,45 @@ impl NewImage {
             self.convert_to_device(source, path, format, progress)?;
             return Ok(format);
         }
-        let mut new = self.clone();
+        let mut new = self.keeping(format, source.sectors());
         if format == Format::Vhdx {
-            new.sector_size = self.sector_size.or(source.logical_block_size());
+            new.sector_size = new.sector_size.or(source.logical_block_size());
         }
-        new.make(path, format, source.size(), Some(source), |draft| {
+        new.make_copy(path, format, source.size(), Some(source), |target| {
+            copy::copy(source, target, copy::Gaps::Skip, progress)
+        })?;
+        Ok(format)
+    }
+
+    /// With the source's sectors, if the format records any and no others were asked for.
+    fn keeping(&self, format: Format, sectors: Option<Sectors>) -> Self {
+        let mut new = self.clone();
+        if let Some(sectors) = sectors.filter(|_| format == Format::Vhdx) {
+            new.sector_size.get_or_insert(sectors.logical);
+            new.physical_sector_size.get_or_insert(sectors.physical);
+        }
+        new
+    }
+
+    fn make_copy(
+        &self,
+        path: &Path,
+        format: Format,
+        size: u64,
+        source: Option<&Image>,
+        fill: impl FnOnce(&Image) -> Result<(), MakeError>,
+    ) -> Result<(), MakeError> {
+        self.make(path, format, size, source, |draft| {
             let options = OpenOptions {
                 format: Some(format),
                 ..OpenOptions::default()
             };
-            let target = Image::open(draft, &options)?;
             // The draft's name would mean nothing.
-            copy::copy(source, &target, copy::Gaps::Skip, progress).map_err(|error| match error {
+            fill(&Image::open(draft, &options)?).map_err(|error| match error {
                 MakeError::Io(error) if error.path == draft => failed(path, error.cause),
                 other => other,
             })
-        })?;
-        Ok(format)
+        })
     }
 
     fn convert_to_device(
@@ -180,6 +204,14 @@ impl NewImage {
         copy::copy(source, &target, copy::Gaps::Zero, progress)
     }
 
+    fn check_copy(&self, path: &Path) -> Result<Format, MakeError> {
+        let format = self.check(path)?;
+        if self.backing.is_some() {
+            return Err(refused(path, "a copy is whole; give it no backing file"));
+        }
+        Ok(format)
+    }
+
     /// Returns the format, if it and the other wishes go together.
     fn check(&self, path: &Path) -> Result<Format, MakeError> {
         const USE_OURS: &str = "use raw, qcow2, vhdx or vhd";
@@ -205,7 +237,9 @@ impl NewImage {
             "only VHDX and VHD have a fixed kind; leave out `--fixed`"
         } else if self.cluster_size.is_some() && !matches!(format, Format::Qcow2 | Format::Vhdx) {
             "only qcow2 and VHDX have a choice of clusters; leave out `--cluster-size`"
-        } else if ![SECTOR_SIZE as u32, LARGE_SECTOR].contains(&sector_size) {
+        } else if !(self.physical_sector_size.iter().chain([&sector_size]))
+            .all(|size| [SECTOR_SIZE as u32, LARGE_SECTOR].contains(size))
+        {
             "no disk has such sectors; use 512 or 4096"
         } else if sector_size == LARGE_SECTOR && format != Format::Vhdx {
             "only VHDX records a sector size; leave out `--sector-size`, and give the disk \

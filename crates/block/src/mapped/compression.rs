@@ -52,7 +52,15 @@ impl Compression {
         let packed = host.read_list(range.start, range.end - range.start)?;
         let mut cluster = vec![0; cluster_size as usize];
         let unpacked = match self {
-            Self::Deflate | Self::Grain => inflate(&packed, &mut cluster, self == Self::Grain),
+            Self::Deflate | Self::Grain => {
+                let has_checksum = self == Self::Grain;
+                inflate(
+                    &mut Decompress::new(has_checksum),
+                    &packed,
+                    &mut cluster,
+                    has_checksum,
+                )
+            }
             Self::Zstd => unzstd(&packed, &mut cluster),
         };
         if unpacked.is_none_or(|count| count < needed) {
@@ -69,8 +77,14 @@ impl Compression {
     }
 }
 
-fn inflate(packed: &[u8], cluster: &mut [u8], has_checksum: bool) -> Option<u64> {
-    let mut stream = Decompress::new(has_checksum);
+/// Returns how much of the cluster it filled.
+pub(crate) fn inflate(
+    stream: &mut Decompress,
+    packed: &[u8],
+    cluster: &mut [u8],
+    has_checksum: bool,
+) -> Option<u64> {
+    stream.reset(has_checksum);
     let status = (stream.decompress(packed, cluster, FlushDecompress::Finish)).ok()?;
     (status == Status::StreamEnd || !has_checksum).then_some(stream.total_out())
 }

@@ -6,9 +6,9 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{Allocation, Compression, Entry};
+use super::{Allocation, Compression, Entry, Ids, Parent};
 use crate::host::Host;
-use crate::{Format, OpenErrorKind};
+use crate::{Format, OpenErrorKind, Sectors};
 
 /// No real disk is larger, and below it no sum of offsets overflows.
 pub(crate) const MAX_SIZE: u64 = 256 << 40;
@@ -40,10 +40,19 @@ pub(crate) struct Layout {
     pub logical_block_size: Option<u32>,
     pub physical_block_size: Option<u32>,
     pub backing: Option<BackingFile>,
+    pub parent: Option<Parent>,
+    pub ids: Ids,
     pub variant: &'static str,
     pub snapshots: u32,
     /// Its last writer did not close it.
     pub is_unclean: bool,
+}
+
+impl Layout {
+    pub fn sectors(&self) -> Option<Sectors> {
+        let (logical, physical) = self.logical_block_size.zip(self.physical_block_size)?;
+        Some(Sectors { logical, physical })
+    }
 }
 
 /// The file that holds whatever an image doesn't.

@@ -18,6 +18,7 @@ mod cache;
 mod compression;
 mod driver;
 mod entry;
+mod parent;
 mod read;
 mod space;
 mod write;
@@ -33,13 +34,14 @@ use crate::host::Host;
 use crate::{Image, OpenErrorKind};
 use busy::{Busy, Claim};
 use cache::{Cache, Retention, Run};
-pub(crate) use compression::{Compression, packed_range};
+pub(crate) use compression::{Compression, inflate, packed_range};
 pub use driver::BackingFile;
 pub(crate) use driver::{
     Access, CHECKED_TABLE_BYTES, Change, Changes, Driver, Flat, Layout, MAX_SIZE, Opened,
     check_size, count_empty,
 };
 pub(crate) use entry::{Entry, Place};
+pub(crate) use parent::{Ids, Parent, enter_sectors};
 pub(crate) use space::{Allocation, Pages, Space, copy_table};
 pub(crate) use write::Zeroing;
 
@@ -52,6 +54,8 @@ pub(crate) struct Mapped {
     /// As it was opened, so its size may be out of date.
     pub layout: Layout,
     pub backing: Option<Image>,
+    /// Where on the backing file's disk this begins, if it is one part of a VMDK.
+    pub backing_start: u64,
     size: AtomicU64,
     /// Never held during I/O. Only the holder of `tables` changes it.
     cache: RwLock<Cache>,
@@ -88,6 +92,7 @@ impl Mapped {
         Self {
             host,
             backing,
+            backing_start: 0,
             size: layout.size.into(),
             cache: Cache::new(&layout, cache_bytes).into(),
             tables: Tables::new(driver).into(),
@@ -105,6 +110,7 @@ impl Mapped {
             size: self.layout.size,
             snapshots: self.layout.snapshots,
             is_unclean: self.layout.is_unclean,
+            ids: self.layout.ids,
             ..layout
         };
         if lasting != self.layout {

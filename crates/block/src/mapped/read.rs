@@ -73,10 +73,11 @@ impl Mapped {
         Ok(())
     }
 
-    /// The start of a run, if it shows the backing file, which may be shorter than the disk.
+    /// What the start of a run shows of the backing file, which may be shorter than the disk.
     fn backed_part(&self, run: &Run) -> Option<(&Image, Range<u64>)> {
         let backing = self.backing.as_ref()?;
-        let range = run.range.start..run.range.end.min(backing.size());
+        let [start, end] = [run.range.start, run.range.end].map(|it| it + self.backing_start);
+        let range = start..end.min(backing.size());
         (run.entry.place() == Place::Absent && !range.is_empty()).then_some((backing, range))
     }
 
@@ -106,7 +107,9 @@ impl Mapped {
         let run = self.run_for(Retention::Short, &(offset..end))?;
         let length = run.length();
         let mut extent = match (run.entry.place(), self.backed_part(&run)) {
-            (_, Some((backing, _))) => backing.extent(offset).map_err(|it| blame(backing, it))?,
+            (_, Some((backing, range))) => backing
+                .extent(range.start)
+                .map_err(|it| blame(backing, it))?,
             (Place::Data(space), _) => return self.host.extent(space + run.within, length),
             (Place::Absent, _) => Extent {
                 length: self.size() - offset,

@@ -14,6 +14,7 @@ mod sysfs;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -42,6 +43,8 @@ pub(crate) struct Alignment {
 pub(crate) struct RawFile {
     file: File,
     length: AtomicU64,
+    /// Where in the file it begins, if it is only a part of that, for reading.
+    window: Option<u64>,
     is_device: bool,
     /// By other hosts.
     is_reachable: bool,
@@ -74,6 +77,7 @@ impl RawFile {
             takes_writes_at_once: cache::takes_writes_at_once(&file),
             file,
             length: length.into(),
+            window: None,
             is_device,
             direct,
             copies_writes: false,
@@ -96,6 +100,17 @@ impl RawFile {
         self.length.store(length, Ordering::Release);
     }
 
+    /// Hides all but these bytes of a file that is cached and only read.
+    pub fn narrow_to(&mut self, range: Range<u64>) {
+        self.window = Some(range.start);
+        self.set_length(range.end - range.start);
+    }
+
+    /// Where in [`Self::file`] offset 0 is.
+    pub fn start(&self) -> u64 {
+        self.window.unwrap_or(0)
+    }
+
     pub fn file(&self) -> &File {
         &self.file
     }
@@ -116,7 +131,9 @@ impl RawFile {
 
     /// Whether one `preadv2` can do all of this read.
     pub fn is_one_read(&self, offset: u64, segments: &[Segment]) -> bool {
-        (1..=IOV_MAX).contains(&segments.len()) && self.is_aligned(offset, segments)
+        self.window.is_none()
+            && (1..=IOV_MAX).contains(&segments.len())
+            && self.is_aligned(offset, segments)
     }
 
     /// Whether one `pwritev2` can do all of this write.
@@ -241,7 +258,11 @@ impl RawFile {
     unsafe fn read_aligned(&self, mut offset: u64, mut segments: &mut [Segment]) -> io::Result<()> {
         while !segments.is_empty() && offset < self.length() {
             // SAFETY: the caller's promise.
-            let count = unsafe { self.transfer(libc::preadv, offset, segments) }?;
+            let mut count =
+                unsafe { self.transfer(libc::preadv, self.start() + offset, segments) }?;
+            if self.window.is_some() {
+                count = count.min((self.length() - offset) as usize);
+            }
             if count == 0 {
                 return Err(io::Error::new(
                     io::ErrorKind::UnexpectedEof,

@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
-use super::footer::{DynamicHeader, Footer};
-use super::{MAX_DISK_SIZE, TOO_LARGE, damaged};
+use super::footer::{DIFFERENCING, DynamicHeader, Footer};
+use super::{MAX_DISK_SIZE, TOO_LARGE, damaged, differencing};
 use crate::host::Host;
 use crate::mapped::{
     Access, Allocation, Changes, Driver, Entry, Layout, Opened, Pages, check_size, count_empty,
@@ -30,9 +30,9 @@ const MAX_BLOCKS: u64 = 4 << 20;
 const SLICE_LENGTH: u64 = 16;
 
 #[derive(Debug)]
-struct Dynamic {
+pub(super) struct Dynamic {
     footer: Footer,
-    header: DynamicHeader,
+    pub header: DynamicHeader,
     /// How many have valid entries. That is more than the disk has while it grows.
     blocks: u64,
     /// Nothing from here on is in use.
@@ -78,6 +78,9 @@ pub(super) fn open(host: &Host, footer: Footer, access: Access) -> Result<Opened
         variant: "dynamic",
         ..Layout::default()
     };
+    if footer.kind == DIFFERENCING {
+        return Ok(differencing::open(host, image, layout)?);
+    }
     Ok((layout, Box::new(image)))
 }
 
@@ -95,11 +98,11 @@ fn empty_bat(blocks: u64) -> Vec<u8> {
 }
 
 impl Dynamic {
-    fn block_size(&self) -> u64 {
+    pub fn block_size(&self) -> u64 {
         self.header.block_size.get().into()
     }
 
-    fn bitmap_size(&self) -> u64 {
+    pub fn bitmap_size(&self) -> u64 {
         (self.block_size() / SECTOR_SIZE / 8).next_multiple_of(SECTOR_SIZE)
     }
 

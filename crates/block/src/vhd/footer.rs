@@ -53,7 +53,23 @@ pub(super) struct DynamicHeader {
     pub bat_entries: U32,
     pub block_size: U32,
     checksum: U32,
-    parent: [u8; 984],
+    pub parent_id: [u8; 16],
+    parent_modified: U32,
+    reserved: U32,
+    pub parent_name: [u8; 512],
+    pub locators: [Locator; 8],
+    padding: [u8; 256],
+}
+
+/// Where in the file a path of the parent is.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Locator {
+    pub platform: [u8; 4],
+    space: U32,
+    pub length: U32,
+    reserved: U32,
+    pub offset: U64,
 }
 
 /// The complement of the sum of a structure's bytes, but for those of the checksum that it has.

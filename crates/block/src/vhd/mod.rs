@@ -3,6 +3,7 @@
 //! A fixed one is the disk and then a footer. Its size is the footer's count of bytes, as for
 //! Hyper-V and Azure, and not what its geometry multiplies out to.
 
+mod differencing;
 mod dynamic;
 mod footer;
 
@@ -11,7 +12,7 @@ use std::io;
 
 use crate::error::check_whole;
 use crate::host::Host;
-use crate::mapped::{Access, Driver, Entry, Flat, Layout, Opened, check_size};
+use crate::mapped::{Access, Driver, Entry, Flat, Ids, Layout, Opened, check_size};
 use crate::{Format, NewImage, OpenErrorKind, SECTOR_SIZE};
 pub(crate) use footer::COOKIE;
 use footer::{DIFFERENCING, DYNAMIC, FIXED, Footer};
@@ -47,16 +48,15 @@ pub(crate) fn open(host: &Host, access: Access) -> Result<Opened, OpenErrorKind>
     }
     let (mut layout, driver) = match footer.kind.get() {
         FIXED => open_fixed(host, footer, access)?,
-        DYNAMIC => dynamic::open(host, footer, access)?,
-        DIFFERENCING => {
-            return Err(unsupported(
-                "a parent, as a checkpoint or a differencing disk has",
-                "on Hyper-V, delete the VM's checkpoints or run `Merge-VHD`, and copy the merged disk",
-            ));
-        }
+        DYNAMIC | DIFFERENCING => dynamic::open(host, footer, access)?,
         kind => return Err(damaged(format_args!("it is of the unknown type {kind}"))),
     };
     layout.logical_block_size = Some(SECTOR_SIZE as u32);
+    layout.physical_block_size = layout.logical_block_size;
+    layout.ids = Ids {
+        disk: Some(footer.id),
+        link: Some(u128::from_be_bytes(footer.id)),
+    };
     Ok((layout, driver))
 }
 

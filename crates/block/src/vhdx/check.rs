@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::header::Region;
 use super::{
     BLOCK_OFFSET, ENTRY_SIZE, FULLY_PRESENT, LAST_EMPTY_STATE, MAX_FILE_SIZE, MIB, OLD_UNMAPPED,
-    STATE, Vhdx, damaged,
+    PARTLY_PRESENT, STATE, Vhdx, damaged,
 };
 use crate::OpenErrorKind;
 use crate::host::{Host, is_zero};
@@ -57,7 +57,7 @@ impl Vhdx {
         }
 
         let (block_size, per_chunk) = (self.metadata.block_size, self.metadata.blocks_per_chunk());
-        let bat_bytes = self.metadata.bat_bytes(self.blocks);
+        let bat_bytes = self.metadata.used_bat_bytes();
         let (mut done, mut kept_end) = (0, 0);
         while done < bat_bytes {
             let extent = host.extent(self.bat.start + done, bat_bytes - done)?;
@@ -85,10 +85,13 @@ impl Vhdx {
                         require(&(start..start.saturating_add(MIB)), length)?;
                         occupancy.occupy(start..start + MIB)?;
                     }
-                    FULLY_PRESENT => {
+                    state @ (FULLY_PRESENT | PARTLY_PRESENT)
+                        if state == FULLY_PRESENT || self.metadata.has_parent && !is_bitmap() =>
+                    {
                         // The file may end where the disk does.
                         let block = index - index / (per_chunk + 1);
-                        let used = block_size.min(self.metadata.size - block * block_size);
+                        let used =
+                            block_size.min(self.metadata.size.saturating_sub(block * block_size));
                         require(&(start..start.saturating_add(used)), length)?;
                         occupancy.occupy(start..start + block_size)?;
                     }

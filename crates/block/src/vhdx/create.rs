@@ -25,12 +25,14 @@ const METADATA_REGION: Range<u64> = 2 * MIB..3 * MIB;
 pub(crate) fn create(host: &Host, size: u64, new: &NewImage) -> io::Result<()> {
     check_size(size, MAX_DISK_SIZE, TOO_LARGE)?;
     let [small, large] = SECTOR_SIZES;
+    let logical_sector = new.sector_size.unwrap_or(small);
     let metadata = Metadata {
         size,
         block_size: new.cluster_size.unwrap_or(DEFAULT_BLOCK_SIZE),
         is_fixed: new.fixed,
-        logical_sector: new.sector_size.unwrap_or(small),
-        physical_sector: large,
+        has_parent: false,
+        logical_sector,
+        physical_sector: (new.physical_sector_size.unwrap_or(large)).max(logical_sector),
     };
     let (block_size, blocks) = (metadata.block_size, || metadata.blocks());
     if !block_size.is_power_of_two() || !BLOCK_SIZES.contains(&block_size) {

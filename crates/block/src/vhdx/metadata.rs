@@ -7,9 +7,10 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::header::new_guid;
-use super::{COPY_IT, ENTRY_SIZE, Guid, KIB, MIB, damaged, unsupported};
+use super::{COPY_IT, ENTRY_SIZE, Guid, KIB, MIB, damaged, differencing, unsupported};
 use crate::OpenErrorKind;
 use crate::host::Host;
+use crate::mapped::Parent;
 
 pub(super) const MAX_DISK_SIZE: u64 = 64 << 40;
 pub(super) const BLOCK_SIZES: RangeInclusive<u64> = MIB..=256 * MIB;
@@ -26,6 +27,8 @@ const DISK_SIZE: Guid = uuid!("2FA54224-CD1B-4876-B211-5DBED83BF4B8").to_bytes_l
 const DISK_ID: Guid = uuid!("BECA12AB-B2E6-4523-93EF-C309E000C746").to_bytes_le();
 const LOGICAL_SECTOR: Guid = uuid!("8141BF1D-A96F-4709-BA47-F233A8FAAB5F").to_bytes_le();
 const PHYSICAL_SECTOR: Guid = uuid!("CDA348C7-445D-4471-9CC9-E9885251C556").to_bytes_le();
+const PARENT_LOCATOR: Guid = uuid!("A8D35F2D-B30B-454D-ABF7-D3D84834AB0C").to_bytes_le();
+/// Those that every image has.
 const KNOWN: [Guid; 5] = [
     PARAMETERS,
     DISK_SIZE,
@@ -66,35 +69,40 @@ pub(super) struct Metadata {
     pub size: u64,
     pub block_size: u64,
     pub is_fixed: bool,
+    pub has_parent: bool,
     pub logical_sector: u32,
     pub physical_sector: u32,
 }
 
+/// What else the region tells.
+pub(super) struct Extras {
+    /// Where in the file the disk's size is.
+    pub size_at: u64,
+    pub disk_id: Option<Guid>,
+    pub parent: Option<Parent>,
+}
+
 impl Metadata {
-    /// Also returns where in the file the disk's size is.
-    pub fn read(host: &Host, region: Range<u64>) -> Result<(Self, u64), OpenErrorKind> {
+    pub fn read(host: &Host, region: Range<u64>) -> Result<(Self, Extras), OpenErrorKind> {
         let header: TableHeader = host.read_value(region.start)?;
         if header.signature != SIGNATURE || header.count > MAX_ITEMS {
             return Err(damaged("its metadata table is invalid"));
         }
         let items_at = region.start + size_of::<TableHeader>() as u64;
         let items: Vec<Item> = host.read_list(items_at, header.count.get().into())?;
+        let find = |kind| (items.iter()).find(|it| it.kind == kind && it.flags & IS_USER == 0);
         let locate = |kind: Guid, length: u32| {
-            let item = (items.iter()).find(|it| it.kind == kind && it.flags & IS_USER == 0);
             let offsets = TABLE_SIZE..=region.end - region.start - u64::from(length);
-            item.filter(|it| it.length == length && offsets.contains(&it.offset.get().into()))
+            find(kind)
+                .filter(|it| it.length == length && offsets.contains(&it.offset.get().into()))
                 .map(|item| region.start + u64::from(item.offset.get()))
                 .ok_or_else(|| damaged("an item of its metadata is missing or misplaced"))
         };
 
         let [block_size, flags]: [U32; 2] = host.read_value(locate(PARAMETERS, 8)?)?;
-        if flags & HAS_PARENT != 0 {
-            return Err(unsupported(
-                "a parent, as a checkpoint or a differencing disk has".into(),
-                "on Hyper-V, delete the VM's checkpoints or run `Merge-VHD`, and copy the merged disk",
-            ));
-        }
-        let is_unknown = |it: &&Item| it.flags & IS_REQUIRED != 0 && !KNOWN.contains(&it.kind);
+        let is_unknown = |it: &&Item| {
+            it.flags & IS_REQUIRED != 0 && !KNOWN.contains(&it.kind) && it.kind != PARENT_LOCATOR
+        };
         if let Some(item) = items.iter().find(is_unknown) {
             let feature = format!("the unknown metadata {}", Uuid::from_bytes_le(item.kind));
             return Err(unsupported(feature, COPY_IT));
@@ -104,11 +112,25 @@ impl Metadata {
             size: host.read_value::<U64>(size_at)?.get(),
             block_size: block_size.get().into(),
             is_fixed: flags & LEAVE_BLOCKS_ALLOCATED != 0,
+            has_parent: flags & HAS_PARENT != 0,
             logical_sector: host.read_value::<U32>(locate(LOGICAL_SECTOR, 4)?)?.get(),
             physical_sector: host.read_value::<U32>(locate(PHYSICAL_SECTOR, 4)?)?.get(),
         };
         metadata.check()?;
-        Ok((metadata, size_at))
+        let mut extras = Extras {
+            size_at,
+            disk_id: locate(DISK_ID, 16)
+                .ok()
+                .map(|at| host.read_value(at))
+                .transpose()?,
+            parent: None,
+        };
+        if metadata.has_parent {
+            let length = find(PARENT_LOCATOR).map_or(0, |it| it.length.get().min(MIB as u32));
+            let locator = host.read_list(locate(PARENT_LOCATOR, length)?, length.into())?;
+            extras.parent = Some(differencing::parent(&locator)?);
+        }
+        Ok((metadata, extras))
     }
 
     fn check(&self) -> Result<(), OpenErrorKind> {
@@ -177,6 +199,20 @@ impl Metadata {
     /// Where in the BAT a block's entry is, in bytes.
     pub fn entry_at(&self, block: u64) -> u64 {
         (block + block / self.blocks_per_chunk()) * ENTRY_SIZE
+    }
+
+    /// Where in the BAT the entry of a block's sector bitmap is.
+    pub fn bitmap_entry_at(&self, block: u64) -> u64 {
+        let last = (block + 1).next_multiple_of(self.blocks_per_chunk()) - 1;
+        self.entry_at(last) + ENTRY_SIZE
+    }
+
+    /// How much of the BAT the disk takes.
+    pub fn used_bat_bytes(&self) -> u64 {
+        match self.has_parent {
+            true => self.bitmap_entry_at(self.blocks() - 1) + ENTRY_SIZE,
+            false => self.bat_bytes(self.blocks()),
+        }
     }
 
     /// How much of the BAT this many blocks take.

@@ -1,4 +1,4 @@
-//! VHDX, fixed and dynamic, as Microsoft's [MS-VHDX] describes it.
+//! VHDX, as Microsoft's [MS-VHDX] describes it.
 //!
 //! A block allocation table (BAT) gives each block's place in the file. Every change to what a
 //! reader can see of it, or of the metadata, goes through the log. The log is emptied again before
@@ -9,6 +9,7 @@
 
 mod check;
 mod create;
+mod differencing;
 mod header;
 mod log;
 mod metadata;
@@ -17,17 +18,19 @@ use std::fmt::Display;
 use std::io;
 use std::ops::Range;
 
+use uuid::Uuid;
 use zerocopy::little_endian::U64;
 
 use crate::host::{Host, Patch};
 use crate::mapped::{
-    Access, Allocation, Changes, Driver, Entry, Layout, Opened, Pages, Space, check_size,
+    Access, Allocation, Changes, Driver, Entry, Ids, Layout, Opened, Pages, Space, check_size,
     copy_table, count_empty,
 };
 use crate::{Format, OpenErrorKind};
 pub(crate) use create::create;
+use differencing::Differencing;
 use header::{BAT, Headers, METADATA, REGION_TABLE_OFFSETS, Region, Regions, new_guid};
-use metadata::{MAX_DISK_SIZE, Metadata};
+use metadata::{Extras, MAX_DISK_SIZE, Metadata};
 
 type Guid = [u8; 16];
 
@@ -37,11 +40,13 @@ const MAX_FILE_SIZE: u64 = 2 * MAX_DISK_SIZE;
 
 const ENTRY_SIZE: u64 = 8;
 const STATE: u64 = 0b111;
+const NOT_PRESENT: u64 = 0;
 /// The four states below this one all read as zeros, where there is no parent.
 const LAST_EMPTY_STATE: u64 = 3;
 /// What early drafts of the format called "unmapped", and old QEMU wrote.
 const OLD_UNMAPPED: u64 = 5;
 const FULLY_PRESENT: u64 = 6;
+const PARTLY_PRESENT: u64 = 7;
 const BLOCK_OFFSET: u64 = !(MIB - 1);
 
 const COPY_IT: &str = "on Hyper-V, make a plain copy of it with `Convert-VHD`";
@@ -72,8 +77,15 @@ pub(crate) fn open(host: &Host, access: Access) -> Result<Opened, OpenErrorKind>
     let regions = Regions::read(host)?;
     let (bat, metadata_region) = (regions.find(BAT)?, regions.find(METADATA)?);
     check::require(&metadata_region, length)?;
-    let (metadata, size_at) = Metadata::read(host, metadata_region)?;
-    if metadata.bat_bytes(metadata.blocks()) > bat.end - bat.start {
+    let (
+        metadata,
+        Extras {
+            size_at,
+            disk_id,
+            parent,
+        },
+    ) = Metadata::read(host, metadata_region)?;
+    if metadata.used_bat_bytes() > bat.end - bat.start {
         return Err(damaged("its BAT is too small for its size"));
     }
     let mut image = Vhdx {
@@ -102,8 +114,16 @@ pub(crate) fn open(host: &Host, access: Access) -> Result<Opened, OpenErrorKind>
             "dynamic"
         },
         is_unclean: unsettled.is_some(),
+        parent,
+        ids: Ids {
+            disk: disk_id.map(|id| Uuid::from_bytes_le(id).into_bytes()),
+            link: Some(Uuid::from_bytes_le(image.headers.current.data_write).as_u128()),
+        },
         ..Layout::default()
     };
+    if metadata.has_parent {
+        return Ok(Differencing::open(image, layout));
+    }
     Ok((layout, Box::new(image)))
 }
 
