@@ -58,6 +58,11 @@ pub enum OpenErrorKind {
          that user (`fuser` shows it), add `readonly=true`, or use a copy"
     )]
     HeldByReader,
+    #[error(
+        "it is the base of linked clones, which a write would ruin; work on a full copy from `stent \
+         clone`, add `readonly=true`, or delete the clones. It has {count}, such as {example}"
+    )]
+    HasClones { count: usize, example: String },
     #[error(transparent)]
     Fencing(#[from] FencingError),
     #[error("it can't be locked: {0}; move it to a file system with working locks")]

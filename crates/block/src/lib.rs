@@ -4,6 +4,7 @@
 //! thread has its own [`Engine`], which runs [`Operation`]s on any image and also waits for the
 //! thread's doorbells.
 
+mod clones;
 mod disc;
 mod engine;
 mod error;
@@ -26,6 +27,7 @@ mod vhd;
 mod vhdx;
 mod vmdk;
 
+pub use clones::LinkedClone;
 pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use fencing::{Fencing, FencingError, Ticket};

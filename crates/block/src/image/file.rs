@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::OFlags;
 
 use crate::raw::{self, RawFile};
-use crate::{Direct, OpenErrorKind, OpenOptions, lock};
+use crate::{Direct, OpenErrorKind, OpenOptions, clones, lock};
 
 /// Opens `path` and, unless it is to be dormant, locks it.
 pub(crate) fn open(path: &Path, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {
@@ -41,9 +41,12 @@ pub(crate) fn adopt(file: File, options: &OpenOptions) -> Result<RawFile, OpenEr
 }
 
 fn claim(mut file: File, is_device: bool, options: &OpenOptions) -> Result<RawFile, OpenErrorKind> {
-    if !options.dormant {
-        lock::claim_patiently(&file, options)?;
+    let claimed = (!options.dormant).then(|| lock::claim_patiently(&file, options));
+    // After the lock, which whoever makes a clone holds, and before the refusal for one that runs.
+    if !options.read_only && !is_device {
+        clones::check_has_none(&file).inspect_err(|_| lock::release(&file))?;
     }
+    claimed.transpose()?;
     let length = file.seek(SeekFrom::End(0))?;
     if length == 0 {
         return Err(OpenErrorKind::Empty);
