@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
+use super::super::dispi::{enable, register};
 use super::super::legacy::{attribute, crtc, graphics, port, sequencer};
 use super::super::{DISPI_PORT, LEGACY_WINDOW, Vga};
 use super::ADDRESS;
@@ -159,6 +160,27 @@ fn text_pans_scrolls_and_widens() {
     assert_eq!(dots(&vga, 0), "000022222222000000");
     rig.set(port::SEQUENCER_INDEX, sequencer::CLOCKING, 0x28);
     assert_eq!(dots(&vga, 0), "000000000000000000");
+}
+
+#[test]
+fn a_planar_vbe_mode_goes_on_in_the_next_bank() {
+    let rig = rig();
+    let vga = text_mode(&rig);
+    for (index, value) in [
+        (register::DEPTH, 4),
+        (register::WIDTH, 1024),
+        (register::HEIGHT, 768),
+        (register::ENABLE, enable::ON),
+        (register::BANK, 1),
+        (register::X_OFFSET, 2),
+    ] {
+        rig.set_dispi(index, value);
+    }
+    rig.set(port::SEQUENCER_INDEX, sequencer::MEMORY_MODE, 6);
+    rig.set(port::SEQUENCER_INDEX, sequencer::WRITTEN_PLANES, 0b1010);
+    rig.poke(GRAPHICS_MEMORY + 128, &[0x3C, 0x81]);
+    assert_eq!(vga.size(), (1024, 768));
+    assert_eq!(dots(&vga, 513), "aaaa00a000000a0000");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use tempfile::TempDir;
 
+use super::super::dispi::register;
 use super::super::legacy::{attribute, crtc, graphics, port, sequencer};
 use super::super::{DISPI_PORT, Vga};
 use super::ADDRESS;
@@ -271,18 +272,14 @@ fn banked_vbe_modes_match_qemu() {
     let Some(mut both) = Both::start() else {
         return;
     };
-    let depths = [0x101, 0x110, 0x111, 0x112].map(|mode| (mode, (640, 480)));
-    for (mode, size) in [&depths[..], &[(0x104, (1024, 768))]].concat() {
+    for mode in [0x101, 0x110, 0x111, 0x112] {
         both.set_mode(mode);
         for bank in 0..2 {
-            both.set_dispi(5, bank);
-            match mode {
-                0x104 => both.scribble_on_planes(4096),
-                _ => both.scribble(GRAPHICS_MEMORY, 4096),
-            }
+            both.set_dispi(register::BANK, bank);
+            both.scribble(GRAPHICS_MEMORY, 4096);
             both.peek(GRAPHICS_MEMORY + 5);
             both.peek(TEXT_MEMORY);
         }
-        both.compare(&format!("mode {mode:#x}"), size);
+        both.compare(&format!("mode {mode:#x}"), (640, 480));
     }
 }
