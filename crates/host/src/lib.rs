@@ -19,6 +19,7 @@ mod swtpm;
 mod tap;
 pub mod text;
 mod tuning;
+pub mod xml;
 
 pub use boot_id::boot_id;
 pub use companion::{Companion, CompanionCommand, CompanionError};
