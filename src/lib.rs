@@ -22,8 +22,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! What needs no running VM has a module of its own: [`create`] makes a VM's directory, [`image`]
-//! makes and converts disks, [`doctor`] checks a host, and [`cpu`] finds a processor that hosts share.
+//! What needs no running VM has a module of its own: [`create`] makes a VM's directory, [`clone`]
+//! copies one, [`image`] makes and converts disks, [`doctor`] checks a host, and [`cpu`] finds a processor that hosts share.
 //!
 //! The library never exits the process, prints or touches the terminal. It logs through the
 //! `tracing` crate, and takes over one signal: see [`ConfigBuilder::kick_signal`]. It also handles
@@ -32,6 +32,7 @@
 
 #![warn(missing_docs)]
 
+pub mod clone;
 pub mod cpu;
 pub mod create;
 pub mod doctor;
@@ -39,15 +40,15 @@ pub mod image;
 mod new_vm;
 
 pub use stent_vmm::{
-    Address, AfterSave, Agent, Backup, Balloon, Bus, Cdrom, Certificate, CertificateUpdate, Config,
-    ConfigBuilder, Consistency, Cpu, CpuError, Crash, Credentials, Disk, DiskFormat, DiskStats,
-    Display, DriveInfo, Dump, Error, ErrorKind, Event, EventStream, Exit, Fencing, Freeze,
-    HaltPoll, HugePages, Hyperv, HypervError, IdList, Incoming, Interface, IoPoll, IoThreads, Job,
-    JobKind, JobOutput, Locked, Migrated, Migration, MigrationAddress, Net, NetModel, Notice,
-    OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress, RequestStats, Rtc,
-    Sandbox, Saved, SectorSize, Serial, Settlement, Size, Snapshot, Space, Stats, Stuck, Timeout,
-    Topology, TopologyError, Unclaimed, UnknownMsrs, Verification, VerifiedFile, VhostUserScsi, Vm,
-    Vnc, Wwn, Xsave, XsaveError,
+    Address, AfterSave, Agent, Backup, Balloon, BootOrder, Bus, Cdrom, Certificate,
+    CertificateUpdate, Config, ConfigBuilder, Consistency, Cpu, CpuError, Crash, Credentials, Disk,
+    DiskFormat, DiskStats, Display, DriveInfo, Dump, Error, ErrorKind, Event, EventStream, Exit,
+    Fencing, Freeze, HaltPoll, HugePages, Hyperv, HypervError, IdList, Incoming, Interface, IoPoll,
+    IoThreads, Job, JobKind, JobOutput, Locked, Migrated, Migration, MigrationAddress, Net,
+    NetModel, Notice, OnError, OnReboot, Pause, Persistence, Pmu, PmuError, PmuEvents, Progress,
+    RequestStats, Rtc, Sandbox, Saved, SectorSize, Serial, Settlement, Size, Snapshot, Space,
+    Stats, Stuck, Timeout, Topology, TopologyError, Unclaimed, UnknownMsrs, Verification,
+    VerifiedFile, VhostUserScsi, Vm, Vnc, Wwn, Xsave, XsaveError,
 };
 
 /// Both ends of a VM's control socket, with the `control` feature.

@@ -6,6 +6,7 @@ mod balloon;
 mod bench;
 mod buttons;
 mod certificates;
+mod clone;
 mod control;
 mod cpu;
 mod create;
@@ -54,6 +55,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Create(create::Arguments),
+    Clone(clone::Arguments),
     Run(Box<run::Arguments>),
     Status(status::Arguments),
     Stop(stop::Arguments),
@@ -101,6 +103,7 @@ fn main() -> ExitCode {
     log::to_standard_error();
     let outcome = match command {
         Command::Create(arguments) => create::run(arguments),
+        Command::Clone(arguments) => clone::run(arguments),
         Command::Run(arguments) => run::run(*arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Stop(arguments) => stop::run(arguments),

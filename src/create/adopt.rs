@@ -1,116 +1,128 @@
-//! An existing disk, which the new VM uses where it is.
+//! Existing disks, which the new VM uses where they are.
 
 use std::path::{Path, PathBuf};
 
-use stent_block::{Format, Image, OpenOptions, SECTOR_SIZE};
+use stent_block::{Format, Image, SECTOR_SIZE};
 use stent_sandbox::Rights;
-use stent_vmm::{Explain, confined};
+use stent_vmm::{confined, open_disk};
+use toml::Table;
 
-use super::boot::{self, Holds};
 use super::{Os, Report, Request};
-use crate::Error;
-use crate::new_vm::partitions;
+use crate::new_vm::Directory;
+use crate::new_vm::partitions::{self, Layout};
+use crate::{Config, Disk, Error};
+
+const SECTOR_KEY: &str = "sector-size";
 
 pub(super) struct Adopted {
     pub path: PathBuf,
     pub size: u64,
-    pub holds: Holds,
-    /// SATA has no such disks.
+    pub layout: Layout,
+    /// Whether its first sector has code for a BIOS.
+    pub has_boot_code: bool,
+    /// Neither SATA nor a BIOS has such disks.
     pub is_4kn: bool,
-    /// The lines of its table in `vm.toml` that opening it takes.
-    pub keys: String,
+    /// Those of its table in `vm.toml`, other than `path`.
+    pub keys: Table,
 }
 
-/// Opens the disk as the VM will, to find what would stop it. That doesn't change it.
+/// A disk as `stent run --disk` takes it.
+struct Given {
+    disk: Disk,
+    path: PathBuf,
+    keys: Table,
+}
+
+/// Opens the disks as the VM will, to find what would stop it. That doesn't change them.
 pub(super) fn adopt(
-    given: &Path,
     request: &Request,
+    directory: &Directory,
     report: &mut Report,
-) -> Result<Adopted, Error> {
-    let (path, options) = split_keys(given)?;
-    if !path.exists() {
-        return Err(Error::config(format_args!(
-            "the disk {} does not exist; check the path, or leave out `--disk` to get a new one",
-            path.display()
-        )));
+) -> Result<Vec<Adopted>, Error> {
+    let given = request.disk.iter().chain(&request.more_disks);
+    let given = given.map(|text| Given::parse(text, directory));
+    let given = given.collect::<Result<Vec<_>, _>>()?;
+    if given.is_empty() {
+        return Ok(Vec::new());
     }
     let rights = Rights {
-        writable: &[&path],
+        writable: &Vec::from_iter(given.iter().map(|it| &*it.path)),
+        fencing: true,
         ..Rights::default()
     };
     confined(request.sandbox, rights, || {
-        examine(&path, &options, request, report)
+        // All at once, so that one which is named twice is refused.
+        let images = given.iter().map(|it| open_disk(&it.disk));
+        let images = images.collect::<Result<Vec<_>, _>>()?;
+        let disks = given.iter().zip(&images);
+        (disks.map(|(given, image)| examine(given, image, request.os, report))).collect()
     })
 }
 
-fn examine(
-    path: &Path,
-    options: &OpenOptions,
-    request: &Request,
-    report: &mut Report,
-) -> Result<Adopted, Error> {
-    let image = Image::open(path, options).map_err(Explain::explain)?;
-    let sector_size = partitions::sector_size(&image)?;
-    let holds = boot::check_boots(
-        &image,
-        sector_size,
-        request.os,
-        request.iso.is_some(),
-        report,
-    )?;
-    let mut keys = String::new();
-    if let Some(format) = options.format {
-        keys += &format!("format = \"{}\"\n", format.key());
+impl Given {
+    fn parse(text: &Path, directory: &Directory) -> Result<Self, Error> {
+        let mut this = Self {
+            disk: Disk::new(text),
+            path: text.into(),
+            keys: Table::new(),
+        };
+        if let Some(text) = text.to_str().filter(|_| !text.exists()) {
+            this.disk = text.parse()?;
+            let config = Config::builder().disk(this.disk.clone()).build();
+            let settings: Table = config.to_toml()?.parse().map_err(Error::config)?;
+            this.keys = (settings["disk"][0].as_table().cloned()).unwrap_or_default();
+            this.keys.remove("path");
+            this.path = config.get("disk.0.path")?.unwrap_or_default().into();
+            if let Some(file) = config.get("disk.0.reservations")? {
+                let file = directory.refer_to(file.as_ref())?;
+                this.keys.insert("reservations".into(), file.into());
+            }
+        }
+        match this.path.exists() {
+            true => Ok(this),
+            false => Err(Error::config(format_args!(
+                "the disk {} does not exist; check the path, or leave out `--disk` to get a new one",
+                this.path.display()
+            ))),
+        }
     }
-    if options.backing {
-        keys += "backing = true\n";
+}
+
+fn examine(given: &Given, image: &Image, os: Os, report: &mut Report) -> Result<Adopted, Error> {
+    let mut keys = given.keys.clone();
+    let chosen = keys.get(SECTOR_KEY).and_then(|it| it.as_str());
+    let sector_size = partitions::sector_size(image)?;
+    let is_4kn = chosen.map_or(sector_size != SECTOR_SIZE, |it| {
+        it.eq_ignore_ascii_case("4kn")
+    });
+    let is_512n = match image.format() {
+        Format::Vhdx => u64::from(image.physical_block_size()) == SECTOR_SIZE,
+        format => format == Format::Vhd,
+    };
+    let has_large_blocks =
+        (image.logical_block_size()).is_some_and(|it| u64::from(it) != SECTOR_SIZE);
+    let kinds = [
+        (is_4kn, "4kn"),
+        (has_large_blocks, "512e"),
+        (is_512n, "512n"),
+    ];
+    if let Some((_, kind)) = kinds.into_iter().find(|(is_it, _)| *is_it) {
+        keys.entry(SECTOR_KEY).or_insert(kind.into());
     }
-    let is_4kn = sector_size != SECTOR_SIZE;
-    if is_4kn {
-        keys += "sector-size = \"4kn\"\n";
-    } else if image
-        .logical_block_size()
-        .is_some_and(|size| u64::from(size) != SECTOR_SIZE)
-    {
-        keys += "sector-size = \"512e\"\n";
-    }
-    if is_4kn && request.os == Os::Windows {
+    if is_4kn && os == Os::Windows {
         report.warn(format!(
-            "{} has 4096-byte sectors (4Kn), so it is on virtio-scsi, which Windows boots from \
-             only if it has run vioscsi before; if it doesn't boot, add that driver with `dism \
-             /add-driver` from Setup's command prompt",
-            path.display()
+            "{} has 4096-byte sectors (4Kn), so it is on virtio-scsi, for which Windows needs \
+             vioscsi; if it doesn't boot, add that driver with `dism /add-driver` from Setup's \
+             command prompt",
+            given.path.display()
         ));
     }
     Ok(Adopted {
-        holds,
-        is_4kn,
-        path: path.into(),
+        path: given.path.clone(),
         size: image.size(),
+        layout: partitions::layout(image, sector_size)?,
+        has_boot_code: partitions::has_boot_code(image)?,
+        is_4kn,
         keys,
     })
-}
-
-/// Takes `format` and `backing` off the end, as `stent run --disk` has them.
-fn split_keys(given: &Path) -> Result<(PathBuf, OpenOptions), Error> {
-    let mut options = OpenOptions::default();
-    let mut path = given;
-    while !path.exists()
-        && let Some((start, pair)) = path.to_str().and_then(|text| text.rsplit_once(','))
-        && let Some((key, value)) = pair.split_once('=')
-    {
-        match (key, value) {
-            ("format", _) => options.format = Some(value.parse::<Format>().map_err(Error::config)?),
-            ("backing", "true" | "on" | "yes") => options.backing = true,
-            ("backing", "false" | "off" | "no") => {}
-            _ => {
-                return Err(Error::config(format_args!(
-                    "`--disk` takes only `format=` and `backing=true` here; put `{pair}` in vm.toml \
-                     afterwards"
-                )));
-            }
-        }
-        path = start.as_ref();
-    }
-    Ok((path.into(), options))
 }

@@ -2,8 +2,6 @@
 //!
 //! Messages give line numbers and never values, as the file may hold passwords.
 
-use std::fs::{self};
-use std::io;
 use std::ops::Range;
 use std::path::Path;
 
@@ -12,6 +10,7 @@ use stent_host::text::{NotText, decode_as};
 
 use super::Report;
 use super::commands::{self, Command};
+use super::doubts::{self, Machine};
 use crate::Error;
 
 /// Setup looks for this name at the top of every removable drive.
@@ -36,44 +35,71 @@ const SIZE_LIMIT: u64 = 4 << 20;
 /// from us.
 pub(super) fn prepare(
     path: Option<&Path>,
+    machine: Machine,
     drivers: &[&str],
     commands: &[Command],
     report: &mut Report,
 ) -> Result<String, Error> {
-    let mut text = match path {
-        Some(path) => load(path, drivers, report)?,
-        None => format!("{DECLARATION}\n{}", commands::blank()),
-    };
+    let mut text = load(path, Some(machine), drivers, report)?;
     let has_first_pass = |document: Document<'_>| has_x64_settings(&passes(&document, FIRST_PASS));
-    let refuse = |error| {
-        Error::config(format_args!(
-            "cannot add to the answer file: {error}; simplify it"
-        ))
-    };
     if !Document::parse(&text).is_ok_and(has_first_pass) {
-        commands::add_first_pass(&mut text).map_err(refuse)?;
+        commands::add_first_pass(&mut text).map_err(cannot_add)?;
     }
     for command in commands {
-        commands::add(&mut text, command).map_err(refuse)?;
+        commands::add(&mut text, command).map_err(cannot_add)?;
     }
     Ok(text)
 }
 
-fn load(path: &Path, drivers: &[&str], report: &mut Report) -> Result<String, Error> {
+/// For a Windows that Sysprep has prepared, which goes on from the specialize pass.
+pub(super) fn for_sysprep(path: Option<&Path>, report: &mut Report) -> Result<String, Error> {
+    load(path, None, &[], report)
+}
+
+/// In place of any name that the file gives.
+pub(super) fn with_computer_name(text: &str, name: &str) -> Result<String, Error> {
+    let document = Document::parse(text).map_err(cannot_add)?;
+    let is_the_setting = |node: &Node<'_, '_>| {
+        let component = node.parent().and_then(|it| it.attribute("name"));
+        component.is_some_and(|it| it.eq_ignore_ascii_case(commands::SHELL_SETUP))
+    };
+    let (mut rest, mut start) = (String::new(), 0);
+    for old in named(document.root_element(), "ComputerName").filter(is_the_setting) {
+        // One that is nested in another has gone with it.
+        rest += text.get(start..old.range().start).unwrap_or_default();
+        start = start.max(old.range().end);
+    }
+    rest += &text[start..];
+    commands::add_computer_name(&mut rest, name).map_err(cannot_add)?;
+    Ok(rest)
+}
+
+fn cannot_add(error: roxmltree::Error) -> Error {
+    Error::config(format_args!(
+        "cannot add to the answer file: {error}; simplify it"
+    ))
+}
+
+/// `machine` is the one that the file is to install Windows on, if it is.
+fn load(
+    path: Option<&Path>,
+    machine: Option<Machine>,
+    drivers: &[&str],
+    report: &mut Report,
+) -> Result<String, Error> {
+    let Some(path) = path else {
+        return Ok(format!("{DECLARATION}\n{}", commands::blank()));
+    };
     let name = path.display();
     let refuse = |why: &str| Error::config(format_args!("the answer file {name} {why}"));
-    let bytes = read(path).map_err(|error| {
-        refuse(&format!(
-            "can't be read: {error}; check its path and its permissions"
-        ))
-    })?;
+    let bytes = read(path).map_err(|why| refuse(&why))?;
     let mut text = decode(&bytes).map_err(|error| refuse(&format!("{error}; save it as UTF-8")))?;
     let document = Document::parse(&text)
         .map_err(|error| refuse(&format!("is not well-formed XML: {error}; mend it")))?;
     check(&document).map_err(|why| refuse(&why))?;
 
     let first_pass = passes(&document, FIRST_PASS);
-    for doubt in doubts(&document, &first_pass, drivers) {
+    for doubt in doubts::all(&document, &first_pass, machine, drivers) {
         report.warn(format!("the answer file {name} {doubt}"));
     }
     let repeats = repeated_drivers(&first_pass, drivers);
@@ -89,15 +115,14 @@ fn load(path: &Path, drivers: &[&str], report: &mut Report) -> Result<String, Er
     Ok(text)
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    // A pipe is welcome: it keeps a password off the disk.
-    if fs::metadata(path)?.is_dir() {
-        return Err(io::Error::other("it is a directory"));
-    }
-    let bytes = stent_host::read_at_most(path, SIZE_LIMIT + 1)?;
-    match bytes.len() as u64 > SIZE_LIMIT {
-        true => Err(io::Error::other("it is larger than 4 MiB")),
-        false => Ok(bytes),
+/// A pipe is welcome: it keeps a password off the disk. A complaint follows the file's name.
+pub(super) fn read(path: &Path) -> Result<Vec<u8>, String> {
+    match stent_host::read_at_most(path, SIZE_LIMIT + 1) {
+        Ok(bytes) if bytes.len() as u64 <= SIZE_LIMIT => Ok(bytes),
+        Ok(_) => Err("is larger than 4 MiB; check its path".into()),
+        Err(error) => Err(format!(
+            "can't be read: {error}; check its path and its permissions"
+        )),
     }
 }
 
@@ -117,7 +142,10 @@ fn declared_encoding(bytes: &[u8]) -> Option<&str> {
     rest.split(['"', '\'']).nth(1)
 }
 
-fn named<'a>(within: Node<'a, 'a>, name: &'static str) -> impl Iterator<Item = Node<'a, 'a>> {
+pub(super) fn named<'a>(
+    within: Node<'a, 'a>,
+    name: &'static str,
+) -> impl Iterator<Item = Node<'a, 'a>> {
     within
         .descendants()
         .filter(move |node| node.has_tag_name((NAMESPACE, name)))
@@ -164,7 +192,7 @@ fn passes<'a>(document: &'a Document<'a>, name: &str) -> Vec<Node<'a, 'a>> {
     all.filter(|settings| is_pass(*settings, name)).collect()
 }
 
-fn has_x64_settings(passes: &[Node<'_, '_>]) -> bool {
+pub(super) fn has_x64_settings(passes: &[Node<'_, '_>]) -> bool {
     (passes.iter()).any(|&pass| named(pass, "component").any(is_for_x64))
 }
 
@@ -174,65 +202,7 @@ fn is_for_x64(component: Node<'_, '_>) -> bool {
         .is_some_and(|architecture| architecture.eq_ignore_ascii_case("amd64"))
 }
 
-fn doubts(
-    document: &Document<'_>,
-    first_pass: &[Node<'_, '_>],
-    drivers: &[&str],
-) -> Vec<&'static str> {
-    let all = |name| first_pass.iter().flat_map(move |&pass| named(pass, name));
-    let lowercase = |node: Node<'_, '_>| node.text().unwrap_or_default().trim().to_lowercase();
-    let mut doubts = Vec::new();
-    if !has_x64_settings(first_pass) {
-        doubts.push(
-            "has nothing for the windowsPE pass, so Setup will ask its first questions; add that \
-             pass to install unattended",
-        );
-    }
-    if all("CreatePartition").count() != 0 && !all("Type").any(|kind| lowercase(kind) == "efi") {
-        doubts.push(
-            "makes partitions for a BIOS, and stent has only UEFI; add one of type EFI, or Setup \
-             will refuse the disk",
-        );
-    }
-    let loads_ours = |path| lowercase(path).contains("drvload") && names_any(path, drivers);
-    if all("Path").any(loads_ours) {
-        doubts.push(
-            "loads a driver that stent supplies with drvload, and Setup may stop with 0x80070103 \
-             when it finds that again; remove the command",
-        );
-    }
-    let root = document.root_element();
-    let is_on_floppy = |command| {
-        let line = lowercase(command);
-        let mut words = line.split([' ', '"', '\'']);
-        words.any(|word| word.starts_with("a:\\") || word.starts_with("a:/"))
-    };
-    if (named(root, "Path").chain(named(root, "CommandLine"))).any(is_on_floppy) {
-        doubts.push(
-            "names a file on A:, and the VM has no floppy drive; give its directory to \
-             `--add-files`, and look for it on the CD drives",
-        );
-    }
-    let is_pasted = |node: Node<'_, '_>| {
-        let parent = node.parent().map(|it| it.tag_name().name());
-        let is_free_text = matches!(parent, Some("Value" | "Description"));
-        node.is_text() && !is_free_text && node.text().is_some_and(|it| it.contains('\u{A0}'))
-    };
-    if root.descendants().any(is_pasted) {
-        doubts.push(
-            "has no-break spaces, as text from a web page does, which Windows doesn't take for \
-             spaces; replace each U+00A0",
-        );
-    }
-    if named(root, "settings").any(|it| it.attribute("wasPassProcessed") == Some("true")) {
-        doubts.push(
-            "has passes that Setup has marked as done, and may skip; remove each `wasPassProcessed`",
-        );
-    }
-    doubts
-}
-
-fn names_any(path: Node<'_, '_>, drivers: &[&str]) -> bool {
+pub(super) fn names_any(path: Node<'_, '_>, drivers: &[&str]) -> bool {
     let text = path.text().unwrap_or_default().to_lowercase();
     drivers
         .iter()

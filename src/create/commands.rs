@@ -7,6 +7,7 @@ use roxmltree::{Document, Error, Node};
 use super::answers::NAMESPACE;
 
 const WCM: &str = "http://schemas.microsoft.com/WMIConfig/2002/State";
+pub(super) const SHELL_SETUP: &str = "Microsoft-Windows-Shell-Setup";
 const MAX_ORDER: u32 = 500;
 /// Those that tell an element from its namesakes.
 const KEYS: [&str; 3] = ["pass", "name", "processorArchitecture"];
@@ -46,6 +47,16 @@ pub(super) fn add_first_pass(text: &mut String) -> Result<(), Error> {
         ("UserData", &[]),
     ];
     insert(text, &path, |_| "<ProductKey><Key/></ProductKey>".into())
+}
+
+/// `name` has nothing that XML would need escaped.
+pub(super) fn add_computer_name(text: &mut String, name: &str) -> Result<(), Error> {
+    let path: [Tag<'_>; 3] = [
+        ("settings", &[("pass", "specialize")]),
+        ("component", &component(SHELL_SETUP)),
+        ("ComputerName", &[]),
+    ];
+    insert(text, &path, |_| name.into())
 }
 
 /// It runs in the specialize pass, after the file's own.

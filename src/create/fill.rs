@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Progress, Sandbox};
 /// The extension settles the format, whatever the guest writes.
 pub(super) const SYSTEM_DISK: &str = "system.raw";
 pub(super) const SETUP_DISC: &str = "setup.iso";
-const SETUP_LABEL: &str = "STENT_SETUP";
+pub(crate) const SETUP_LABEL: &str = "STENT_SETUP";
 
 pub(super) fn fill(
     directory: &Directory,
@@ -48,6 +48,9 @@ fn write(plan: &Plan, draft: &mut Draft, relay: &Relay) -> Result<(), Error> {
         draft.file(SETUP_DISC, |file| {
             disc::write(SETUP_LABEL, &plan.setup_files, file, &mut go_on)
         })?;
+    }
+    if let Some((seed, files)) = &plan.seed {
+        seed.write(files, draft)?;
     }
     if let Some(store) = &plan.uefi_vars {
         draft.write(UEFI_VARS, store)?;

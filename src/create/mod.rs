@@ -26,7 +26,8 @@ mod adopt;
 mod answers;
 mod boot;
 mod commands;
-mod disc;
+pub(crate) mod disc;
+mod doubts;
 mod drivers;
 mod fill;
 mod host;
@@ -34,6 +35,7 @@ mod installer;
 mod network;
 mod plan;
 mod release;
+pub(crate) mod seed;
 mod settings;
 mod setup;
 
@@ -44,6 +46,7 @@ use crate::new_vm::Directory;
 use crate::{Error, Progress, Sandbox, Size, Topology};
 
 pub use crate::new_vm::Report;
+pub(crate) use fill::SETUP_LABEL;
 pub use network::Network;
 
 use plan::Plan;
@@ -52,10 +55,20 @@ use plan::Plan;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Os {
-    /// Windows 8, Server 2012 or later.
+    /// Windows 7, Server 2008 R2 or later.
     Windows,
-    /// Any that boots by UEFI.
+    /// Any distribution.
     Linux,
+}
+
+/// What boots a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Firmware {
+    /// OVMF, which gives Windows Secure Boot.
+    Uefi,
+    /// SeaBIOS, for a system that was installed on a legacy BIOS.
+    Bios,
 }
 
 /// A VM to make. Whatever is left out gets the default for `os`.
@@ -66,18 +79,30 @@ pub struct Request {
     pub directory: PathBuf,
     /// The guest.
     pub os: Os,
+    /// By default UEFI, unless the disk or the installer boots only by BIOS.
+    pub firmware: Option<Firmware>,
+    /// What the guest knows the machine by. By default it is a new one.
+    pub uuid: Option<u128>,
     /// The installer's disc.
     pub iso: Option<PathBuf>,
     /// `virtio-win.iso`, from which Windows gets its drivers and the guest agent.
     pub drivers: Option<PathBuf>,
-    /// An answer file, with which Windows Setup asks no questions.
+    /// An answer file, with which Windows Setup asks no questions. Without `iso`, it implies
+    /// `sysprepped`.
     pub unattend: Option<PathBuf>,
+    /// Sysprep has prepared the Windows on `disk`, which is to be named after the directory.
+    pub sysprepped: bool,
+    /// User data for cloud-init, which also names Linux after the directory.
+    pub cloud_init: Option<PathBuf>,
     /// A directory whose contents go at the top of the disc for Setup.
     pub add_files: Option<PathBuf>,
     /// Let Windows run virtualisation-based security.
     pub vbs: bool,
-    /// An existing disk, in place of a new one of `disk_size`. `,format=` and `,backing=` may follow.
+    /// An existing disk, in place of a new one of `disk_size`. Keys may follow, as for a
+    /// [`Disk`](crate::Disk).
     pub disk: Option<PathBuf>,
+    /// The disks after that one, in their order and in the same form.
+    pub more_disks: Vec<PathBuf>,
     /// By default 80G for Windows, and 20G for Linux.
     pub disk_size: Option<Size>,
     /// By default two cores.
@@ -99,12 +124,17 @@ impl Request {
         Self {
             directory: directory.into(),
             os,
+            firmware: None,
+            uuid: None,
             iso: None,
             drivers: None,
             unattend: None,
+            sysprepped: false,
+            cloud_init: None,
             add_files: None,
             vbs: false,
             disk: None,
+            more_disks: Vec::new(),
             disk_size: None,
             cpus: None,
             memory: None,

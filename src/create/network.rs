@@ -1,22 +1,18 @@
 //! A new VM's network cards.
 
-use std::fs;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::str::FromStr;
 
 use stent_host::{Forward, PasstError, start_passt};
-use uuid::Uuid;
 
 use super::{Os, Report};
-use crate::new_vm::{SETTINGS, new_mac};
+use crate::new_vm::new_mac;
+use crate::new_vm::ports::Ports;
 use crate::{Error, ErrorKind, Net};
 
 const RDP: u16 = 3389;
 const SSH: u16 = 22;
-/// Below the ports that Linux gives to outgoing connections.
-const FIRST_PORT: u16 = 20000;
-const PORT_COUNT: u16 = 10000;
 
 /// A new VM's network card. It parses from what `stent run --net` takes, or from `none`.
 #[derive(Clone, Debug)]
@@ -75,6 +71,7 @@ impl Card {
 pub(super) fn choose(
     wanted: &[Network],
     os: Os,
+    lacks_driver: bool,
     directory: &Path,
     report: &mut Report,
 ) -> Result<Vec<Card>, Error> {
@@ -94,6 +91,15 @@ pub(super) fn choose(
         if !card.has("mac") {
             card.options.push(("mac".into(), new_mac()));
         }
+        if lacks_driver && !card.has("model") && !card.has("queues") {
+            card.options.push(("model".into(), "e1000e".into()));
+            if index == 0 {
+                report.note(
+                    "the network card is an e1000e, which Windows drives by itself; vm.toml says \
+                     how to move to the faster virtio",
+                );
+            }
+        }
         if card.uses_tap() {
             continue;
         }
@@ -112,7 +118,7 @@ pub(super) fn choose(
             Err(error) => return Err(Error::new(ErrorKind::Host, error)),
         }
         if index == 0 && card.forwards.is_empty() {
-            let forward = format!("{}:{service}", free_port(directory)?);
+            let forward = format!("{}:{service}", Ports::beside(directory).take()?);
             card.forwards.push(forward.parse().map_err(Error::config)?);
         }
     }
@@ -121,29 +127,4 @@ pub(super) fn choose(
         .find(|forward| forward.guest_port == service && forward.host.ip() == Ipv4Addr::LOCALHOST)
         .map(|forward| forward.host.port());
     Ok(cards)
-}
-
-/// A stopped VM holds no port. So this avoids those that the VMs beside `directory` name, and starts
-/// at random for the sake of those elsewhere.
-fn free_port(directory: &Path) -> Result<u16, Error> {
-    let neighbours: String = (directory.parent().into_iter())
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path().join(SETTINGS))
-        .filter(|settings| settings.is_file())
-        .flat_map(fs::read_to_string)
-        .collect();
-    let start = Uuid::new_v4().as_u128() as u16 % PORT_COUNT;
-    (start..start + PORT_COUNT)
-        .map(|step| FIRST_PORT + step % PORT_COUNT)
-        .filter(|port| !neighbours.contains(&format!("{port}:")))
-        .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
-        .ok_or_else(|| {
-            Error::new(
-                ErrorKind::Host,
-                "no port on 127.0.0.1 is free to forward; bring the loopback interface up, or \
-                 choose a network with `--net`",
-            )
-        })
 }

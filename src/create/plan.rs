@@ -5,15 +5,20 @@ use std::path::Path;
 use stent_block::SECTOR_SIZE;
 use stent_sandbox::Rights;
 use stent_vmm::confined;
+use toml::Table;
+use uuid::Uuid;
 
-use super::adopt::adopt;
+use super::adopt::{Adopted, adopt};
+use super::boot::{self, Holds};
 use super::disc::Files;
+use super::doubts::Machine;
 use super::fill::{SETUP_DISC, SYSTEM_DISK};
-use super::installer::Windows;
+use super::installer::{self, Windows};
 use super::network::{self, Card};
 use super::release::{Needs, WINDOWS_11};
+use super::seed::Seed;
 use super::setup::Setup;
-use super::{Os, Report, Request, host};
+use super::{Firmware, Os, Report, Request, host};
 use crate::new_vm::Directory;
 use crate::new_vm::host::{Uefi, choose_firmware, has_tpm};
 use crate::{Error, Size, Topology};
@@ -30,6 +35,8 @@ const LINUX_NEEDS: Needs = Needs {
 
 pub(super) struct Plan {
     pub os: Os,
+    pub uuid: Uuid,
+    pub firmware: Firmware,
     pub cpus: Topology,
     pub memory: Size,
     pub vbs: bool,
@@ -37,18 +44,30 @@ pub(super) struct Plan {
     pub uefi_vars: Option<Vec<u8>>,
     pub uefi_vars_template: Option<String>,
     pub tpm: bool,
-    pub disk: String,
-    /// More lines for its table.
-    pub disk_keys: String,
+    pub disks: Vec<PlannedDisk>,
     pub new_disk: Option<Size>,
-    pub disk_on_sata: bool,
     /// Each with what it is for.
     pub discs: Vec<(String, &'static str)>,
     /// With none, there is no disc for Setup.
     pub setup_files: Files,
+    pub seed: Option<(Seed, Files)>,
     pub keeps_utc: bool,
     pub answers_any_key: bool,
     pub cards: Vec<Card>,
+}
+
+pub(super) struct PlannedDisk {
+    pub path: String,
+    /// More of its table.
+    pub keys: Table,
+    /// Unless its keys name a bus.
+    pub needs_sata: bool,
+}
+
+impl PlannedDisk {
+    pub fn is_on_sata(&self) -> bool {
+        (self.keys.get("bus")).map_or(self.needs_sata, |bus| bus.as_str() == Some("sata"))
+    }
 }
 
 impl Plan {
@@ -59,27 +78,51 @@ impl Plan {
     ) -> Result<Self, Error> {
         check_combination(request)?;
         let is_windows = request.os == Os::Windows;
-        let adopted = (request.disk.as_deref()).map(|path| adopt(path, request, report));
-        let adopted = adopted.transpose()?;
-        let setup = confined(request.sandbox, Rights::default(), || {
-            Setup::new(request, adopted.as_ref(), report)
-        })?;
-        let windows = setup.windows;
+        let uuid = request.uuid.map_or_else(Uuid::new_v4, Uuid::from_u128);
+        let adopted = adopt(request, directory, report)?;
+        let system = adopted.first();
+        let (firmware, holds, windows, setup, seed) =
+            confined(request.sandbox, Rights::default(), || {
+                let installer =
+                    (request.iso.as_deref()).map(|it| installer::check(it, request.os, report));
+                let installer = installer.transpose()?;
+                let firmware = boot::choose(request, system, installer.as_ref(), report)?;
+                let holds = system.map(|disk| boot::check_disk(disk, request, firmware, report));
+                let (holds, windows) = (holds.transpose()?, installer.and_then(|it| it.windows));
+                let machine = Machine {
+                    is_bios: firmware == Firmware::Bios,
+                    disks: adopted.len().max(1),
+                };
+                let setup = Setup::new(request, holds, windows, machine, report)?;
+                Ok((
+                    firmware,
+                    holds,
+                    windows,
+                    setup,
+                    seed(request, directory, uuid, report)?,
+                ))
+            })?;
+        let is_bios = firmware == Firmware::Bios;
+        let is_installed = holds.is_some_and(|holds| holds != Holds::Nothing);
+        let lacks_drivers = is_windows && (is_installed || request.drivers.is_none());
 
         let (default_memory, default_disk) = if is_windows { (4, 80) } else { (2, 20) };
         let default_cpus = Topology::new(1, DEFAULT_CORES, 1).map_err(Error::config)?;
         let cpus = request.cpus.unwrap_or(default_cpus);
         let memory = (request.memory).unwrap_or(Size::from_bytes(default_memory * GIB));
-        let disk_size = match &adopted {
+        let disk_size = match system {
             Some(disk) => Size::from_bytes(disk.size),
             None => (request.disk_size).unwrap_or(Size::from_bytes(default_disk * GIB)),
         };
         check_sizes(request, windows, cpus, memory, disk_size)?;
         host::check_memory(memory)?;
 
-        let needs_sata = (adopted.as_ref()).map_or(request.drivers.is_none(), |disk| !disk.is_4kn);
-        let disk_on_sata = is_windows && needs_sata;
-        explain_choices(request, disk_on_sata, report);
+        let disks = disks(request, adopted, directory)?;
+        explain_choices(
+            request,
+            disks[0].needs_sata && disks[0].is_on_sata(),
+            report,
+        );
         if is_windows {
             explain_windows(request, setup.keeps_utc, report);
         }
@@ -104,9 +147,13 @@ impl Plan {
             template,
             sandbox: request.sandbox,
         };
-        let uefi_vars = choose_firmware(&uefi, report)?;
+        let uefi_vars = match is_bios {
+            true => None,
+            false => choose_firmware(&uefi, report)?,
+        };
         let secure_boot = uefi_vars.is_some();
-        let tpm = is_windows && has_tpm(report);
+        // Windows finds a TPM 2.0 only through UEFI.
+        let tpm = is_windows && !is_bios && has_tpm(report);
         if windows.is_some_and(|windows| *windows.release == WINDOWS_11) && !(secure_boot && tpm) {
             report.warn(
                 "Windows 11's Setup refuses a machine without Secure Boot and a TPM; mend that \
@@ -115,25 +162,76 @@ impl Plan {
         }
         Ok(Self {
             os: request.os,
+            uuid,
+            firmware,
+            seed,
             cpus,
             memory,
             vbs: request.vbs,
             uefi_vars,
             uefi_vars_template: refer_to(template)?,
             tpm,
-            disk: refer_to(adopted.as_ref().map(|disk| &*disk.path))?.unwrap_or(SYSTEM_DISK.into()),
-            disk_keys: adopted.map(|disk| disk.keys).unwrap_or_default(),
+            disks,
             new_disk: request.disk.is_none().then_some(disk_size),
-            disk_on_sata,
             discs: (discs.into_iter())
                 .filter_map(|(path, purpose)| Some((path?, purpose)))
                 .collect(),
             setup_files: setup.files,
             keeps_utc: setup.keeps_utc,
             answers_any_key: is_windows && request.iso.is_some(),
-            cards: network::choose(&request.networks, request.os, &directory.path, report)?,
+            cards: network::choose(
+                &request.networks,
+                request.os,
+                lacks_drivers,
+                &directory.path,
+                report,
+            )?,
         })
     }
+}
+
+/// The disc that names a system which is installed already, with its files.
+fn seed(
+    request: &Request,
+    directory: &Directory,
+    uuid: Uuid,
+    report: &mut Report,
+) -> Result<Option<(Seed, Files)>, Error> {
+    let answers = request
+        .unattend
+        .as_deref()
+        .filter(|_| request.iso.is_none());
+    let seed = match &request.cloud_init {
+        Some(user_data) => Seed::cloud_init(user_data, false)?,
+        None if request.sysprepped || answers.is_some() => Seed::windows(answers, report)?,
+        None => return Ok(None),
+    };
+    let name = seed.name(directory);
+    report.note(format!("{} names the guest {name}", seed.file_name()));
+    seed.files(&name, uuid).map(|files| Some((seed, files)))
+}
+
+fn disks(
+    request: &Request,
+    adopted: Vec<Adopted>,
+    directory: &Directory,
+) -> Result<Vec<PlannedDisk>, Error> {
+    let is_windows = request.os == Os::Windows;
+    if adopted.is_empty() {
+        return Ok(vec![PlannedDisk {
+            path: SYSTEM_DISK.into(),
+            keys: Table::new(),
+            needs_sata: is_windows && request.drivers.is_none(),
+        }]);
+    }
+    let plan = |disk: Adopted| {
+        Ok(PlannedDisk {
+            path: directory.refer_to(&disk.path)?,
+            needs_sata: is_windows && !disk.is_4kn && !disk.keys.contains_key("shared"),
+            keys: disk.keys,
+        })
+    };
+    adopted.into_iter().map(plan).collect()
 }
 
 fn check_combination(request: &Request) -> Result<(), Error> {
@@ -142,8 +240,18 @@ fn check_combination(request: &Request) -> Result<(), Error> {
         "`--drivers` and `--unattend` are for Windows; remove them, or use `--os windows`"
     } else if request.os == Os::Linux && (request.vbs || request.add_files.is_some()) {
         "`--vbs` and `--add-files` are for Windows; remove them, or use `--os windows`"
-    } else if request.unattend.is_some() && request.iso.is_none() {
-        "an answer file is for an installer; add `--iso`, or remove `--unattend`"
+    } else if request.os == Os::Windows && request.cloud_init.is_some() {
+        "`--cloud-init` is for Linux; for a Windows that Sysprep has prepared, use `--sysprepped`"
+    } else if request.sysprepped
+        && (request.os == Os::Linux || request.disk.is_none() || request.iso.is_some())
+    {
+        "`--sysprepped` is for a disk that has Windows already; give `--os windows` and `--disk`, \
+         and no `--iso`"
+    } else if request.unattend.is_some() && request.iso.is_none() && request.disk.is_none() {
+        "an answer file is for an installer or a sysprepped disk; add `--iso` or `--disk`, or remove \
+         `--unattend`"
+    } else if request.disk.is_none() && !request.more_disks.is_empty() {
+        "`more_disks` follow an adopted system disk; set `disk`"
     } else if request.disk.is_some() && request.disk_size.is_some() {
         "`--disk` adopts a disk at the size that it has; remove `--disk-size`"
     } else {
@@ -204,8 +312,8 @@ fn explain_choices(request: &Request, disk_on_sata: bool, report: &mut Report) {
                 seen that controller; vm.toml says how to move it"
             }
             None => {
-                "the disk is on SATA, as Setup has no driver for the faster virtio-scsi, nor \
-                for the network card; `--drivers virtio-win.iso` gives it both"
+                "the disk is on SATA, as Setup has no driver for the faster virtio-scsi, and \
+                `--drivers virtio-win.iso` would give it one"
             }
         });
     }

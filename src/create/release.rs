@@ -29,10 +29,12 @@ const fn release(
 
 /// The first build with the Setup of Windows 11 24H2 and Server 2025.
 pub(super) const NEW_SETUP_BUILD: u32 = 26100;
+/// Older ones need a video BIOS, even under UEFI.
+pub(super) const FIRST_UEFI_BUILD: u32 = 9200;
 pub(super) const SERVER_2025: Release = release("Windows Server 2025", "2k25", true, 26100);
 pub(super) const WINDOWS_11: Release = release("Windows 11", "w11", false, 22000);
 
-/// Newest first. Older ones need a video BIOS, even under UEFI.
+/// Newest first.
 pub(super) const RELEASES: &[Release] = &[
     SERVER_2025,
     WINDOWS_11,
@@ -44,6 +46,8 @@ pub(super) const RELEASES: &[Release] = &[
     release("Windows 8.1", "w8.1", false, 9600),
     release("Windows Server 2012", "2k12", true, 9200),
     release("Windows 8", "w8", false, 9200),
+    release("Windows Server 2008 R2", "2k8R2", true, 7600),
+    release("Windows 7", "w7", false, 7600),
 ];
 
 /// Microsoft's stated minimums.

@@ -1,45 +1,46 @@
 //! What Windows Setup is to find on its disc.
 
-use super::adopt::Adopted;
 use super::boot::Holds;
 use super::commands::{INSTALL_TOOLS, KEEP_UTC};
 use super::disc::{Disc, Files};
+use super::doubts::Machine;
 use super::installer::{self, Windows};
 use super::{Os, Report, Request, added_files, answers, drivers};
 use crate::Error;
 
 #[derive(Default)]
 pub(super) struct Setup {
-    /// What the installer holds.
-    pub windows: Option<Windows>,
     pub files: Files,
     /// Setup will tell Windows that its clock is in UTC.
     pub keeps_utc: bool,
 }
 
 impl Setup {
+    /// `disk` is what an adopted system disk holds.
     pub fn new(
         request: &Request,
-        disk: Option<&Adopted>,
+        disk: Option<Holds>,
+        windows: Option<Windows>,
+        machine: Machine,
         report: &mut Report,
     ) -> Result<Self, Error> {
         let installer = request.iso.as_deref().map(Disc::open).transpose()?;
         let virtio = request.drivers.as_deref().map(Disc::open).transpose()?;
         let mut this = Self::default();
         if let Some(disc) = &installer {
-            this.windows = installer::check(disc, request.os, report)?;
             this.keeps_utc = request.os == Os::Windows
                 && takes_our_answers(disc, request, report)?
                 && will_install(request, disk);
         }
-        let has_answers = this.keeps_utc || request.unattend.is_some();
+        let unattend = request.unattend.as_deref().filter(|_| installer.is_some());
+        let has_answers = this.keeps_utc || unattend.is_some();
         let mut commands = Vec::from_iter(this.keeps_utc.then_some(KEEP_UTC));
         let mut offered = Vec::new();
         if let Some(disc) = &virtio {
             drivers::check(disc)?;
             // An adopted disk alone never runs Setup.
             if installer.is_some() || disk.is_none() {
-                offered = drivers::add(&mut this.files, disc, this.windows, report)?;
+                offered = drivers::add(&mut this.files, disc, windows, report)?;
             }
             if has_answers {
                 drivers::add_tools(&mut this.files, disc, report)?;
@@ -52,13 +53,12 @@ impl Setup {
                 );
             }
         }
-        let unattend = request.unattend.as_deref();
         if has_answers {
-            let text = answers::prepare(unattend, &offered, &commands, report)?;
+            let text = answers::prepare(unattend, machine, &offered, &commands, report)?;
             (this.files).insert(answers::NAME.into(), text.into_bytes().into());
         }
         if let Some(directory) = &request.add_files {
-            added_files::add(&mut this.files, directory, unattend)?;
+            added_files::add(&mut this.files, directory, request.unattend.as_deref())?;
         }
         Ok(this)
     }
@@ -77,8 +77,9 @@ fn takes_our_answers(disc: &Disc, request: &Request, report: &mut Report) -> Res
         return Ok(false);
     }
     // Setup looks there only after the tops of all the discs.
-    let in_sources = format!("sources/{}", answers::NAME);
-    if request.unattend.is_none() && disc.find(&in_sources)?.is_some() {
+    if request.unattend.is_none()
+        && let Some(in_sources) = installer::find_source(disc, &[answers::NAME])?
+    {
         report.warn(format!(
             "{} has its own {in_sources}; to let stent set up the clock and the agent, give that \
              file to `--unattend`",
@@ -90,8 +91,8 @@ fn takes_our_answers(disc: &Disc, request: &Request, report: &mut Report) -> Res
 }
 
 /// An installer beside a disk with partitions is there to mend it, unless it comes with answers.
-fn will_install(request: &Request, disk: Option<&Adopted>) -> bool {
-    match disk.map_or(Holds::Nothing, |disk| disk.holds) {
+fn will_install(request: &Request, disk: Option<Holds>) -> bool {
+    match disk.unwrap_or(Holds::Nothing) {
         Holds::Nothing => true,
         Holds::Partitions => request.unattend.is_some(),
         Holds::BootableSystem => false,

@@ -17,7 +17,7 @@ const STATE: [&str; 4] = [FIRST_BOOT_MARKER, SERIAL_LOG, UEFI_VARS, "tpm"];
 
 pub(crate) struct Directory {
     /// As the user spelled it.
-    name: PathBuf,
+    pub name: PathBuf,
     /// Absolute, and without links.
     pub path: PathBuf,
 }
@@ -49,6 +49,12 @@ impl Directory {
             Some(file) => Err(this.explain(file, io::ErrorKind::AlreadyExists.into())),
             None => Ok(this),
         }
+    }
+
+    /// What people call the VM.
+    pub fn last_name(&self) -> String {
+        let name = self.name.file_name().or(self.path.file_name());
+        name.unwrap_or_default().to_string_lossy().into()
     }
 
     /// How `vm.toml` names a file: from the directory if it is inside, so that both can move.
@@ -200,8 +206,18 @@ impl Draft<'_> {
         })
     }
 
+    /// Takes charge of files that were made for this VM, wherever they are.
+    pub fn claim(&mut self, files: impl IntoIterator<Item = PathBuf>) {
+        self.made.extend(files);
+    }
+
     /// Writes the settings, which make the directory a VM, and keeps everything.
     pub fn finish(mut self, settings: &str) -> Result<(), Error> {
+        self.seal(settings).map(|()| self.keep())
+    }
+
+    /// The first half of [`Self::finish`]. The VM is durable, but can still be taken back.
+    pub fn seal(&mut self, settings: &str) -> Result<(), Error> {
         self.write(SETTINGS, settings.as_bytes())?;
         let mut parents = Vec::from_iter(self.made.iter().filter_map(|path| path.parent()));
         parents.sort_unstable();
@@ -210,8 +226,11 @@ impl Draft<'_> {
             // Some file systems can't sync a directory.
             _ = File::open(parent).and_then(|directory| directory.sync_all());
         }
-        self.made.clear();
         Ok(())
+    }
+
+    pub fn keep(mut self) {
+        self.made.clear();
     }
 }
 

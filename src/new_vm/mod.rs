@@ -2,8 +2,12 @@
 
 pub(crate) mod bytes;
 mod directory;
+pub(crate) mod fat;
 pub(crate) mod host;
+pub(crate) mod names;
 pub(crate) mod partitions;
+pub(crate) mod ports;
+pub(crate) mod template;
 
 use uuid::Uuid;
 

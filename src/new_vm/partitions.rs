@@ -6,6 +6,7 @@
 use stent_block::{Image, SECTOR_SIZE};
 
 use super::bytes::{self, number};
+use super::fat::Fat;
 use crate::Error;
 
 const LARGE_SECTOR: u64 = 4096;
@@ -13,6 +14,8 @@ const LARGE_SECTOR: u64 = 4096;
 const MBR_ENTRIES: usize = 446;
 const MBR_ENTRY_SIZE: usize = 16;
 const MBR_TYPE: usize = 4;
+const MBR_START: usize = 8;
+const BOOT_CODE_SIZE: usize = 440;
 const MBR_SIGNATURE: [u8; 2] = [0x55, 0xAA];
 const UNUSED: u8 = 0;
 const PROTECTIVE: u8 = 0xEE;
@@ -33,8 +36,6 @@ const GPT_BIOS_BOOT: [u8; 16] = uuid::uuid!("21686148-6449-6E6F-744E-65656445464
 pub(crate) enum Layout {
     Uefi,
     Hybrid,
-    /// Firmware would boot a loader there, but the partition doesn't say that it has one.
-    MbrWithFat,
     Mbr,
     /// It has a partition for GRUB's core image, and none for UEFI.
     GptForBios,
@@ -45,9 +46,8 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    /// An MBR with a FAT partition may be for either firmware, and is nearly always for a BIOS.
     pub fn needs_bios(self) -> bool {
-        matches!(self, Self::Mbr | Self::MbrWithFat | Self::GptForBios)
+        matches!(self, Self::Mbr | Self::GptForBios)
     }
 }
 
@@ -67,7 +67,7 @@ pub(crate) fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
     let entries = mbr[MBR_ENTRIES..].chunks_exact(MBR_ENTRY_SIZE);
     // A file system's first sector has the same signature, and text or code where these flags are.
     let is_mbr = mbr.ends_with(&MBR_SIGNATURE) && entries.clone().all(|entry| entry[0] & 0x7F == 0);
-    let types: Vec<_> = entries
+    let types: Vec<_> = (entries.clone())
         .map(|entry| entry[MBR_TYPE])
         .filter(|&kind| kind != UNUSED)
         .collect();
@@ -75,13 +75,33 @@ pub(crate) fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
         Layout::None
     } else if types.contains(&PROTECTIVE) {
         gpt_layout(image, sector_size, types.len() > 1)?
-    } else if types.contains(&EFI_SYSTEM) {
+    } else if types.contains(&EFI_SYSTEM) || has_loader(image, entries, sector_size)? {
         Layout::Uefi
-    } else if types.iter().any(|kind| FAT.contains(kind)) {
-        Layout::MbrWithFat
     } else {
         Layout::Mbr
     })
+}
+
+/// UEFI boots from any FAT partition, whatever its type says.
+fn has_loader<'a>(
+    image: &Image,
+    entries: impl Iterator<Item = &'a [u8]>,
+    sector_size: u64,
+) -> Result<bool, Error> {
+    for entry in entries.filter(|entry| FAT.contains(&entry[MBR_TYPE])) {
+        if let Some(fat) = Fat::open(image, number(entry, MBR_START, 4) * sector_size)?
+            && fat.has_x64_loader()?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+pub(crate) fn has_boot_code(image: &Image) -> Result<bool, Error> {
+    Ok(bytes::read(image, 0, BOOT_CODE_SIZE)?
+        .iter()
+        .any(|&byte| byte != 0))
 }
 
 fn gpt_layout(image: &Image, sector_size: u64, is_hybrid: bool) -> Result<Layout, Error> {

@@ -26,12 +26,13 @@ mod vm;
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
 pub use confined::confined;
-pub use directory::{FIRST_BOOT_MARKER, directory_is_in_use};
+pub use directory::{FIRST_BOOT_MARKER, SEED_DISCS, directory_is_in_use};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
 pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
 pub use operations::backup::{Freeze, Verification, VerifiedFile};
 pub use operations::certificates::CertificateUpdate;
+pub use operations::clone::{Original, OriginalDisk, open_disk};
 pub use operations::drives::{Locked, Persistence};
 pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
@@ -41,10 +42,10 @@ pub use plan::DriveInfo;
 pub use progress::{Progress, Relay, relay};
 pub use resources::cpu_plan;
 pub use spec::{
-    Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, FLAGS, Fencing, Flag, FlagKind,
-    HaltPoll, HugePages, IdList, IoPoll, IoThreads, Net, NetModel, OnError, OnReboot, PmuEvents,
-    Rtc, Sandbox, SectorSize, Serial, Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc, Wwn,
-    fill_settings, parse_duration, sandbox_policy, shareable_settings,
+    BootOrder, Bus, Cdrom, Config, ConfigBuilder, Disk, DiskFormat, Display, FLAGS, Fencing, Flag,
+    FlagKind, HaltPoll, HugePages, IdList, IoPoll, IoThreads, Net, NetModel, OnError, OnReboot,
+    PmuEvents, Rtc, Sandbox, SectorSize, Serial, Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc,
+    Wwn, fill_settings, parse_duration, sandbox_policy, shareable_settings,
 };
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,

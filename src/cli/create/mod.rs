@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use stent::create::{Network, Os, Request};
-use stent::{Progress, Size, Topology};
+use stent::create::{Firmware, Network, Os, Request};
+use stent::{Config, Progress, Size, Topology};
 use stent_host::text::printable;
+use uuid::Uuid;
 
 use crate::failure::Failure;
 use crate::progress::Bar;
@@ -26,6 +27,12 @@ pub struct Arguments {
     /// The guest, which decides the defaults
     #[arg(long, ignore_case = true)]
     os: Guest,
+    /// What boots it [default: uefi, unless the disk or the installer needs a BIOS]
+    #[arg(long, ignore_case = true)]
+    firmware: Option<Boot>,
+    /// What the guest knows the machine by, such as its old host's UUID for it [default: a new one]
+    #[arg(long, value_parser = parse_uuid)]
+    uuid: Option<u128>,
     /// The installer's disc
     #[arg(long, value_name = "FILE")]
     iso: Option<PathBuf>,
@@ -35,6 +42,12 @@ pub struct Arguments {
     /// An answer file, with which Windows Setup asks no questions
     #[arg(long, value_name = "FILE")]
     unattend: Option<PathBuf>,
+    /// Name the sysprepped Windows on --disk after DIR. --unattend without --iso does so too
+    #[arg(long)]
+    sysprepped: bool,
+    /// User data for cloud-init, which also names Linux after DIR
+    #[arg(long, value_name = "FILE")]
+    cloud_init: Option<PathBuf>,
     /// A directory whose contents go on Setup's disc, such as an answer file's scripts
     #[arg(long, value_name = "DIR")]
     add_files: Option<PathBuf>,
@@ -44,9 +57,10 @@ pub struct Arguments {
     /// The size of the new, sparse disk [default: 80G for Windows, 20G for Linux]
     #[arg(long, value_name = "SIZE")]
     disk_size: Option<Size>,
-    /// Use this disk where it is, instead of a new one: raw, qcow2, VHDX or VHD. Keys: format, backing
+    /// Use this disk where it is, instead of a new one: raw, qcow2, VHDX or VHD, with any keys
+    /// of `run --disk`. Repeat it for more, after the system disk
     #[arg(long, value_name = "FILE[,KEY=VALUE]...")]
-    disk: Option<PathBuf>,
+    disk: Vec<PathBuf>,
     /// A count, or sockets=2,cores=3,threads=1 [default: 2]
     #[arg(long)]
     cpus: Option<Topology>,
@@ -67,6 +81,20 @@ enum Guest {
     Linux,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Boot {
+    Uefi,
+    Bios,
+}
+
+/// In any spelling that `vm.toml` takes.
+fn parse_uuid(text: &str) -> Result<u128, stent::Error> {
+    let mut config = Config::default();
+    config.set("uuid", text)?;
+    let uuid = config.get("uuid")?.unwrap_or_default().parse::<Uuid>();
+    uuid.map(|it| it.as_u128()).map_err(stent::Error::config)
+}
+
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let os = match arguments.os {
         Guest::Windows => Os::Windows,
@@ -75,7 +103,15 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let mut request = Request::new(arguments.directory, os);
     (request.iso, request.drivers) = (arguments.iso, arguments.drivers);
     (request.unattend, request.add_files) = (arguments.unattend, arguments.add_files);
-    (request.disk, request.disk_size) = (arguments.disk, arguments.disk_size);
+    (request.sysprepped, request.cloud_init) = (arguments.sysprepped, arguments.cloud_init);
+    request.uuid = arguments.uuid;
+    request.firmware = arguments.firmware.map(|boot| match boot {
+        Boot::Uefi => Firmware::Uefi,
+        Boot::Bios => Firmware::Bios,
+    });
+    let mut disks = arguments.disk.into_iter();
+    (request.disk, request.disk_size) = (disks.next(), arguments.disk_size);
+    request.more_disks = disks.collect();
     (request.cpus, request.memory) = (arguments.cpus, arguments.memory);
     (request.vbs, request.networks) = (arguments.vbs, arguments.net);
     request.uefi_vars_template = arguments.uefi_vars_template;
@@ -92,8 +128,8 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Shows the writing of Setup's disc. Only then are there files for a signal to clear away.
-fn follow() -> impl FnMut(Progress) -> ControlFlow<()> {
+/// Shows the writing of a new VM's files. Only then are there files for a signal to clear away.
+pub fn follow() -> impl FnMut(Progress) -> ControlFlow<()> {
     let mut started = None;
     move |now| {
         let start = || (Bar::of_bytes(), Signals::new([SIGHUP, SIGINT, SIGTERM]));
@@ -124,7 +160,7 @@ fn next_steps(request: &Request, remote_port: Option<u16>) -> String {
 }
 
 /// The path as one word that no command takes for an option.
-fn for_shell(path: &Path) -> String {
+pub fn for_shell(path: &Path) -> String {
     let text = printable(&path.to_string_lossy());
     let dot = if text.starts_with('-') { "./" } else { "" };
     if path.to_str() != Some(&text) {

@@ -1,10 +1,13 @@
 //! ISO 9660 (ECMA-119), with Joliet's names and El Torito's boot catalogue.
 
+use std::ops::Range;
+
 use stent_block::Image;
 
 use super::{BLOCK_SIZE, BootSupport, Node, block, extent, from_utf16_be};
 use crate::Error;
 use crate::new_vm::bytes::{number, slice};
+use crate::new_vm::fat::Fat;
 
 pub(super) const FIRST_DESCRIPTOR: usize = 16;
 const MAX_DESCRIPTORS: usize = 64;
@@ -15,6 +18,7 @@ pub(super) const SUPPLEMENTARY: u8 = 2;
 pub(super) const TERMINATOR: u8 = 255;
 
 // In a volume descriptor.
+const LABEL: Range<usize> = 40..72;
 pub(super) const ESCAPES: usize = 88;
 pub(super) const JOLIET: &[u8] = b"%/";
 pub(super) const ROOT_RECORD: usize = 156;
@@ -34,11 +38,10 @@ const ENTRY_SIZE: usize = 32;
 const VALIDATION_ENTRY: u8 = 1;
 const SECTION_HEADER: u8 = 0x90;
 const LAST_SECTION_HEADER: u8 = 0x91;
+const PLATFORM_X86: u8 = 0;
 const PLATFORM_EFI: u8 = 0xEF;
 const BOOTABLE: u8 = 0x88;
 const BOOT_IMAGE: usize = 8;
-/// Where FAT12 and FAT16, and FAT32, name themselves in their first sector.
-const FAT_NAMES: [usize; 2] = [54, 82];
 
 /// The root's name tells how the other names are encoded.
 const JOLIET_ROOT: &str = "Joliet";
@@ -103,24 +106,38 @@ fn node(name: String, record: &[u8]) -> Node {
     }
 }
 
+pub(super) fn label(image: &Image) -> Result<String, Error> {
+    let all = descriptors(image)?;
+    let primary = all.iter().find(|volume| volume[0] == PRIMARY);
+    let label = primary.map_or(&[][..], |volume| &volume[LABEL]);
+    Ok(String::from_utf8_lossy(label)
+        .trim_end_matches([' ', '\0'])
+        .into())
+}
+
 pub(super) fn boot_support(image: &Image) -> Result<BootSupport, Error> {
     let all = descriptors(image)?;
+    let mut support = BootSupport::default();
     let Some(record) = all.iter().find(|volume| volume[0] == BOOT_RECORD) else {
-        return Ok(BootSupport::None);
+        return Ok(support);
     };
-    for entry in block(image, number(record, BOOT_CATALOGUE, 4))?.chunks(ENTRY_SIZE) {
-        let suits_uefi = match entry[0] {
-            VALIDATION_ENTRY | SECTION_HEADER | LAST_SECTION_HEADER => entry[1] == PLATFORM_EFI,
-            // OVMF tries any image that is a FAT file system, whatever its platform.
+    let catalogue = block(image, number(record, BOOT_CATALOGUE, 4))?;
+    let mut platform = PLATFORM_X86;
+    for (index, entry) in catalogue.chunks(ENTRY_SIZE).enumerate() {
+        match entry[0] {
+            VALIDATION_ENTRY | SECTION_HEADER | LAST_SECTION_HEADER => platform = entry[1],
             BOOTABLE => {
-                let start = block(image, number(entry, BOOT_IMAGE, 4))?;
-                FAT_NAMES.iter().any(|&at| start[at..].starts_with(b"FAT"))
+                // OVMF tries any image that is a FAT file system, whatever its platform.
+                let fat = Fat::open(image, number(entry, BOOT_IMAGE, 4) * BLOCK_SIZE as u64)?;
+                let has_loader = fat.map(|it| it.has_x64_loader()).transpose()?;
+                let is_for_uefi = platform == PLATFORM_EFI;
+                support.uefi |= has_loader.unwrap_or(is_for_uefi);
+                support.other_uefi |= is_for_uefi && has_loader == Some(false);
+                // SeaBIOS reads only the first entry.
+                support.bios |= index == 1 && platform == PLATFORM_X86;
             }
-            _ => false,
-        };
-        if suits_uefi {
-            return Ok(BootSupport::Uefi);
+            _ => {}
         }
     }
-    Ok(BootSupport::BiosOnly)
+    Ok(support)
 }

@@ -16,7 +16,7 @@ use std::path::Path;
 use stent_block::Image;
 use stent_vmm::Explain;
 
-pub(super) use files::{Contents, Files, check_name};
+pub(crate) use files::{Contents, Files, check_name};
 pub(super) use write::write;
 
 use crate::Error;
@@ -26,7 +26,7 @@ const BLOCK_SIZE: usize = 2048;
 /// Far more than a real directory takes.
 const DIRECTORY_LIMIT: usize = 1 << 20;
 
-pub(super) struct Disc {
+pub(crate) struct Disc {
     image: Image,
     udf: Option<udf::Volume>,
     root: Node,
@@ -34,7 +34,7 @@ pub(super) struct Disc {
 
 /// A file or a directory.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Node {
+pub(crate) struct Node {
     pub name: String,
     pub is_directory: bool,
     /// Where its contents are in the image.
@@ -60,6 +60,10 @@ impl Disc {
 
     pub fn path(&self) -> &Path {
         self.image.path()
+    }
+
+    pub fn label(&self) -> Result<String, Error> {
+        iso9660::label(&self.image)
     }
 
     pub fn boot_support(&self) -> Result<BootSupport, Error> {
@@ -111,11 +115,12 @@ impl Disc {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum BootSupport {
-    None,
-    BiosOnly,
-    Uefi,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct BootSupport {
+    pub bios: bool,
+    pub uefi: bool,
+    /// It has an image for UEFI, without a loader for x64.
+    pub other_uefi: bool,
 }
 
 fn block(image: &Image, number: u64) -> Result<Vec<u8>, Error> {

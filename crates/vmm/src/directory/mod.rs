@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use generation::Generation;
 pub use lock::directory_is_in_use;
-pub(crate) use whereabouts::SavedGuest;
+pub(crate) use whereabouts::{Absence, SavedGuest, absence};
 
 use crate::Error;
 use crate::spec::StartOptions;
@@ -19,6 +19,8 @@ use lock::{Arriving, Running};
 
 /// While a file of this name is in its directory, the VM's next boot answers "press any key".
 pub const FIRST_BOOT_MARKER: &str = "first-boot";
+/// The discs in a VM's directory that name its guest: for cloud-init, and for Windows.
+pub const SEED_DISCS: [&str; 2] = ["cloud-init.iso", "unattend.iso"];
 
 /// The directory of a machine, which keeps a second one from starting there.
 pub(crate) struct VmDirectory {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::lock::RUNNING;
 use crate::files::{sync_directory_of, write_whole};
 use crate::spec::StartOptions;
 use crate::{Error, ErrorKind};
@@ -113,6 +114,29 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+pub(crate) enum Absence {
+    Migrated,
+    Saved,
+}
+
+/// For a directory in which no VM runs.
+pub(crate) fn absence(directory: &Path) -> Option<Absence> {
+    let has = signs(directory, directory.join(RUNNING).exists());
+    let migrated = has(MIGRATED, "migrated").then_some(Absence::Migrated);
+    migrated.or(has(SAVED, "saved").then_some(Absence::Saved))
+}
+
+/// Tells whether the directory has a file or, if it is of version 1, its last run had an end.
+fn signs(directory: &Path, has_run_here: bool) -> impl Fn(&str, &str) -> bool {
+    let last_end = || {
+        let record: serde_json::Value =
+            serde_json::from_slice(&read(&directory.join(RECORD)).ok()?).ok()?;
+        Some(record.pointer("/status/end/reason")?.as_str()?.to_owned())
+    };
+    let last_end = (!has_run_here).then(last_end).flatten();
+    move |file, reason| directory.join(file).exists() || last_end.as_deref() == Some(reason)
+}
+
 /// The caller has the directory's lock.
 pub(super) fn check(
     directory: &Path,
@@ -120,13 +144,7 @@ pub(super) fn check(
     is_restoring: bool,
     has_run_here: bool,
 ) -> Result<(), Error> {
-    let last_end = || {
-        let record: serde_json::Value =
-            serde_json::from_slice(&read(&directory.join(RECORD)).ok()?).ok()?;
-        Some(record.pointer("/status/end/reason")?.as_str()?.to_owned())
-    };
-    let last_end = (!has_run_here).then(last_end).flatten();
-    let has = |file, reason| directory.join(file).exists() || last_end.as_deref() == Some(reason);
+    let has = signs(directory, has_run_here);
     let name = directory.display();
     if has(MIGRATED, "migrated") && !start.take_over {
         Err(Error::config(format_args!(

@@ -24,6 +24,7 @@ pub(super) fn boot(config: &Config, context: &Context) -> Result<Instance, Error
     // While a failure still leaves every file as it was.
     batch.wait().map_err(unconfined)?;
     instance.resources.occupy(false)?;
+    update_clone_records(&instance);
     commit(&mut instance, config)?;
     instance.machine.threads.enter();
     batch.close().map_err(unconfined)?;
@@ -55,7 +56,15 @@ pub(super) fn arrive(
         Err(error) if !is_awaited => return Err(error),
         _ => commit(&mut instance, &config)?,
     }
+    if !is_awaited {
+        update_clone_records(&instance);
+    }
     instance.apply(Request::Release).map(|()| instance)
+}
+
+fn update_clone_records(instance: &Instance) {
+    let written = instance.resources.drives.written();
+    written.for_each(|image| image.update_clone_records());
 }
 
 fn commit(instance: &mut Instance, config: &Config) -> Result<(), Error> {

@@ -5,6 +5,7 @@ mod admit;
 mod background;
 pub(crate) mod backup;
 pub(crate) mod certificates;
+pub(crate) mod clone;
 pub(crate) mod drives;
 mod dump;
 mod memory_file;

@@ -17,7 +17,7 @@ use super::files::{PartialBackup, create_private};
 use super::manifest::{FILE_NAME, ListedFile, Manifest};
 use super::{Backup, settings};
 use crate::progress::Relay;
-use crate::{Error, ErrorKind, spec};
+use crate::{Error, ErrorKind};
 
 pub(super) const FREEZING: &str = "freezing";
 /// Dirty pages are written out at this interval, so that the progress is true, and a slow
@@ -54,9 +54,8 @@ impl Copier {
 
         let mut files = copy_disks(&mut copy, &capture, &draft, relay)?;
         let generation_id = Uuid::new_v4();
-        let text = settings::text(&capture, self.home.as_ref(), generation_id)?;
-        let settings = (spec::FILE_NAME.to_owned(), text.into_bytes());
-        for (name, bytes) in capture.state_files.iter().chain([&settings]) {
+        let settings = settings::files(&capture, self.home.as_ref(), generation_id)?;
+        for (name, bytes) in capture.state_files.iter().chain(&settings) {
             draft.write(name, bytes)?;
             files.push(ListedFile::new(
                 name,

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::PATIENCE;
 use super::capture::tpm_file;
 use super::manifest::{FILE_NAME, ListedFile, Manifest, STARTED_NAME};
-use super::settings::HEADING;
+use super::settings::{HEADING, without_heading};
 use super::verify::{self, Fault};
 use crate::files::sync_directory_of;
 use crate::progress::detached;
@@ -89,10 +89,11 @@ fn check_later_start(settings: &mut Config, directory: &Path) -> Result<(), Erro
 /// A disk or a TPM may have been taken out of the settings, and its file removed.
 fn is_needed(listed: &ListedFile, settings: &Config, directory: &Path) -> bool {
     let path = directory.join(&listed.file);
-    let store = resources::store_path(settings).filter(|_| settings.spec.kernel.is_none());
+    let store = resources::store_path(settings).filter(|_| settings.spec.boots_uefi());
     settings.spec.tpm && listed.file == tpm_file()
         || store.as_ref() == Some(&path)
         || settings.spec.disks.iter().any(|disk| disk.path == path)
+        || (settings.spec.cdroms.iter()).any(|it| it.path.as_ref() == Some(&path))
 }
 
 fn settings_text(settings: &Config) -> Option<(PathBuf, String)> {
@@ -138,7 +139,7 @@ pub(crate) fn end_first_start(settings: &Config) -> Result<(), Error> {
 /// It replaces even a read-only file, as people protect their backups so.
 fn save_id(path: &Path, id: Uuid) -> io::Result<()> {
     let mut file = SpecFile::read(path).map_err(io::Error::other)?;
-    file.text = file.text.strip_prefix(HEADING).unwrap_or(&file.text).into();
+    file.text = without_heading(&file.text).into();
     file.spec.generation_id = Some(id);
     file.draft().map_err(io::Error::other)?.commit()
 }

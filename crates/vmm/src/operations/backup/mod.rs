@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use stent_block::CopyHandle;
 
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
+pub(crate) use settings::without_heading;
 pub use verify::{Verification, VerifiedFile};
 
 use crate::instance::Instance;

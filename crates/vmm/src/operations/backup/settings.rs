@@ -1,25 +1,35 @@
 //! A backup's `vm.toml`: the settings that the VM runs with, turned to the copies.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use stent_devices::storage::Sectors;
 use uuid::Uuid;
 
 use super::capture::{Capture, CapturedDisk, Home};
-use crate::spec::{DiskSpec, Spec};
-use crate::{Error, SectorSize};
+use crate::spec::{DiskSpec, FILE_NAME, Spec};
+use crate::{Error, SEED_DISCS, SectorSize};
+
+/// Larger than any that stent makes.
+const LARGEST_SEED: u64 = 20 << 20;
 
 /// It goes at the first start. Until then, it gives away a copy that lacks its `backup.json`.
 pub(super) const HEADING: &str = "# A backup, which backup.json describes. Copy this directory \
                                   before you run it, as the guest will write to it.\n";
 
-pub(super) fn text(
+pub(crate) fn without_heading(text: &str) -> &str {
+    text.strip_prefix(HEADING).unwrap_or(text)
+}
+
+/// With the files that it names besides the disks.
+pub(super) fn files(
     capture: &Capture,
     home: Option<&Home>,
     generation_id: Uuid,
-) -> Result<String, Error> {
+) -> Result<Vec<(String, Vec<u8>)>, Error> {
     let moved = home.filter(|it| it.was.canonicalize().ok().as_ref() != Some(&it.is));
     let mut spec: Spec = capture.settings.clone().try_into().map_err(Error::config)?;
+    let mut files = take_seed_discs(&mut spec, home);
     spec.map_paths(|key, path| match key {
         "serial" if path == Path::new("/dev/null") => path,
         // What the VM writes must be the copy's own.
@@ -38,7 +48,25 @@ pub(super) fn text(
         let copied = disks.find(|disk| Some(&disk.serial) == entry.serial.as_ref());
         copied.map(|disk| turn(entry, disk)).is_some()
     });
-    Ok(format!("{HEADING}{}", spec.to_table()?))
+    let text = format!("{HEADING}{}", spec.to_table()?);
+    files.push((FILE_NAME.into(), text.into()));
+    Ok(files)
+}
+
+/// cloud-init sets a guest up anew if its disc is gone, as it would be with the VM's directory.
+fn take_seed_discs(spec: &mut Spec, home: Option<&Home>) -> Vec<(String, Vec<u8>)> {
+    let take = |name: &str| {
+        let (was, is) = home.map(|it| (it.was.join(name), it.is.join(name)))?;
+        let mut paths = spec.cdroms.iter_mut().filter_map(|it| it.path.as_mut());
+        let path = paths.find(|it| **it == was)?;
+        is.metadata()
+            .ok()
+            .filter(|it| it.is_file() && it.len() <= LARGEST_SEED)?;
+        let bytes = fs::read(is).ok()?;
+        *path = name.into();
+        Some((name.into(), bytes))
+    };
+    SEED_DISCS.into_iter().filter_map(take).collect()
 }
 
 /// A file of the VM's own directory keeps its name.
@@ -52,8 +80,10 @@ fn turn(entry: &mut DiskSpec, disk: &CapturedDisk) {
     // These describe the original's file and its storage.
     (entry.format, entry.backing, entry.fencing) = (None, false, None);
     entry.path = disk.name.as_str().into();
-    // A VHDX image records this, and a raw one doesn't.
-    if disk.sectors == Some(Sectors::NATIVE_4K) {
-        entry.sector_size = Some(SectorSize::Native4K);
+    // Other formats and devices tell this, and a raw file doesn't.
+    match disk.sectors {
+        Some(Sectors::NATIVE_4K) => entry.sector_size = Some(SectorSize::Native4K),
+        Some(Sectors::NATIVE_512) => entry.sector_size = Some(SectorSize::Native512),
+        _ => {}
     }
 }

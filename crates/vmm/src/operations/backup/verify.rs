@@ -125,8 +125,7 @@ fn missing_unlisted(directory: &Path) -> Vec<VerifiedFile> {
     let settings = Config::load(directory)
         .map(|it| it.spec)
         .unwrap_or_default();
-    let is_uefi =
-        settings.kernel.is_none() && (settings.firmware.is_some() || settings.secure_boot);
+    let is_uefi = settings.boots_uefi() && (settings.firmware.is_some() || settings.secure_boot);
     let needed = [
         Some(spec::FILE_NAME.into()),
         is_uefi.then(|| STORE_NAME.into()),
