@@ -1,12 +1,13 @@
 //! What every device is built on, and what every device can do.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::GuestMemoryBackend;
 
 use crate::bus::{Accelerator, Bus};
 use crate::irq::{GSI_COUNT, InterruptController, IrqLine, Wire};
-use crate::memory::Memory;
+use crate::memory::{self, Memory};
 use crate::state::{DeviceMemory, Outline, Saved, StateError};
 use crate::time::Clock;
 use crate::{Activity, pci};
@@ -83,9 +84,16 @@ pub struct Platform {
 
 impl Platform {
     pub fn new(host: Host) -> Self {
+        Self::with_hole(host, None)
+    }
+
+    /// One whose processors find devices in a `hole` in RAM. DMA still reaches the RAM beneath.
+    pub fn with_hole(host: Host, hole: Option<Range<u64>>) -> Self {
         let mmio = Bus::new(Some(host.accelerator));
         for region in host.memory.iter() {
-            mmio.reserve(region.start_addr().0..region.start_addr().0 + region.len());
+            for range in memory::around(region, hole.as_ref()) {
+                mmio.reserve(range);
+            }
         }
         let gsis: Vec<_> = (0..GSI_COUNT)
             .map(|gsi| {

@@ -1,5 +1,6 @@
 //! `cargo xtask`: the demo, the test run and the labs. `docs/testing.md` is the manual.
 
+mod bios;
 mod cache;
 mod debian;
 mod demo;
@@ -61,6 +62,8 @@ enum Task {
     Guest,
     /// Build the guest's UEFI disk and CD, fetch OVMF, and print the directory that holds them
     Uefi,
+    /// Build the guest's BIOS disk and CD and its files for TFTP, and print the directory that holds them
+    Bios,
     /// Fetch virt-fw-vars for the tests, and print the directory that holds it
     VirtFirmware,
     /// Build vhost-device-scsi, a backend for the tests, and print its path
@@ -118,6 +121,7 @@ fn run(task: Task) -> Result<u8> {
         Task::StorageTest { arguments } => storage_lab::run(&arguments)?,
         Task::Guest => println!("{}", guest::build()?.display()),
         Task::Uefi => println!("{}", uefi::build()?.display()),
+        Task::Bios => println!("{}", bios::build()?.display()),
         Task::VirtFirmware => println!("{}", uefi::virt_firmware::install()?.display()),
         Task::VhostBackend => println!("{}", vhost_user::backend()?.display()),
         Task::Windows(options) => windows::run(&options)?,

@@ -10,7 +10,7 @@ use crate::kernel::Kernel;
 use crate::steps::{self, Outcome};
 use crate::workspace::TestPrograms;
 use crate::{
-    debian, demo, guest, process, storage_lab, transcript, uefi, vhost_user, windows, workspace,
+    bios, debian, demo, guest, process, storage_lab, transcript, uefi, vhost_user, windows, workspace,
 };
 
 /// The Debian packages that the checks need on this machine. A test's `require_program` goes here.
@@ -120,7 +120,7 @@ pub fn everything() -> Result<()> {
         scope.spawn(|| {
             guest::prefetch();
             // The step that needs these tries again, and reports any failure.
-            let _ = uefi::build();
+            let _ = bios::build();
             let _ = storage_lab::tools();
         });
         run_steps(ON_THIS_MACHINE)
@@ -155,6 +155,7 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
             .env("RUST_TEST_THREADS", "1")
             .env("STENT_GUEST", guest::build()?)
             .env("STENT_UEFI", uefi::build()?)
+            .env("STENT_BIOS", bios::build()?)
             .env("PATH", uefi::virt_firmware::search_path()?)
             .env(vhost_user::VARIABLE, vhost_user::backend()?)
             .stdin(Stdio::null()),

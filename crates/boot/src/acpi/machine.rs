@@ -23,6 +23,8 @@ pub struct Machine {
     /// Whether the machine has SMM. The guest then writes 2 to port 0xB2 and waits for the chipset
     /// to set `SCI_EN`; 3 clears it. Without SMM, `SCI_EN` must be set before the guest looks.
     pub smm: bool,
+    /// Whether SeaBIOS starts it, for guests that may be older than UEFI.
+    pub bios: bool,
     /// A keyboard and a mouse on ports 0x60 and 0x64, with IRQs 1 and 12.
     pub i8042: bool,
     /// A VGA, which owns the memory from `0xA_0000` to `0xC_0000`.
@@ -57,6 +59,7 @@ impl Machine {
             pm_base: PM_BASE,
             pci_window_64: layout.pci_window_64(),
             smm: false,
+            bios: false,
             i8042: false,
             vga: false,
             hpet: false,

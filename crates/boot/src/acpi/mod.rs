@@ -61,8 +61,9 @@ pub(crate) fn link(machine: &Machine, linker: &mut Linker) -> Linked {
         .map(|table| table.link(linker, blob))
         .collect();
     let xsdt = xsdt(&listed).link(linker, blob);
+    let rsdt = machine.bios.then(|| rsdt(&listed).link(linker, blob));
     Linked {
-        rsdp: link_rsdp(linker, xsdt),
+        rsdp: link_rsdp(linker, xsdt, rsdt),
         tables: blob,
         generation_id,
     }
@@ -118,20 +119,21 @@ impl Table {
     }
 }
 
-fn link_rsdp(linker: &mut Linker, xsdt: Location) -> Location {
+fn link_rsdp(linker: &mut Linker, xsdt: Location, rsdt: Option<Location>) -> Location {
     const REVISION: u8 = 2;
     const CHECKSUM: usize = 8;
+    const RSDT_ADDRESS: usize = 16;
     const ACPI_1_LENGTH: usize = 20;
     const XSDT_ADDRESS: usize = 24;
     const EXTENDED_CHECKSUM: usize = 32;
     const LENGTH: usize = 36;
 
-    let no_rsdt = [0; 4];
+    let unset_rsdt = [0; 4];
     let mut bytes = [
         &b"RSD PTR \0"[..],
         &OEM_ID,
         &[REVISION],
-        &no_rsdt,
+        &unset_rsdt,
         &(LENGTH as u32).to_le_bytes(),
     ]
     .concat();
@@ -139,6 +141,9 @@ fn link_rsdp(linker: &mut Linker, xsdt: Location) -> Location {
     let blob = linker.blob("etc/acpi/rsdp", Zone::Bios, 16);
     let rsdp = linker.append(blob, &bytes);
     linker.pointer(rsdp.plus(XSDT_ADDRESS), 8, xsdt);
+    if let Some(rsdt) = rsdt {
+        linker.pointer(rsdp.plus(RSDT_ADDRESS), 4, rsdt);
+    }
     linker.checksum(rsdp, ACPI_1_LENGTH, CHECKSUM);
     linker.checksum(rsdp, LENGTH, EXTENDED_CHECKSUM);
     rsdp
@@ -150,6 +155,15 @@ fn xsdt(listed: &[Location]) -> Table {
         table.push_pointer(entry);
     }
     table
+}
+
+/// The XSDT's list as ACPI 1.0 has it.
+fn rsdt(listed: &[Location]) -> Table {
+    let places = (HEADER_LENGTH..).step_by(4).zip(listed);
+    Table {
+        pointers: places.map(|(offset, &entry)| (offset, 4, entry)).collect(),
+        ..Table::new(b"RSDT", 1, vec![0; 4 * listed.len()])
+    }
 }
 
 /// Where ECAM is (PCI Firmware 3.3, section 4.1.2).

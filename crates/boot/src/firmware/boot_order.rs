@@ -24,6 +24,16 @@ impl BootDevice {
 }
 
 pub(super) fn encode(devices: &[BootDevice]) -> Vec<u8> {
-    let paths: Vec<_> = devices.iter().map(BootDevice::path).collect();
-    (paths.join("\n") + "\0").into_bytes()
+    lines(devices.iter().map(BootDevice::path))
+}
+
+/// SeaBIOS tries nothing that follows `HALT`, but leaves a drive that is not listed at all without a
+/// BIOS number. A boot loader may need those `others`.
+pub(super) fn encode_for_bios(tried: &[BootDevice], others: &[BootDevice]) -> Vec<u8> {
+    let [tried, others] = [tried, others].map(|it| it.iter().map(BootDevice::path));
+    lines(tried.chain(["HALT".into()]).chain(others))
+}
+
+fn lines(paths: impl Iterator<Item = String>) -> Vec<u8> {
+    (Vec::from_iter(paths).join("\n") + "\0").into_bytes()
 }

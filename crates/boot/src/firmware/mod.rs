@@ -1,8 +1,8 @@
-//! The fw_cfg files from which OVMF learns about the machine.
+//! The fw_cfg files from which OVMF or SeaBIOS learns about the machine.
 //!
 //! # Wiring
 //!
-//! 1. At start and after each reset, offer [`files`] in fw_cfg's directory.
+//! 1. At start and after each reset, offer [`files`] or [`bios_files`] in fw_cfg's directory.
 //! 2. When the guest selects [`TABLE_LOADER`], firmware has placed ECAM and the BARs. Update the
 //!    [`Machine`] and replace the contents of all of [`acpi_files`], whose names and sizes stay:
 //!
@@ -66,14 +66,12 @@ impl File {
     }
 }
 
-/// Every file, sorted by name.
+/// Every file for OVMF, sorted by name.
 ///
 /// OVMF tries the devices of `boot_order` in turn, and neither looks at any other nor keeps a boot
 /// entry for one. So list every disk and CD drive. With an empty list it tries all that it finds.
 pub fn files(machine: &Machine, boot_order: &[BootDevice]) -> Vec<File> {
-    let mut files = acpi_files(machine);
-    files.push(File::read_only("etc/e820", memory_map(machine)));
-    files.push(File::read_only(NO_MEMORY_ATTRIBUTES, b"yes".into()));
+    let mut files = vec![File::read_only(NO_MEMORY_ATTRIBUTES, b"yes".into())];
     if machine.tpm_mailbox {
         files.push(File::read_only("etc/tpm/config", tpm_config()));
     }
@@ -88,6 +86,32 @@ pub fn files(machine: &Machine, boot_order: &[BootDevice]) -> Vec<File> {
     if !boot_order.is_empty() {
         files.push(File::read_only("bootorder", boot_order::encode(boot_order)));
     }
+    with_common_files(machine, files)
+}
+
+/// Every file for SeaBIOS, sorted by name.
+///
+/// It tries the devices of `boot_order` in turn, though only the first of the disks. The `others`
+/// are drives that it serves and doesn't boot.
+pub fn bios_files(machine: &Machine, boot_order: &[BootDevice], others: &[BootDevice]) -> Vec<File> {
+    const COM1: u16 = 0x3F8;
+    let apic_id_limit = machine.apic_ids.iter().max().map_or(0, |last| last + 1);
+    let files = [
+        ("bootorder", boot_order::encode_for_bios(boot_order, others)),
+        // It copies its screen there, as OVMF does.
+        ("etc/sercon-port", COM1.to_le_bytes().into()),
+        // These two make its MP table agree with the MADT.
+        ("etc/irq0-override", vec![1]),
+        ("etc/max-cpus", (apic_id_limit as u16).to_le_bytes().into()),
+    ];
+    let files = files.into_iter().chain(smbios::for_bios(machine));
+    let files = files.map(|(name, contents)| File::read_only(name, contents));
+    with_common_files(machine, files.collect())
+}
+
+fn with_common_files(machine: &Machine, mut files: Vec<File>) -> Vec<File> {
+    files.extend(acpi_files(machine));
+    files.push(File::read_only("etc/e820", memory_map(machine)));
     if machine.generation_id.is_some() {
         files.push(File {
             name: GENERATION_ID_ADDRESS,

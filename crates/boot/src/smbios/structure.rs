@@ -14,6 +14,8 @@ pub(super) const UNSPECIFIED: &str = "";
 pub(super) struct Structures {
     bytes: Vec<u8>,
     count: u16,
+    /// The length of the longest, with its strings.
+    pub longest: usize,
 }
 
 impl Structures {
@@ -81,9 +83,11 @@ impl Structure<'_> {
     /// Adds the structure, and returns its handle.
     pub fn finish(mut self) -> u16 {
         self.fields[LENGTH_FIELD] = self.fields.len() as u8;
+        let start = self.all.bytes.len();
         self.all.bytes.extend(self.fields);
         self.all.bytes.extend(self.strings.join("\0").bytes());
         self.all.bytes.extend([0, 0]);
+        self.all.longest = self.all.longest.max(self.all.bytes.len() - start);
         self.all.count += 1;
         self.all.count - 1
     }

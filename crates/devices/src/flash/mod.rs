@@ -8,6 +8,7 @@
 //! shows only at the address that asked, which is where OVMF looks. The flash can then stay in one
 //! read-only memory slot for good, and no read ever exits.
 
+mod bios;
 #[cfg(test)]
 mod tests;
 mod write_back;
@@ -24,6 +25,7 @@ use crate::bus::{Access, Backing, BusDevice};
 use crate::memory::HostMemory;
 use crate::state::{DeviceMemory, Outline, Saved, StateError, require};
 use crate::{Device, Platform};
+pub use bios::Bios;
 pub use write_back::Medium;
 use write_back::WriteBack;
 

@@ -8,6 +8,7 @@
 )]
 
 mod host;
+mod rom;
 mod scatter;
 mod touched;
 
@@ -18,9 +19,10 @@ use std::sync::{Arc, OnceLock};
 
 use vm_memory::bitmap::{AtomicBitmap, Bitmap, RefSlice, WithBitmapSlice};
 use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
 
 pub use host::HostMemory;
+pub(crate) use rom::Rom;
 pub use scatter::{OutsideMemory, ScatterList};
 pub use touched::PageMap;
 
@@ -55,6 +57,15 @@ pub fn allocate_with(
             .ok_or_else(|| io::ErrorKind::InvalidInput.into())
     });
     Memory::from_regions(regions.collect::<io::Result<_>>()?).map_err(io::Error::other)
+}
+
+/// The addresses of a region, in two parts if the `hole` lies within it.
+pub fn around(region: &impl GuestMemoryRegion, hole: Option<&Range<u64>>) -> Vec<Range<u64>> {
+    let all = region.start_addr().0..region.start_addr().0 + region.len();
+    match hole.filter(|hole| all.start < hole.start && hole.end < all.end) {
+        Some(hole) => vec![all.start..hole.start, hole.end..all.end],
+        None => vec![all],
+    }
 }
 
 /// Sets all of RAM to zero. Nothing else may be using it.

@@ -16,6 +16,7 @@ pub mod register {
     pub const HEADER_TYPE: usize = 0x0E;
     pub const SUBSYSTEM_VENDOR: usize = 0x2C;
     pub const SUBSYSTEM: usize = 0x2E;
+    pub const EXPANSION_ROM: usize = 0x30;
     pub const CAPABILITIES: usize = 0x34;
     pub const INTERRUPT_LINE: usize = 0x3C;
     pub const INTERRUPT_PIN: usize = 0x3D;

@@ -6,6 +6,7 @@
 mod assign;
 mod builder;
 mod config;
+mod expansion_rom;
 mod function;
 mod intx;
 mod msix;
@@ -15,6 +16,7 @@ mod tests;
 
 pub use builder::{Bar, Builder, Identity, MsixLayout};
 pub use config::{command, register};
+pub use expansion_rom::ExpansionRom;
 pub use function::{Function, FunctionState};
 pub(crate) use intx::Pirqs;
 pub use root::{ConfigPorts, Ecam, Root};

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::RwLock;
 
-use super::{Address, PciDevice};
+use super::{Address, ExpansionRom, PciDevice};
 use crate::Device;
 use crate::bus::{Access, BusDevice};
 use crate::registers::{answer, value_of};
@@ -15,6 +15,7 @@ use crate::registers::{answer, value_of};
 #[derive(Default)]
 pub struct Root {
     pub(super) devices: RwLock<BTreeMap<Address, Arc<dyn PciDevice>>>,
+    pub(super) roms: RwLock<BTreeMap<Address, Arc<ExpansionRom>>>,
 }
 
 impl Root {
@@ -43,12 +44,18 @@ impl Root {
     fn read(&self, id: u64, offset: usize, data: &mut [u8]) {
         if let Some(device) = self.find(id, offset, data.len()) {
             device.read_config(offset, data);
+            if let Some(rom) = self.roms.read().get(&device.function().address) {
+                rom.read_config(offset, data);
+            }
         }
     }
 
     fn write(&self, id: u64, offset: usize, data: &[u8]) {
         if let Some(device) = self.find(id, offset, data.len()) {
             device.write_config(offset, data);
+            if let Some(rom) = self.roms.read().get(&device.function().address) {
+                rom.write_config(device.function(), offset, data);
+            }
         }
     }
 

@@ -19,6 +19,24 @@ pub enum FirmwareError {
         kind: &'static str,
         directories: String,
     },
+    #[error(
+        "{purpose} needs {file}, which is not installed; install Debian's `{package}` package or \
+         your distribution's like"
+    )]
+    NoRom {
+        file: &'static str,
+        package: &'static str,
+        purpose: &'static str,
+    },
+    #[error(
+        "{} is damaged, or is another kind of ROM; reinstall Debian's `{package}` package or your \
+         distribution's like",
+        path.display()
+    )]
+    BadRom {
+        path: PathBuf,
+        package: &'static str,
+    },
     #[error("can't read {}: {error}; check the path and its permissions", path.display())]
     Unreadable { path: PathBuf, error: io::Error },
     #[error(

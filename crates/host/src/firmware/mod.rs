@@ -1,4 +1,4 @@
-//! Finds UEFI firmware on this host, and the variable store that goes with it.
+//! Finds firmware on this host: UEFI and the variable store that goes with it, or a BIOS.
 
 mod build;
 mod certificates;
@@ -7,6 +7,7 @@ mod enrol;
 mod error;
 mod image;
 mod journal;
+mod rom;
 mod store;
 mod variables;
 mod volume;
@@ -24,6 +25,7 @@ pub use descriptor::descriptor_directories;
 pub use enrol::CertificateUpdate;
 pub use error::FirmwareError;
 pub use journal::finish_compaction;
+pub use rom::{Rom, RomImage};
 pub use store::VariableStore;
 use variables::Variables;
 

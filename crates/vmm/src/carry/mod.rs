@@ -177,9 +177,14 @@ impl<'a> Past<'a> {
             spec.firmware.take_if(|path| path != Path::new(AUTO));
             return Ok(());
         }
+        if was.boots_bios() {
+            spec.firmware.clone_from(&was.firmware);
+            (spec.uefi_vars, spec.uefi_vars_template) = (None, None);
+            return Ok(());
+        }
         // The firmware's code and variables travel with the guest, so the usual ones will do.
-        let named = was.firmware.clone().filter(|path| path != Path::new(AUTO));
-        let suits = own.kernel.is_none() && own.secure_boot == was.secure_boot;
+        let named = was.firmware_file().map(PathBuf::from);
+        let suits = own.boots_uefi() && own.secure_boot == was.secure_boot;
         let found = self.find(&named, &own.firmware.clone().filter(|_| suits));
         spec.firmware = found.or_else(|| Some(AUTO.into()));
         spec.uefi_vars = self.find(&was.uefi_vars, &own.uefi_vars);

@@ -64,7 +64,7 @@ impl Instance {
             true => screen::listen_if_free(config)?,
             false => screen::listen(config)?,
         };
-        let firmware = backends.uefi.as_ref().map(|it| it.firmware.path().into());
+        let firmware = backends.firmware();
 
         let halter = Arc::new(Halter::new(signal, context.inbox.clone()));
         let (mut machine, handles) =

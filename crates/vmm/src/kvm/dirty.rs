@@ -32,9 +32,8 @@ mod request {
 pub(crate) struct WriteLog {
     slots: Arc<Slots>,
     memory: Memory,
-    /// The region's place in `memory`, which is also its slot.
+    /// The region's place in `memory`.
     index: usize,
-    size: usize,
 }
 
 impl WriteLog {
@@ -53,7 +52,6 @@ impl WriteLog {
             slots: slots.clone(),
             memory: memory.clone(),
             index,
-            size: region.len() as usize,
         };
         slots.log_writes(index, true)?;
         Ok(this)
@@ -61,12 +59,15 @@ impl WriteLog {
 
     /// Adds the pages that have been written since they were last [watched](Self::watch).
     pub fn collect(&self, dirty: &mut [u64]) -> io::Result<()> {
-        let mut add = |words: Vec<u64>| dirty.iter_mut().zip(words).for_each(|(a, b)| *a |= b);
-        for slot in self.slots.numbers_of_ram(self.index) {
-            add(self.slots.vm.get_dirty_log(slot, self.size)?);
+        let mut add = |start: usize, words: Vec<u64>| {
+            let dirty = dirty.iter_mut().skip(start / PAGE_SIZE / PAGES_PER_WORD);
+            dirty.zip(words).for_each(|(a, b)| *a |= b);
+        };
+        for (slot, bytes) in self.slots.of_ram(self.index) {
+            add(bytes.start, self.slots.vm.get_dirty_log(slot, bytes.len())?);
         }
         if let Some(region) = self.memory.iter().nth(self.index) {
-            add(region.get_mmap().bitmap().start().get_and_reset());
+            add(0, region.get_mmap().bitmap().start().get_and_reset());
         }
         Ok(())
     }
@@ -74,12 +75,17 @@ impl WriteLog {
     /// Has KVM look out for the next write to the pages in `words`, which start at `first_word`.
     pub fn watch(&self, first_word: usize, words: &[u64]) -> io::Result<()> {
         let first_page = first_word * PAGES_PER_WORD;
-        let pages = (words.len() * PAGES_PER_WORD).min(self.size / PAGE_SIZE - first_page);
-        for slot in self.slots.numbers_of_ram(self.index) {
+        for (slot, bytes) in self.slots.of_ram(self.index) {
+            let start = first_page.max(bytes.start / PAGE_SIZE);
+            let end = (first_page + words.len() * PAGES_PER_WORD).min(bytes.end / PAGE_SIZE);
+            if start >= end {
+                continue;
+            }
+            let words = &words[(start - first_page) / PAGES_PER_WORD..];
             let mut clear = kvm_clear_dirty_log {
                 slot,
-                num_pages: pages as u32,
-                first_page: first_page as u64,
+                num_pages: (end - start) as u32,
+                first_page: (start - bytes.start / PAGE_SIZE) as u64,
                 ..Default::default()
             };
             clear.__bindgen_anon_1.dirty_bitmap = words.as_ptr().cast_mut().cast();

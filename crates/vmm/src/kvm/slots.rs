@@ -4,6 +4,7 @@
 
 use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memo
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use parking_lot::Mutex;
 use stent_devices::bus::{Accelerator, Backing, Doorbell};
-use stent_devices::memory::Memory;
+use stent_devices::memory::{self, HostMemory, Memory};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -23,43 +24,68 @@ const SMM_SPACE: u32 = 1 << 16;
 pub(crate) struct Slots {
     pub(super) vm: Arc<VmFd>,
     smm: bool,
-    /// By slot number: the guest address, and what lies there.
+    /// They have the first numbers, in each address space.
+    ram: Vec<RamSlot>,
+    /// By slot number, after those: the guest address, and what lies there.
     slots: Mutex<Vec<Option<(u64, Backing)>>>,
 }
 
+/// A region of RAM, or the part of one on either side of a hole.
+struct RamSlot {
+    region: usize,
+    address: u64,
+    memory: Arc<HostMemory>,
+    bytes: Range<usize>,
+}
+
 impl Slots {
-    pub fn new(vm: &Arc<VmFd>, ram: &Memory, smm: bool) -> io::Result<Arc<Self>> {
+    /// Accesses to the `hole` exit, although it lies in RAM. That keeps low RAM one mapping, whose
+    /// huge pages stay aligned. It must end at a multiple of 64 pages, for the dirty log.
+    pub fn new(
+        vm: &Arc<VmFd>,
+        ram: &Memory,
+        hole: Option<Range<u64>>,
+        smm: bool,
+    ) -> io::Result<Arc<Self>> {
+        let parts = ram.iter().enumerate().flat_map(|(index, region)| {
+            let offset = |address| (address - region.start_addr().0) as usize;
+            let parts = memory::around(region, hole.as_ref()).into_iter();
+            parts.map(move |part| RamSlot {
+                region: index,
+                address: part.start,
+                memory: region.get_mmap().bitmap().host_memory().clone(),
+                bytes: offset(part.start)..offset(part.end),
+            })
+        });
         let this = Self {
             vm: vm.clone(),
             smm,
+            ram: parts.collect(),
             slots: Mutex::default(),
         };
-        for region in ram.iter() {
-            let backing = Backing {
-                memory: region.get_mmap().bitmap().host_memory().clone(),
-                read_only: false,
-                smm_only: false,
-            };
-            this.add_memory(region.start_addr().0, &backing)?;
-        }
+        (0..ram.num_regions()).try_for_each(|region| this.log_writes(region, false))?;
         Ok(Arc::new(this))
     }
 
-    /// The regions of RAM have the first slots, in order, in each address space.
-    pub(super) fn numbers_of_ram(&self, index: usize) -> impl Iterator<Item = u32> {
-        let spaces = [Some(NORMAL_SPACE), self.smm.then_some(SMM_SPACE)];
-        (spaces.into_iter().flatten()).map(move |space| space | index as u32)
+    /// The numbers of a region's slots, each with the bytes of it that it has.
+    pub(super) fn of_ram(&self, region: usize) -> impl Iterator<Item = (u32, Range<usize>)> {
+        (self.ram_slots(region)).map(|(number, slot)| (number, slot.bytes.clone()))
     }
 
-    pub(super) fn log_writes(&self, index: usize, is_on: bool) -> io::Result<()> {
-        let slots = self.slots.lock();
-        let (address, backing) = slots[index].as_ref().ok_or(io::ErrorKind::NotFound)?;
-        let (size, flags) = (
-            backing.memory.size(),
-            u32::from(is_on) * KVM_MEM_LOG_DIRTY_PAGES,
-        );
-        (self.numbers_of_ram(index))
-            .try_for_each(|slot| self.set_with_flags(slot, *address, backing, size, flags))
+    fn ram_slots(&self, region: usize) -> impl Iterator<Item = (u32, &RamSlot)> {
+        let spaces = [Some(NORMAL_SPACE), self.smm.then_some(SMM_SPACE)];
+        let slots = (0..).zip(&self.ram);
+        let slots = slots.filter(move |(_, slot)| slot.region == region);
+        slots.flat_map(move |(number, slot)| {
+            (spaces.into_iter().flatten()).map(move |space| (space | number, slot))
+        })
+    }
+
+    pub(super) fn log_writes(&self, region: usize, is_on: bool) -> io::Result<()> {
+        let flags = u32::from(is_on) * KVM_MEM_LOG_DIRTY_PAGES;
+        self.ram_slots(region).try_for_each(|(number, it)| {
+            self.set_with_flags(number, it.address, &it.memory, it.bytes.clone(), flags)
+        })
     }
 
     /// A size of zero deletes the slot.
@@ -74,25 +100,26 @@ impl Slots {
 
     fn set_one(&self, slot: u32, address: u64, backing: &Backing, size: usize) -> io::Result<()> {
         let flags = u32::from(backing.read_only) * KVM_MEM_READONLY;
-        self.set_with_flags(slot, address, backing, size, flags)
+        let slot = slot + self.ram.len() as u32;
+        self.set_with_flags(slot, address, &backing.memory, 0..size, flags)
     }
 
     fn set_with_flags(
         &self,
         slot: u32,
         address: u64,
-        backing: &Backing,
-        size: usize,
+        memory: &HostMemory,
+        bytes: Range<usize>,
         flags: u32,
     ) -> io::Result<()> {
         let region = kvm_userspace_memory_region {
             slot,
             flags,
             guest_phys_addr: address,
-            memory_size: size as u64,
-            userspace_addr: backing.memory.as_ptr().addr() as u64,
+            memory_size: bytes.len() as u64,
+            userspace_addr: (memory.as_ptr().addr() + bytes.start) as u64,
         };
-        // SAFETY: The memory is at least this long, and `slots` holds it until the slot is gone or
+        // SAFETY: The memory is at least this long, and `self` holds it until the slot is gone or
         // no vCPU is left to use it.
         Ok(unsafe { self.vm.set_user_memory_region(region) }?)
     }

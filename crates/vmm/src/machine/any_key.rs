@@ -1,6 +1,6 @@
 //! Answering an installer's "press any key to boot from CD", on a VM's first boot.
 //!
-//! OVMF copies its screen to the serial port, and says there when it starts a boot loader. The
+//! Firmware copies its screen to the serial port, and says there when it starts a boot loader. The
 //! loader's prompt follows, in any language, and gains a dot each second. So after that line,
 //! Enter is pressed whenever some output has come and paused, a few times at most. Pressing blindly
 //! would either miss the prompt on a slow host or click on in Setup on a fast one.
@@ -18,7 +18,8 @@ use stent_devices::{Device, Platform};
 
 use crate::lifecycle::Inbox;
 
-const LOADER_STARTS: &[u8] = b"BdsDxe: starting Boot";
+const OVMF_STARTS_A_LOADER: &[u8] = b"BdsDxe: starting Boot";
+const SEABIOS_STARTS_A_LOADER: &[u8] = b"Booting from";
 const PAUSE: Duration = Duration::from_millis(300);
 const PRESSES: u8 = 4;
 const ENTER: u16 = 0x1C;
@@ -34,6 +35,7 @@ enum Stage {
 /// Sits between the UART and its console.
 pub(super) struct AnyKey {
     console: Arc<dyn Console>,
+    line: &'static [u8],
     keyboard: Arc<I8042>,
     /// Removed with the first press, so that a start which got nowhere doesn't count as a boot.
     marker: PathBuf,
@@ -47,6 +49,7 @@ impl AnyKey {
     pub fn new(
         platform: &Platform,
         console: Arc<dyn Console>,
+        is_bios: bool,
         keyboard: Arc<I8042>,
         marker: PathBuf,
         inbox: Arc<dyn Inbox>,
@@ -56,6 +59,10 @@ impl AnyKey {
             let paused = move || this.upgrade().iter().for_each(|this| this.press());
             Self {
                 console,
+                line: match is_bios {
+                    true => SEABIOS_STARTS_A_LOADER,
+                    false => OVMF_STARTS_A_LOADER,
+                },
                 keyboard,
                 marker,
                 inbox,
@@ -100,10 +107,10 @@ impl Console for AnyKey {
         self.console.transmit(byte);
         let mut stage = self.stage.lock();
         if let Stage::Watching(seen) = *stage {
-            *stage = match byte == LOADER_STARTS[seen] {
-                true if seen + 1 == LOADER_STARTS.len() => Stage::Answering(PRESSES),
+            *stage = match byte == self.line[seen] {
+                true if seen + 1 == self.line.len() => Stage::Answering(PRESSES),
                 true => Stage::Watching(seen + 1),
-                false => Stage::Watching(usize::from(byte == LOADER_STARTS[0])),
+                false => Stage::Watching(usize::from(byte == self.line[0])),
             };
         }
         if let Stage::Answering(_) = *stage {

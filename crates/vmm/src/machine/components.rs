@@ -10,9 +10,10 @@ use stent_devices::Platform;
 use stent_devices::ahci::{self, Ahci};
 use stent_devices::chipset::Chipset;
 use stent_devices::display::Vga;
+use stent_devices::flash::Bios;
 use stent_devices::hpet::Hpet;
 use stent_devices::i8042::I8042;
-use stent_devices::pci::Address;
+use stent_devices::pci::{Address, ExpansionRom};
 use stent_devices::rtc::Rtc;
 use stent_devices::tpm::{Mailbox, Tpm};
 use stent_devices::uart::{Console, Uart};
@@ -67,7 +68,10 @@ impl Builder<'_> {
             Component::Uart => self.add_uart()?,
             Component::Rng(slot) => _ = self.add_virtio(slot, Rng)?,
             Component::Vga(slot, size) => {
-                let vga = Vga::new(platform, slot, size)?;
+                let vga = match self.plan.description.bios {
+                    true => Vga::with_legacy_window(platform, slot, size)?,
+                    false => Vga::new(platform, slot, size)?,
+                };
                 self.handles.insert(desktop::screen(vga.clone()));
                 self.devices.add(vga);
             }
@@ -122,13 +126,26 @@ impl Builder<'_> {
                 }
             }
             Component::Firmware => {
-                let chipset = self.devices.fixed();
-                (self.devices).add(firmware::fw_cfg(platform, chipset, self.plan));
+                self.add_fw_cfg();
                 let uefi = self.backends.uefi.take().expect(PLANNED);
                 self.devices.add(firmware::flash(platform, uefi)?);
             }
+            Component::Bios => {
+                self.add_fw_cfg();
+                let rom = self.backends.roms.next().expect(PLANNED);
+                self.devices.add(Bios::new(platform, &rom.bytes)?);
+            }
+            Component::ExpansionRom(slot, _) => {
+                let rom = self.backends.roms.next().expect(PLANNED);
+                (self.devices.all).push(ExpansionRom::new(platform, slot, &rom.bytes)?);
+            }
         }
         Ok(())
+    }
+
+    fn add_fw_cfg(&mut self) {
+        let chipset = self.devices.fixed();
+        (self.devices).add(firmware::fw_cfg(self.platform, chipset, self.plan));
     }
 
     fn add_virtio(
@@ -164,7 +181,8 @@ impl Builder<'_> {
         let mut console: Arc<dyn Console> = port;
         if let Some(marker) = self.backends.first_boot_marker.take() {
             let (keyboard, inbox) = (self.devices.fixed(), self.inbox.clone());
-            let any_key = AnyKey::new(self.platform, console, keyboard, marker, inbox);
+            let is_bios = self.plan.description.bios;
+            let any_key = AnyKey::new(self.platform, console, is_bios, keyboard, marker, inbox);
             self.devices.add(any_key.clone());
             console = any_key;
         }

@@ -1,5 +1,5 @@
-//! What UEFI firmware needs of a machine. It starts at the reset vector, so a reboot needs nothing
-//! from here.
+//! What firmware needs of a machine. It starts at the reset vector, so a reboot needs nothing from
+//! here.
 
 use std::io;
 use std::ops::Range;
@@ -62,7 +62,10 @@ pub(super) fn flash(platform: &Platform, Uefi { firmware, store }: Uefi) -> io::
 pub(super) fn fw_cfg(platform: &Platform, chipset: Arc<Chipset>, plan: &Plan) -> Arc<FwCfg> {
     let (machine, pci) = (plan.description.clone(), platform.pci.clone());
     let processors = machine.apic_ids.len() as u16;
-    let mut files = convert(firmware::files(&machine, &plan.boot_order));
+    let mut files = convert(match machine.bios {
+        true => firmware::bios_files(&machine, &plan.boot_order, &plan.unbooted),
+        false => firmware::files(&machine, &plan.boot_order),
+    });
     if machine.smm {
         files.extend(smi_feature_files());
     }

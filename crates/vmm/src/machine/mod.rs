@@ -19,6 +19,7 @@ use std::sync::Arc;
 use kvm_ioctls::VmFd;
 use stent_boot::acpi;
 use stent_devices::chipset::Chipset;
+use stent_devices::flash::Bios;
 use stent_devices::time::HostClock;
 use stent_devices::{Host, Platform};
 use stent_vnc::Server;
@@ -71,18 +72,20 @@ impl Machine {
     ) -> Result<(Self, Handles), Error> {
         let (vm, processor) = (kvm::create_vm(&backends.kvm)?, &plan.processor);
         tuning::apply(processor, &vm)?;
-        let slots = Slots::new(&vm, &backends.memory, plan.description.smm);
+        let hole = &plan.memory.hole;
+        let slots = Slots::new(&vm, &backends.memory, hole.clone(), plan.description.smm);
         let slots = slots.map_err(Error::host("give KVM the memory"))?;
         let interrupts_failed = || Error::host("create the interrupt controllers");
         let controllers = Controllers::create(&vm).map_err(interrupts_failed())?;
         let clock = Arc::new(HostClock::start().map_err(Error::host("start a thread"))?);
-        let platform = Platform::new(Host {
+        let host = Host {
             memory: backends.memory.clone(),
             accelerator: slots.clone(),
             interrupts: Interrupts::new(&vm).map_err(interrupts_failed())?,
             clock: clock.clone(),
             power: halter.clone(),
-        });
+        };
+        let platform = Platform::with_hole(host, hole.clone());
         for range in kvm::SERVED_BY_KVM {
             platform.mmio.reserve(range);
         }
@@ -158,6 +161,9 @@ impl Machine {
 
     /// Takes it from its power-on state to the guest's first instruction.
     pub fn prepare_boot(&mut self) -> Result<(), Error> {
+        if let Some(bios) = self.devices.find::<Bios>() {
+            return bios.shadow().map_err(Error::host("copy the BIOS to RAM"));
+        }
         let Some(kernel) = &mut self.kernel else {
             return Ok(());
         };

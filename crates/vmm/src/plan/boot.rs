@@ -12,7 +12,7 @@ const FIRMWARE_MEMORY: u64 = 128 << 20;
 /// How much of low RAM is set aside for SMM, if any.
 pub(super) fn tseg_size(spec: &Spec, host: &impl Host) -> Result<u64, Error> {
     check(spec).map_err(Error::config)?;
-    if spec.kernel.is_some() {
+    if !spec.boots_uefi() {
         return Ok(0);
     }
     // OVMF keeps a stack and a saved state there for each processor.

@@ -5,7 +5,7 @@ use stent_boot::firmware::BootDevice;
 use super::components::{ADAPTERS, CARDS, SCSI};
 use super::drives::{Layout, Place};
 use crate::spec::{BootEntry, BootKind, Spec};
-use crate::{Bus, Error};
+use crate::{Bus, Error, SectorSize};
 
 /// As many as SPDK has. Only a backend knows which exist.
 const ADAPTER_TARGETS: u8 = 8;
@@ -26,12 +26,37 @@ pub(super) fn list(spec: &Spec, drives: &Layout, has_run: bool) -> Result<Vec<Bo
         devices.retain(|device| !all.contains(device));
         all.extend(devices);
     }
+    if spec.boots_bios() && !has_run {
+        check_sectors(spec, drives, &all)?;
+    }
     match &spec.boot {
         Some(order) if all.is_empty() && !has_run => Err(Error::config(format_args!(
             "`boot` is `{order}`, and the VM has no such device; add one, or change `boot`"
         ))),
         _ => Ok(all),
     }
+}
+
+/// SeaBIOS would pass over the disk in silence, and boot the next.
+fn check_sectors(spec: &Spec, drives: &Layout, order: &[BootDevice]) -> Result<(), Error> {
+    let disks = of_kind(spec, drives, BootKind::Disk);
+    let first = (order.iter()).find_map(|device| disks.iter().position(|disk| disk == device));
+    match first.map(|index| &spec.disks[index]) {
+        Some(disk) if disk.sector_size == Some(SectorSize::Native4K) => {
+            Err(Error::config(format_args!(
+                "a BIOS can't boot {}, as it has 4Kn sectors; put another disk first in `boot`, or \
+                 set `firmware` to `auto`",
+                disk.path.display()
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn other_drives(spec: &Spec, drives: &Layout, listed: &[BootDevice]) -> Vec<BootDevice> {
+    let [disks, cdroms] = [BootKind::Disk, BootKind::Cdrom].map(|it| of_kind(spec, drives, it));
+    let all = disks.into_iter().chain(adapters(spec)).chain(cdroms);
+    all.filter(|drive| !listed.contains(drive)).collect()
 }
 
 fn of_kind(spec: &Spec, drives: &Layout, kind: BootKind) -> Vec<BootDevice> {

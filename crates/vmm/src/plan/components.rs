@@ -4,15 +4,17 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use stent_boot::acpi;
+use stent_boot::firmware::BootDevice;
 use stent_devices::pci::Address;
 use stent_devices::state::Outline;
 use stent_devices::tpm::Mailbox;
 use stent_devices::virtio::{net, scsi, vhost_user};
+use stent_host::Rom;
 
 use super::blueprint::Blueprint;
 use super::drives::Layout;
 use crate::spec::{NetSpec, Spec, VhostUserSpec};
-use crate::{Bus, Error, Rtc, Vnc};
+use crate::{Bus, Error, NetModel, Rtc, Vnc};
 
 // Guests remember their PCI slots, so these hold for all of `machine = 1`.
 const VGA: u8 = 1;
@@ -60,6 +62,10 @@ pub(crate) enum Component {
     },
     /// The flash and fw_cfg.
     Firmware,
+    /// Its ROM and fw_cfg.
+    Bios,
+    /// For the function that is at this address.
+    ExpansionRom(Address, Rom),
 }
 
 impl Component {
@@ -73,7 +79,17 @@ impl Component {
                 (description.tpm, description.tpm_mailbox) = (true, has_mailbox);
             }
             Self::Firmware => description.fw_cfg = true,
+            Self::Bios => (description.fw_cfg, description.bios) = (true, true),
             _ => {}
+        }
+    }
+
+    /// The file of the host's that it shows the guest.
+    pub fn rom(self) -> Option<Rom> {
+        match self {
+            Self::Bios => Some(Rom::Bios),
+            Self::ExpansionRom(_, rom) => Some(rom),
+            _ => None,
         }
     }
 
@@ -90,6 +106,7 @@ impl Component {
 pub(super) fn list(
     spec: &Spec,
     drives: &Layout,
+    boot_order: &[BootDevice],
     blueprint: Option<&Blueprint>,
 ) -> Result<Vec<Component>, Error> {
     use Component::*;
@@ -141,8 +158,26 @@ pub(super) fn list(
     }));
     let has_mailbox = had(|it| it.name == Mailbox::NAME);
     all.extend(spec.tpm.then_some(Tpm { has_mailbox }));
-    all.extend(spec.kernel.is_none().then_some(Firmware));
+    all.extend(spec.boots_uefi().then_some(Firmware));
+    if spec.boots_bios() {
+        all.push(Bios);
+        all.extend(screen_size(spec).map(|_| ExpansionRom(at(VGA), Rom::Vga)));
+    }
+    all.extend(network_roms(spec, boot_order));
     Ok(all)
+}
+
+/// For the cards that firmware is to boot from and has no driver for.
+fn network_roms(spec: &Spec, boot_order: &[BootDevice]) -> impl Iterator<Item = Component> {
+    CARDS.zip(&spec.nets).filter_map(|(slot, card)| {
+        let rom = match card.model {
+            _ if !boot_order.contains(&BootDevice::Net { slot }) => return None,
+            NetModel::Virtio if spec.boots_uefi() => return None,
+            NetModel::Virtio => Rom::VirtioNet,
+            NetModel::E1000e => Rom::E1000e,
+        };
+        Some(Component::ExpansionRom(at(slot), rom))
+    })
 }
 
 /// The size that the monitor asks for, if the VM has one.

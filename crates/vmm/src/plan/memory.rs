@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use stent_boot::layout::Layout;
+use stent_devices::display::LEGACY_WINDOW;
 
 use super::host::Host;
 use super::processor::Processor;
@@ -18,6 +19,8 @@ pub(crate) struct Memory {
     pub ram: Vec<Range<u64>>,
     /// The rest, which is SMM's. It may be empty.
     pub tseg: Range<u64>,
+    /// Where processors find the VGA instead of RAM.
+    pub hole: Option<Range<u64>>,
     /// The size of the pages, if they come from hugetlbfs.
     pub pool: Option<Size>,
     /// Another process maps it.
@@ -71,6 +74,7 @@ impl Memory {
             layout,
             ram,
             tseg,
+            hole: spec.boots_bios().then_some(LEGACY_WINDOW),
             pool,
             is_shared,
             is_merged: spec.ksm,

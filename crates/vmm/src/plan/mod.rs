@@ -42,6 +42,8 @@ pub(crate) struct Plan {
     /// What ACPI and SMBIOS tell the guest.
     pub description: acpi::Machine,
     pub boot_order: Vec<BootDevice>,
+    /// The drives that it leaves out.
+    pub unbooted: Vec<BootDevice>,
     /// What the VM's owner should know, a sentence each.
     pub notes: Vec<String>,
 }
@@ -60,8 +62,8 @@ impl Plan {
         for (disk, place) in spec.disks.iter().zip(&drives.disks) {
             check_disk(spec, disk, place)?;
         }
-        let components = components::list(spec, &drives, blueprint)?;
         let boot_order = boot_order::list(spec, &drives, blueprint.is_some())?;
+        let components = components::list(spec, &drives, &boot_order, blueprint)?;
 
         let mut notes = Vec::new();
         let carried = blueprint.map(|it| &it.processor);

@@ -1,11 +1,12 @@
-//! UEFI firmware, and the file of its variables.
+//! UEFI firmware and the file of its variables, and the ROMs of a BIOS and of devices.
 
 use std::path::PathBuf;
 
-use stent_host::{Firmware, FirmwareError, FirmwareRequest};
+use stent_host::{Firmware, FirmwareError, FirmwareRequest, Rom, RomImage};
 
 use super::store::Store;
 use crate::error::Explain;
+use crate::plan::Plan;
 use crate::{Config, Error, ErrorKind};
 
 /// The variable store in a VM's directory.
@@ -48,6 +49,11 @@ pub(super) fn find(config: &Config) -> Result<Firmware, Error> {
     Firmware::find(&request).map_err(Explain::explain)
 }
 
+pub(super) fn read_roms(plan: &Plan) -> Result<Vec<RomImage>, Error> {
+    let roms = plan.components.iter().filter_map(|it| it.rom());
+    (roms.map(Rom::read).collect::<Result<_, _>>()).map_err(Explain::explain)
+}
+
 /// Where a VM keeps its variables, if anywhere.
 pub(crate) fn store_path(config: &Config) -> Option<PathBuf> {
     let in_directory = || Some(config.directory.as_ref()?.join(STORE_NAME));
@@ -61,6 +67,7 @@ impl Explain for FirmwareError {
             Self::NotInstalled { .. } | Self::NoSmm { .. } | Self::NoCertificates { .. } => {
                 ErrorKind::Host
             }
+            Self::NoRom { .. } | Self::BadRom { .. } => ErrorKind::Host,
             _ => ErrorKind::Config,
         };
         match &self {

@@ -28,6 +28,7 @@ use stent_devices::memory::Memory;
 use stent_devices::storage::Unit;
 use stent_devices::virtio::scsi::Targets;
 use stent_devices::virtio::vhost_user::Controller;
+use stent_host::RomImage;
 
 pub(crate) use drives::{Drive, DriveSpec, Drives, open};
 pub(crate) use firmware::{STORE_NAME, Uefi, store_path};
@@ -70,6 +71,8 @@ pub(crate) struct Backends {
     pub memory: Memory,
     pub kernel: Option<Kernel>,
     pub uefi: Option<Uefi>,
+    /// In the order of the components that have one.
+    pub roms: std::vec::IntoIter<RomImage>,
     pub targets: Targets,
     /// By port number.
     pub sata: Vec<Unit>,
@@ -79,6 +82,15 @@ pub(crate) struct Backends {
     pub tpm: Option<(stent_devices::tpm::Backend, File)>,
     /// It is there while an installer's "press any key" is to be answered.
     pub first_boot_marker: Option<PathBuf>,
+}
+
+impl Backends {
+    /// The file of the firmware's code.
+    pub fn firmware(&self) -> Option<PathBuf> {
+        let uefi = self.uefi.as_ref().map(|it| it.firmware.path().into());
+        // A BIOS comes before the other ROMs.
+        uefi.or_else(|| Some(self.roms.as_slice().first()?.path.clone()))
+    }
 }
 
 /// What a start knows beyond its settings.
@@ -126,6 +138,7 @@ impl Resources {
 
         let (kvm, firmware) = host.into_parts()?;
         (firmware.iter().try_for_each(|it| it.check_kvm(&kvm))).map_err(Explain::explain)?;
+        let roms = firmware::read_roms(plan)?;
         let memory = memory::allocate(&plan.memory)?;
         let mut tpm = None;
         if spec.tpm {
@@ -155,6 +168,7 @@ impl Resources {
             memory,
             kernel,
             uefi,
+            roms: roms.into_iter(),
             targets: this.drives.targets.clone(),
             sata: sata.map(|drive| drive.unit.clone()).collect(),
             adapters: adapters.into_iter(),

@@ -159,7 +159,7 @@ mod tests {
         vm.create_irq_chip().unwrap();
         let last_page = 0xFFFF_F000..1 << 32;
         let memory = memory::allocate_with(&[last_page], HostMemory::new).unwrap();
-        let _slots = crate::kvm::Slots::new(&vm, &memory, false).unwrap();
+        let _slots = crate::kvm::Slots::new(&vm, &memory, None, false).unwrap();
         let mut vcpu = vm.create_vcpu(0).unwrap();
         let power_on = PowerOnState::capture(&vm, &vcpu).unwrap();
 

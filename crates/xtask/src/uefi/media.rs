@@ -1,6 +1,7 @@
 //! Disks and CDs that UEFI firmware boots through Debian's shim and GRUB.
 
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -71,11 +72,17 @@ pub fn gpt_disk(image: &Path, boot: &Path, root: Option<&Path>) -> Result<()> {
     let system = image.with_extension("fat");
     let files = ["EFI", "vmlinuz", "initrd"].map(|name| boot.join(name));
     fat(&system, SYSTEM_PARTITION_MIB, &files)?;
+    let partitions = [("uefi", Some(system.as_path())), ("linux", root)];
+    let partitions = partitions.into_iter().filter_map(|(kind, it)| Some((kind, it?)));
+    partitioned_disk(image, "gpt", &Vec::from_iter(partitions))?;
+    Ok(fs::remove_file(system)?)
+}
 
-    let mut table = String::from("label: gpt\n");
+/// Makes a disk from each partition's type and contents. The label and the types are sfdisk's.
+pub fn partitioned_disk(image: &Path, label: &str, partitions: &[(&str, &Path)]) -> Result<()> {
+    let mut table = format!("label: {label}\n");
     let mut start = 1;
-    for (kind, contents) in [("uefi", Some(system.as_path())), ("linux", root)] {
-        let Some(contents) = contents else { continue };
+    for (kind, contents) in partitions {
         let size = fs::metadata(contents)?.len().div_ceil(MIB);
         table += &format!("start={start}MiB, size={size}MiB, type={kind}\n");
         process::output(
@@ -93,8 +100,18 @@ pub fn gpt_disk(image: &Path, boot: &Path, root: Option<&Path>) -> Result<()> {
         process::system("sh")
             .args(["-c", r#"printf %s "$1" | sfdisk "$2""#, "sh", &table])
             .arg(image),
-    )?;
-    Ok(fs::remove_file(system)?)
+    )
+    .map(drop)
+}
+
+/// Gives a TFTP server's directory `signed.efi` and `unsigned.efi`, which are shim, and the GRUB that
+/// they load. That reads `grub/grub.cfg` there.
+pub fn link_network_loaders(directory: &Path) -> Result<()> {
+    let (signed, unsigned) = (Loaders::signed()?, Loaders::unsigned()?);
+    let grub = signed.grub.with_file_name("grubnetx64.efi.signed");
+    symlink(signed.shim, directory.join("signed.efi"))?;
+    symlink(unsigned.shim, directory.join("unsigned.efi"))?;
+    Ok(symlink(grub, directory.join("grubx64.efi"))?)
 }
 
 /// Makes a bootable ISO of `tree`, in which [`Loaders::install`] has put its files.
