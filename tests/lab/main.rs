@@ -3,6 +3,7 @@
 
 mod agent;
 mod bench;
+mod bios;
 mod enlightenments;
 mod host_faults;
 mod linux;

@@ -1,7 +1,7 @@
 //! The Debian guest as a BIOS boots it, through Debian's GRUB, and what both firmwares boot by TFTP.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, symlink};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,15 +14,17 @@ use crate::{cache, guest, process};
 
 const PACKAGES: &[&str] = &["grub-pc-bin", "coreutils", "dash"];
 const MAKE_GRUB: &str = include_str!("../../../resources/guest/make-grub.sh");
+const PROMPT: &str =
+    "set timeout=-1\necho Press-any-key\nread\nmenuentry Key-taken {\nsleep 999\n}\n";
 const SECTOR: u64 = 512;
 /// The boot sector's code ends here, before the disk's signature and its partitions.
 const BOOT_CODE_LENGTH: usize = 440;
 
 /// Builds the images unless they are cached, and returns the directory that holds them.
 ///
-/// `disk.img` has an MBR, and `debian.iso` an El Torito image. `tftp/` has GRUB for PXE as `grub.pxe`,
-/// the signed and the unsigned shim with GRUB for UEFI, and a kernel and its initrd. The files are
-/// shared, so nothing may write to them.
+/// `disk.img` has an MBR, and `debian.iso` an El Torito image. `prompt.iso` only waits for a key.
+/// `tftp/` has GRUB for PXE as `grub.pxe`, and the signed and the unsigned shim with GRUB for UEFI. The
+/// files are shared, so nothing may write to them.
 pub fn build() -> Result<PathBuf> {
     let (kernel, packages, uefi) = (Kernel::stock()?, guest::packages()?, uefi::build()?);
     let grub = Tree::unpack("grub-packages", "GRUB for a BIOS", PACKAGES)?;
@@ -40,13 +42,15 @@ pub fn build() -> Result<PathBuf> {
         write_menu(&root, "root")?;
         disk(entry, &root, &grub)?;
         write_menu(&root, "CDROOT")?;
-        iso(entry, &root)?;
-        fs::remove_dir_all(root)?;
+        iso(entry, &root, "debian.iso")?;
+        fs::remove_dir_all(&root)?;
 
-        let tftp = entry.join("tftp");
-        symlink(kernel.vmlinuz(), tftp.join("vmlinuz"))?;
-        symlink(uefi.join("initrd"), tftp.join("initrd"))?;
-        media::link_network_loaders(&tftp)
+        fs::create_dir_all(root.join("boot/grub"))?;
+        fs::write(root.join("boot/grub/grub.cfg"), PROMPT)?;
+        iso(entry, &root, "prompt.iso")?;
+        fs::remove_dir_all(root)?;
+        fs::remove_file(entry.join("eltorito.img"))?;
+        media::link_network_loaders(&entry.join("tftp"))
     })
 }
 
@@ -71,14 +75,14 @@ fn disk(entry: &Path, root: &Path, grub: &Tree) -> Result<()> {
     Ok(fs::remove_file(partition)?)
 }
 
-fn iso(entry: &Path, root: &Path) -> Result<()> {
-    fs::rename(entry.join("eltorito.img"), root.join("eltorito.img"))?;
+fn iso(entry: &Path, root: &Path, name: &str) -> Result<()> {
+    fs::copy(entry.join("eltorito.img"), root.join("eltorito.img"))?;
     process::output(
         Command::new("xorriso")
             .args(["-as", "mkisofs", "-quiet", "-r", "-V", "CDROOT"])
             .args(["-b", "eltorito.img", "-no-emul-boot", "-boot-info-table"])
             .args(["-boot-load-size", "4", "-o"])
-            .args([&entry.join("debian.iso"), root]),
+            .args([&entry.join(name), root]),
     )
     .map(drop)
 }

@@ -10,7 +10,8 @@ use crate::kernel::Kernel;
 use crate::steps::{self, Outcome};
 use crate::workspace::TestPrograms;
 use crate::{
-    bios, debian, demo, guest, process, storage_lab, transcript, uefi, vhost_user, windows, workspace,
+    bios, debian, demo, guest, process, storage_lab, transcript, uefi, vhost_user, windows,
+    workspace,
 };
 
 /// The Debian packages that the checks need on this machine. A test's `require_program` goes here.

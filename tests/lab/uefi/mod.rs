@@ -3,7 +3,7 @@
 //! Firmware keeps one processor busy, so each test runs two machines side by side.
 
 mod boot;
-mod devices;
+pub mod devices;
 mod network;
 mod ring0;
 mod sata;
@@ -13,7 +13,7 @@ mod ticks;
 mod tpm;
 mod travel;
 mod vhost_user;
-mod vm;
+pub mod vm;
 
 use std::thread;
 
@@ -25,7 +25,7 @@ use vm::{Release, Vm};
 use crate::linux::platform::kernel_has_no_complaint;
 
 /// Runs both at once, and fails if either does.
-fn side_by_side(one: impl FnOnce() + Send, other: impl FnOnce()) {
+pub fn side_by_side(one: impl FnOnce() + Send, other: impl FnOnce()) {
     let _ticks = SlowTicks::in_lab();
     thread::scope(|scope| {
         scope.spawn(one);

@@ -18,7 +18,7 @@ pub enum Release {
 }
 
 impl Release {
-    fn suite(self) -> &'static str {
+    pub fn suite(self) -> &'static str {
         match self {
             Self::Of2022 => "bookworm",
             Self::Of2025 => "trixie",
@@ -96,7 +96,7 @@ impl Vm {
     }
 }
 
-fn images() -> PathBuf {
+pub fn images() -> PathBuf {
     let images = env::var_os("STENT_UEFI");
     images.expect("run this with `cargo xtask lab-test`").into()
 }

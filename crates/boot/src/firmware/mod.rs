@@ -93,7 +93,11 @@ pub fn files(machine: &Machine, boot_order: &[BootDevice]) -> Vec<File> {
 ///
 /// It tries the devices of `boot_order` in turn, though only the first of the disks. The `others`
 /// are drives that it serves and doesn't boot.
-pub fn bios_files(machine: &Machine, boot_order: &[BootDevice], others: &[BootDevice]) -> Vec<File> {
+pub fn bios_files(
+    machine: &Machine,
+    boot_order: &[BootDevice],
+    others: &[BootDevice],
+) -> Vec<File> {
     const COM1: u16 = 0x3F8;
     let apic_id_limit = machine.apic_ids.iter().max().map_or(0, |last| last + 1);
     let files = [

@@ -68,6 +68,8 @@ impl Rom {
 
 /// An option ROM's third byte is the length of its first image, in sectors.
 fn has_first_image(rom: &[u8]) -> bool {
-    let sectors = rom.strip_prefix(&OPTION_ROM_SIGNATURE).and_then(<[u8]>::first);
+    let sectors = rom
+        .strip_prefix(&OPTION_ROM_SIGNATURE)
+        .and_then(<[u8]>::first);
     sectors.is_some_and(|&sectors| usize::from(sectors) * 512 <= rom.len())
 }

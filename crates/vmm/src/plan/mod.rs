@@ -77,7 +77,8 @@ impl Plan {
         }
         Ok(Self {
             macs: Vec::from_iter((0..spec.nets.len()).map(|index| identity::mac(spec, index))),
-            boot_order: boot_order,
+            unbooted: boot_order::other_drives(spec, &drives, &boot_order),
+            boot_order,
             placement,
             processor,
             memory,

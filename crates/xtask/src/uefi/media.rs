@@ -73,7 +73,9 @@ pub fn gpt_disk(image: &Path, boot: &Path, root: Option<&Path>) -> Result<()> {
     let files = ["EFI", "vmlinuz", "initrd"].map(|name| boot.join(name));
     fat(&system, SYSTEM_PARTITION_MIB, &files)?;
     let partitions = [("uefi", Some(system.as_path())), ("linux", root)];
-    let partitions = partitions.into_iter().filter_map(|(kind, it)| Some((kind, it?)));
+    let partitions = partitions
+        .into_iter()
+        .filter_map(|(kind, it)| Some((kind, it?)));
     partitioned_disk(image, "gpt", &Vec::from_iter(partitions))?;
     Ok(fs::remove_file(system)?)
 }

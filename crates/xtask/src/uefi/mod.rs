@@ -18,7 +18,8 @@ use crate::{cache, guest, initramfs, process};
 /// The root file system may be on any of these too.
 const MORE_BOOT_MODULES: &[&str] = &["ahci", "sr_mod", "isofs"];
 /// Printing, self-tests and zeroing memory are what an emulated boot would spend its time on.
-pub const CMDLINE: &str = "console=ttyS0 ro run=serve quiet panic=-1 cryptomgr.notests init_on_alloc=0";
+pub const CMDLINE: &str =
+    "console=ttyS0 ro run=serve quiet panic=-1 cryptomgr.notests init_on_alloc=0";
 /// The Debian releases whose OVMF is tested.
 const SUITES: [&str; 2] = ["bookworm", "trixie"];
 
