@@ -8,7 +8,7 @@ pub mod balloon;
 pub(crate) mod common;
 pub mod net;
 pub(crate) mod pci;
-mod polling;
+pub(crate) mod polling;
 mod queue;
 pub mod rng;
 pub mod scsi;

@@ -8,11 +8,11 @@
 use std::time::{Duration, Instant};
 
 /// A few times what it costs to kick a sleeping thread awake.
-pub(super) const DEFAULT_POLL_LIMIT: Duration = Duration::from_micros(50);
+pub(crate) const DEFAULT_POLL_LIMIT: Duration = Duration::from_micros(50);
 /// At worst, one wait in this many and one wastes a whole limit.
 const MOST_SKIPS: u32 = 127;
 
-pub(super) struct Polling {
+pub(crate) struct Polling {
     limit: Duration,
     phase: Phase,
     /// For each thing awaited, as a quick guest may have a slow disk, or the reverse.
@@ -21,7 +21,7 @@ pub(super) struct Polling {
 
 /// What is likely to bring the next work.
 #[derive(Clone, Copy)]
-pub(super) enum Awaited {
+pub(crate) enum Awaited {
     /// There is no I/O in flight.
     Guest,
     Disk,

@@ -7,13 +7,10 @@
 //!
 //! Each pair has a thread, and its own queue of the backend.
 
-mod address;
-mod arrival;
 mod control;
 mod filter;
 mod held;
 mod inbox;
-mod packet;
 mod pair;
 mod port;
 mod receive;
@@ -23,13 +20,9 @@ mod stream;
 mod tap;
 #[cfg(test)]
 mod tests;
-mod traffic;
 mod transmit;
 
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -38,13 +31,14 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
-pub use address::{MacAddress, ParseMacError};
-pub use arrival::NetHandle;
-pub use traffic::Traffic;
+pub use crate::net::{Backend, MacAddress, NetHandle, Traffic};
 
 use super::polling::DEFAULT_POLL_LIMIT;
 use super::signals::Signals;
 use super::{Description, VirtioDevice, Workers};
+use crate::net::stream::Stream;
+use crate::net::tap::TapControl;
+use crate::net::{self, ETHERNET_CONTROLLER, Link, Linked, packet};
 use crate::registers::read_bytes;
 use crate::state::{Outline, Saved, StateError, require};
 use inbox::Inbox;
@@ -52,10 +46,8 @@ use pair::Pair;
 use port::Port;
 use rss::Rss;
 use settings::{RECEIVE_OFFLOADS, Settings};
-use stream::StreamPort;
-use tap::TapControl;
+use tap::TapPort;
 
-const ETHERNET_CONTROLLER: u32 = 0x02_00_00;
 const QUEUE_SIZE: u16 = 256;
 const CONTROL_QUEUE_SIZE: u16 = 64;
 
@@ -79,19 +71,9 @@ const RSS: u64 = 1 << VIRTIO_NET_F_RSS;
 const MULTIQUEUE_FEATURES: u64 = 1 << VIRTIO_NET_F_MQ | RSS;
 const NAME: &str = "virtio-net";
 
-/// Where the guest's frames go.
-#[derive(Debug)]
-pub enum Backend {
-    /// A tap's queues, opened with `IFF_VNET_HDR` and `IFF_NO_PI`. The card gets a pair for each.
-    Tap { queues: Vec<OwnedFd>, mtu: u16 },
-    /// A socket to passt. The card gets one pair and no offloads, and DHCP sets the MTU.
-    Stream(UnixStream),
-}
-
 pub struct Net {
     /// The address that a reset restores.
     mac: MacAddress,
-    mtu: u16,
     features: u64,
     poll_limit: Duration,
     card: Arc<CardState>,
@@ -109,44 +91,38 @@ struct CardState {
     pairs: u16,
     /// A thread holds this through a batch, so a command is in force by the time it is answered.
     settings: RwLock<Settings>,
-    link_is_up: AtomicBool,
-    /// False while the backend's descriptors are only stand-ins.
-    is_plugged: AtomicBool,
-    tap: Option<TapControl>,
-    stream: Option<Arc<OwnedFd>>,
+    link: Link,
     signals: OnceLock<Arc<Signals>>,
     /// One for each pair, if RSS is offered.
     inboxes: OnceLock<Vec<Inbox>>,
-    traffic: Traffic,
 }
 
 impl Net {
     pub fn new(mac: MacAddress, backend: Backend) -> Self {
-        let (pairs, mtu, mut features, tap, stream) = match backend {
-            Backend::Tap { queues, mtu } => (
-                queues.len() as u16,
-                mtu,
-                TAP_FEATURES,
-                Some(TapControl::new(queues)),
-                None,
-            ),
-            Backend::Stream(socket) => (1, 0, 0, None, Some(Arc::new(socket.into()))),
-        };
-        features |= BASIC_FEATURES | if pairs > 1 { MULTIQUEUE_FEATURES } else { 0 };
+        Self::on(Link::new(mac, backend))
+    }
+
+    /// A card on [`Link::unplugged`].
+    #[cfg(any(test, feature = "testing"))]
+    pub fn unplugged(mac: MacAddress, tap: Option<(u16, u16)>) -> io::Result<Self> {
+        Link::unplugged(mac, tap).map(Self::on)
+    }
+
+    /// It gets a pair for each of the link's queues.
+    pub fn on(link: Link) -> Self {
+        let (mac, pairs) = (link.mac, link.traffic.pairs.len() as u16);
+        let features = BASIC_FEATURES
+            | if link.tap.is_some() { TAP_FEATURES } else { 0 }
+            | if pairs > 1 { MULTIQUEUE_FEATURES } else { 0 };
         let card = CardState {
             pairs,
             settings: RwLock::new(Settings::new(mac)),
-            link_is_up: AtomicBool::new(true),
-            is_plugged: AtomicBool::new(true),
-            tap,
-            stream,
+            link,
             signals: OnceLock::new(),
             inboxes: OnceLock::new(),
-            traffic: Traffic::new(mac, pairs),
         };
         Self {
             mac,
-            mtu,
             features,
             poll_limit: DEFAULT_POLL_LIMIT,
             card: Arc::new(card),
@@ -171,7 +147,11 @@ impl Net {
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.card.traffic.clone()
+        self.card.link.traffic()
+    }
+
+    pub fn handle(&self) -> NetHandle {
+        NetHandle::new(&self.card)
     }
 
     fn spawn(&self, workers: &mut Workers, index: u16, port: impl Port) -> io::Result<()> {
@@ -202,33 +182,28 @@ impl VirtioDevice for Net {
 
     fn start(&mut self, workers: &mut Workers) -> io::Result<()> {
         _ = self.card.signals.set(workers.signals.clone());
-        if let Some(socket) = self.card.stream.clone() {
-            self.spawn(workers, 0, StreamPort::new(socket))?;
+        if let Some(socket) = self.card.link.stream.clone() {
+            self.spawn(workers, 0, Stream::new(socket))?;
         }
-        if let Some(tap) = &self.card.tap {
+        if let Some(tap) = &self.card.link.tap {
             if self.features & RSS != 0 {
                 let inboxes = (0..self.card.pairs).map(|_| Inbox::new());
                 _ = self.card.inboxes.set(inboxes.collect::<io::Result<_>>()?);
             }
             for index in 0..self.card.pairs {
-                self.spawn(workers, index, tap.port(index))?;
-            }
-            if self.card.is_plugged() {
-                tap.queues().iter().try_for_each(tap::prepare)?;
-                tap.apply(&self.card.settings.read())?;
+                self.spawn(workers, index, TapPort::new(tap.queues().clone(), index))?;
             }
         }
-        Ok(())
+        net::prepare_tap(&*self.card)
     }
 
     fn read_config(&self, offset: u64, data: &mut [u8]) {
         let settings = self.card.settings.read();
-        // The wait for a plug is too short to be worth the guest's leases and connections.
-        let is_up = self.card.link_is_up.load(Ordering::Acquire);
+        let is_up = self.card.link.has_carrier();
         let status = u16::from(is_up) * VIRTIO_NET_S_LINK_UP as u16
             + u16::from(settings.announcing) * VIRTIO_NET_S_ANNOUNCE as u16;
         let mac = settings.filter.address;
-        let rest = [status, self.card.pairs, self.mtu].map(u16::to_le_bytes);
+        let rest = [status, self.card.pairs, self.card.link.mtu].map(u16::to_le_bytes);
         let mut config = [&mac.0, rest.as_flattened()].concat();
         if self.features & RSS != 0 {
             // The speed and the duplex, which are not offered, come first.
@@ -245,9 +220,10 @@ impl VirtioDevice for Net {
     }
 
     fn outline(&self, outline: Outline) -> Outline {
-        match self.card.tap {
-            Some(_) => outline.with("backend", "tap").with("MTU", self.mtu),
-            None => outline.with("backend", "user"),
+        let link = &self.card.link;
+        match link.tap {
+            Some(_) => link.outline(outline).with("MTU", link.mtu),
+            None => link.outline(outline),
         }
     }
 
@@ -283,12 +259,12 @@ impl CardState {
         let mut settings = self.settings.write();
         let before = (settings.offloads, settings.active_pairs);
         let result = edit(&mut settings);
-        if let Some(tap) = &self.tap
-            && self.is_plugged()
+        if let Some(tap) = &self.link.tap
+            && self.link.is_plugged()
             && before != (settings.offloads, settings.active_pairs)
         {
             // It fails only on a tap that has been deleted, which the first pair reports.
-            _ = tap.apply(&settings);
+            _ = tap::apply(tap, &settings);
         }
         // A pair that no longer looks in its inbox must not find these packets there much later.
         let in_use = settings.rss.as_ref().map_or(0, |_| settings.active_pairs);
@@ -302,13 +278,28 @@ impl CardState {
     fn inboxes(&self) -> &[Inbox] {
         self.inboxes.get().map_or(&[], Vec::as_slice)
     }
+}
 
-    fn link_is_up(&self) -> bool {
-        self.link_is_up.load(Ordering::Acquire) && self.is_plugged()
+impl Linked for CardState {
+    fn link(&self) -> &Link {
+        &self.link
     }
 
-    fn is_plugged(&self) -> bool {
-        self.is_plugged.load(Ordering::Acquire)
+    fn steer(&self, tap: &TapControl) -> io::Result<()> {
+        tap::apply(tap, &self.settings.read())
+    }
+
+    /// A RARP frame carries no IP address, and we know of no VLAN for it, so the driver is also
+    /// asked to speak for itself (Virtio 1.2, section 5.1.6.5.4).
+    fn announce(&self) {
+        let (address, driver_can) = self.change(|settings| {
+            settings.announcing = has(settings.features, VIRTIO_NET_F_GUEST_ANNOUNCE);
+            (settings.filter.address, settings.announcing)
+        });
+        self.link.announce(address, None);
+        if let Some(signals) = self.signals.get().filter(|_| driver_can) {
+            signals.config_changed();
+        }
     }
 }
 

@@ -8,7 +8,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
@@ -49,8 +48,8 @@ pub struct Pair<P> {
     port: P,
     poller: OwnedFd,
     watched: EventFlags,
-    /// Why the backend is gone, until the driver has been told.
-    loss: Option<io::Error>,
+    /// The backend is gone, and the driver is yet to be told.
+    has_lost_link: bool,
     command: Chain,
     transmitter: Transmitter,
     polling: Polling,
@@ -79,7 +78,7 @@ impl<P: Port> Pair<P> {
             port,
             poller,
             watched,
-            loss: None,
+            has_lost_link: false,
             command: Chain::default(),
             transmitter: Transmitter::new(index),
             polling: Polling::new(poll_limit),
@@ -116,7 +115,7 @@ impl<P: Port> Pair<P> {
         memory: &Memory,
     ) -> Result<Needs, QueueError> {
         let settings = self.card.settings.read();
-        if self.index >= settings.active_pairs || !self.card.link_is_up() {
+        if self.index >= settings.active_pairs || !self.card.link.is_up() {
             return Ok(Needs::Backend);
         }
         queue.suppress_kicks()?;
@@ -125,7 +124,7 @@ impl<P: Port> Pair<P> {
             held,
             memory,
             settings: &settings,
-            flow: &self.card.traffic.pairs[usize::from(self.index)].received,
+            flow: &self.card.link.traffic.pairs[usize::from(self.index)].received,
             pair: self.index,
             inboxes: self.card.inboxes(),
             is_behind: false,
@@ -150,9 +149,7 @@ impl<P: Port> Pair<P> {
         match outcome {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
             // The other pairs' queues also fail, on some kernels, while they are merely detached.
-            Err(error) if self.index == 0 && self.card.link_is_up.swap(false, Ordering::AcqRel) => {
-                self.loss = Some(error)
-            }
+            Err(error) if self.index == 0 => self.has_lost_link |= self.card.link.lose(error),
             _ => {}
         }
         false
@@ -161,7 +158,7 @@ impl<P: Port> Pair<P> {
     /// Sleeps unless `busy`. Returns whether the backend or the inbox has news.
     fn wait(&mut self, receive: Needs, transmit: Needs, busy: bool) -> io::Result<bool> {
         let mut wanted = EventFlags::ET;
-        if self.card.link_is_up() {
+        if self.card.link.is_up() {
             wanted.set(EventFlags::IN, receive != Needs::Driver);
             wanted.set(EventFlags::OUT, transmit == Needs::Backend);
         }
@@ -229,18 +226,14 @@ impl<P: Port> QueueServer for Pair<P> {
                 (transmit, sending),
                 (receive, receiving),
             ];
-            let busy = self.loss.is_some()
+            let busy = self.has_lost_link
                 || needs.iter().any(|&(_, needs)| needs == Needs::Nothing)
                 || self.polling.goes_on(Awaited::Guest, Instant::now())
                 || ask_for_kicks(session.queues, needs)?;
             if self.wait(receiving, sending, busy)? {
                 receiving = Needs::Nothing;
             }
-            if let Some(error) = self.loss.take() {
-                let name = P::NAME;
-                tracing::warn!(
-                    "the network card has lost {name}, and has no link until the VM is started anew: {error}"
-                );
+            if std::mem::take(&mut self.has_lost_link) {
                 session.config_changed();
             }
         }

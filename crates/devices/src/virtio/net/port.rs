@@ -18,9 +18,6 @@ pub struct Outgoing {
 
 /// One queue of a backend. An I/O error other than `WouldBlock` means that the backend is gone.
 pub trait Port: AsFd + Send + 'static {
-    /// For messages.
-    const NAME: &str;
-
     /// Moves one packet towards the driver, or returns false for want of buffers.
     fn receive(&mut self, driver: &mut Receiver<'_>) -> Result<bool, QueueError>;
 

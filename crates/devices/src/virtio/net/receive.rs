@@ -8,9 +8,9 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBU
 use super::held::HeldBuffers;
 use super::inbox::Inbox;
 use super::settings::Settings;
-use super::traffic::Flow;
 use super::{has, packet, rss};
 use crate::memory::Memory;
+use crate::net::traffic::Flow;
 use crate::virtio::{QueueError, Virtqueue};
 
 /// As much of a packet as decides whether the driver gets it.

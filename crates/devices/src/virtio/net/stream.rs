@@ -1,146 +1,31 @@
-//! A socket to passt as the backend. Each frame follows its length, as four big-endian bytes.
+//! A socket to passt as a pair's port.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
-use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 
-use rustix::net::{self, RecvFlags, SendFlags};
-
-use super::packet;
+use super::packet::HEADER_SIZE;
 use super::port::{Outgoing, Port};
 use super::receive::Receiver;
-use crate::memory::{Memory, ScatterList};
+use crate::memory::Memory;
+use crate::net::stream::Stream;
 use crate::virtio::QueueError;
 
-const LENGTH_SIZE: usize = 4;
-/// passt hangs up on a longer frame.
-const LARGEST_FRAME: usize = u16::MAX as usize;
-const INBOX_SIZE: usize = 256 << 10;
-/// Linux passes a write of this size through a Unix socket whole. That matters, as the passt of 2023
-/// loses its place if a read ends inside a length, or if a frame comes in more than two parts.
-const BATCH_SIZE: usize = 32 << 10;
-
-pub struct StreamPort {
-    socket: Arc<OwnedFd>,
-    inbox: Vec<u8>,
-    unread: Range<usize>,
-    outbox: Vec<u8>,
-}
-
-impl StreamPort {
-    pub fn new(socket: Arc<OwnedFd>) -> Self {
-        Self {
-            socket,
-            inbox: vec![0; INBOX_SIZE],
-            unread: 0..0,
-            outbox: Vec::new(),
-        }
-    }
-
-    /// Where in the inbox the next frame lies, once all of it has come.
-    fn next_frame(&mut self) -> io::Result<Range<usize>> {
-        loop {
-            if let Some((length, rest)) = self.inbox[self.unread.clone()].split_first_chunk() {
-                let length = u32::from_be_bytes(*length) as usize;
-                if length > packet::LARGEST {
-                    return Err(io::Error::other(format!(
-                        "it sent a frame of {length} bytes"
-                    )));
-                } else if length <= rest.len() {
-                    let start = self.unread.start + LENGTH_SIZE;
-                    return Ok(start..start + length);
-                }
-            }
-            self.inbox.copy_within(self.unread.clone(), 0);
-            self.unread = 0..self.unread.len();
-            match net::recv(
-                &self.socket,
-                &mut self.inbox[self.unread.end..],
-                RecvFlags::DONTWAIT,
-            )? {
-                (0, _) => return Err(io::Error::other("it hung up")),
-                (count, _) => self.unread.end += count,
-            }
-        }
-    }
-
-    fn take(&mut self, memory: &Memory, packet: &ScatterList) -> io::Result<()> {
-        let length = packet.len() - packet::HEADER_SIZE;
-        if length > LARGEST_FRAME {
-            return Ok(());
-        }
-        if self.outbox.len() + LENGTH_SIZE + length > BATCH_SIZE {
-            self.flush()?;
-        }
-        let start = self.outbox.len();
-        self.outbox.extend((length as u32).to_be_bytes());
-        self.outbox.resize(start + LENGTH_SIZE + length, 0);
-        let frame = &mut self.outbox[start + LENGTH_SIZE..];
-        packet.read(memory, packet::HEADER_SIZE, frame);
-        if is_for_host_loopback(frame) {
-            self.outbox.truncate(start);
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        while !self.outbox.is_empty() {
-            let count = net::send(
-                &self.socket,
-                &self.outbox,
-                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-            )?;
-            self.outbox.drain(..count);
-        }
-        Ok(())
-    }
-}
-
-impl Port for StreamPort {
-    const NAME: &str = "passt";
-
+impl Port for Stream {
     fn receive(&mut self, driver: &mut Receiver<'_>) -> Result<bool, QueueError> {
-        let frame = self.next_frame()?;
-        let done = driver.deliver(&[0; packet::HEADER_SIZE], &self.inbox[frame.clone()])?;
+        let frame = self.peek()?;
+        let (done, length) = (driver.deliver(&[0; HEADER_SIZE], frame)?, frame.len());
         if done {
-            self.unread.start = frame.end;
+            self.consume(length);
         }
         Ok(done)
     }
 
     fn send(&mut self, memory: &Memory, packets: &[Outgoing]) -> (usize, io::Result<()>) {
-        for (taken, packet) in packets.iter().enumerate() {
-            if let Err(error) = self.take(memory, &packet.chain.readable) {
+        for (taken, Outgoing { chain, .. }) in packets.iter().enumerate() {
+            let fill = |frame: &mut [u8]| _ = chain.readable.read(memory, HEADER_SIZE, frame);
+            if let Err(error) = self.push(chain.readable.len() - HEADER_SIZE, fill) {
                 return (taken, Err(error));
             }
         }
         (packets.len(), self.flush())
-    }
-}
-
-impl AsFd for StreamPort {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-/// No such frame belongs on a wire, but the passt of 2023 would connect to the address all the same.
-fn is_for_host_loopback(frame: &[u8]) -> bool {
-    const IPV4_DESTINATION: usize = 16;
-    const IPV6_DESTINATION: usize = 24;
-    fn field<const N: usize>(header: &[u8], offset: usize) -> Option<[u8; N]> {
-        header.get(offset..)?.first_chunk().copied()
-    }
-    match packet::payload(frame) {
-        Some((packet::TYPE_IPV4, header)) => field(header, IPV4_DESTINATION)
-            .map(Ipv4Addr::from_octets)
-            .is_some_and(|address| address.is_loopback() || address.is_unspecified()),
-        // This takes in `::`, `::1`, and IPv4 addresses in disguise.
-        Some((packet::TYPE_IPV6, header)) => field(header, IPV6_DESTINATION)
-            .map(Ipv6Addr::from_octets)
-            .is_some_and(|address| address.to_ipv4().is_some()),
-        _ => false,
     }
 }

@@ -38,7 +38,7 @@ impl Transmitter {
         memory: &Memory,
         port: &mut impl Port,
     ) -> Result<(usize, io::Result<()>), QueueError> {
-        let link_is_up = card.link_is_up();
+        let link_is_up = card.link.is_up();
         let (mut count, mut bytes, mut dropped) = (0, 0, 0);
         while count < MOST_PACKETS && bytes < MOST_BYTES {
             if count == self.packets.len() {
@@ -76,7 +76,7 @@ impl Transmitter {
             sent => sent,
         };
         for Outgoing { chain, .. } in &packets[..taken] {
-            card.traffic.pairs[usize::from(self.pair)]
+            card.link.traffic.pairs[usize::from(self.pair)]
                 .sent
                 .count(chain.readable.len());
             queue.complete(chain.head, 0)?;

@@ -7,16 +7,15 @@
 //!
 //! The hash is not reported. Windows' driver works it out again in any case.
 
-mod flow;
 #[cfg(test)]
 pub(super) mod tests;
-mod toeplitz;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_net::*;
 
-use flow::{Flow, Transport};
-pub use toeplitz::KEY_SIZE;
+use crate::net::flow::{Flow, Transport};
+use crate::net::toeplitz;
+pub use crate::net::toeplitz::KEY_SIZE;
 
 /// Windows' driver does without RSS if the table or the key is any shorter.
 pub const TABLE_SIZE: usize = 128;
@@ -88,11 +87,6 @@ impl Rss {
         let parts = (flow.ports)
             .and_then(|(transport, ports)| Some([addresses(Some(transport))?, ports]))
             .or_else(|| Some([addresses(None)?, [&[]; 2]]))?;
-        let (mut input, mut length) = ([0; KEY_SIZE], 0);
-        for part in parts.as_flattened() {
-            input[length..][..part.len()].copy_from_slice(part);
-            length += part.len();
-        }
-        Some(toeplitz::hash(&self.key, &input[..length]))
+        Some(toeplitz::hash_of(&self.key, parts[0], parts[1]))
     }
 }

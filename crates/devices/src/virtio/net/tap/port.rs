@@ -14,8 +14,9 @@ use stent_block::Segment;
 
 use super::batch::{self, Batch, Direction, Outcome};
 use crate::memory::Memory;
+use crate::net::packet;
+use crate::net::tap::spoils_only_the_packet;
 use crate::virtio::QueueError;
-use crate::virtio::net::packet;
 use crate::virtio::net::port::{Outgoing, Port};
 use crate::virtio::net::receive::Receiver;
 
@@ -176,8 +177,6 @@ impl TapPort {
 }
 
 impl Port for TapPort {
-    const NAME: &str = "its tap";
-
     fn receive(&mut self, driver: &mut Receiver<'_>) -> Result<bool, QueueError> {
         if self.waiting.is_empty() {
             // With RSS, the next packet may be for a pair that does have buffers.
@@ -216,9 +215,4 @@ impl AsFd for TapPort {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.queues[usize::from(self.index)].as_fd()
     }
-}
-
-/// As with a header that makes no sense, a tap that is down, or a host that is short of memory.
-fn spoils_only_the_packet(errno: Errno) -> bool {
-    !matches!(errno, Errno::AGAIN | Errno::BADFD)
 }

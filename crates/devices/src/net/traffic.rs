@@ -10,13 +10,13 @@ use crate::activity::Card;
 #[derive(Clone)]
 pub struct Traffic {
     mac: MacAddress,
-    pub(super) pairs: Arc<[PairTraffic]>,
+    pub(crate) pairs: Arc<[PairTraffic]>,
 }
 
 /// On a cache line of its own, as each pair has its thread.
 #[derive(Default)]
 #[repr(align(64))]
-pub(super) struct PairTraffic {
+pub(crate) struct PairTraffic {
     pub received: Flow,
     pub sent: Flow,
 }
@@ -29,7 +29,7 @@ pub struct Flow {
 
 impl Flow {
     /// `length` includes the virtio header, which doesn't count. Only the pair's thread calls this.
-    pub(super) fn count(&self, length: usize) {
+    pub(crate) fn count(&self, length: usize) {
         let bytes = length.saturating_sub(packet::HEADER_SIZE);
         for (counter, more) in [(&self.packets, 1), (&self.bytes, bytes as u64)] {
             // An atomic addition would wait for the writes to the driver's buffers.
@@ -42,7 +42,7 @@ impl Flow {
 }
 
 impl Traffic {
-    pub(super) fn new(mac: MacAddress, pairs: u16) -> Self {
+    pub(crate) fn new(mac: MacAddress, pairs: u16) -> Self {
         let pairs = (0..pairs).map(|_| PairTraffic::default()).collect();
         Self { mac, pairs }
     }

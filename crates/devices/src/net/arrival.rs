@@ -1,7 +1,6 @@
 //! What a card needs when its guest has moved: a backend that came late, and an announcement.
 //!
-//! Switches learn the card's new place from a RARP frame. That carries no VLAN tag and no IP
-//! address, so the driver is also asked to speak for itself (Virtio 1.2, section 5.1.6.5.4).
+//! Switches learn the card's new place from a RARP frame.
 
 #![expect(
     unsafe_code,
@@ -14,21 +13,31 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use rustix::event::{EventfdFlags, eventfd};
-use virtio_bindings::virtio_net::VIRTIO_NET_F_GUEST_ANNOUNCE;
 
-use super::{Backend, CardState, MacAddress, Net, has, packet, tap};
+use super::tap::{self, TapControl};
+use super::{Backend, Link, MacAddress, packet};
 
 const TYPE_RARP: [u8; 2] = [0x80, 0x35];
 /// Ethernet, IPv4, their addresses' lengths, and "request reverse" (RFC 903).
 const REVERSE_REQUEST: [u8; 8] = [0, 1, 0x08, 0, 6, 4, 0, 3];
-const SHORTEST_FRAME: usize = 60;
+
+/// A card of any model, as the host sees it.
+pub(crate) trait Linked: Send + Sync {
+    fn link(&self) -> &Link;
+
+    /// Gives a new tap the card's offloads and number of queues.
+    fn steer(&self, tap: &TapControl) -> io::Result<()>;
+
+    /// The link is up.
+    fn announce(&self);
+}
 
 /// The host's hold on a card. It keeps nothing open.
-pub struct NetHandle(Weak<CardState>);
+pub struct NetHandle(Weak<dyn Linked>);
 
-impl Net {
-    /// A card for a tap with so many queues and such an MTU, or else for passt, that another VM
-    /// still has. It drops what the guest sends until [`NetHandle::plug`].
+impl Link {
+    /// A link for a tap with so many queues and such an MTU, or else for passt, that another VM
+    /// still has. Its card drops what the guest sends until [`NetHandle::plug`].
     pub fn unplugged(mac: MacAddress, tap: Option<(u16, u16)>) -> io::Result<Self> {
         let stand_in = || eventfd(0, EventfdFlags::CLOEXEC);
         let backend = match tap {
@@ -38,32 +47,41 @@ impl Net {
             },
             None => Backend::Stream(stand_in()?.into()),
         };
-        let net = Self::new(mac, backend);
-        net.card.is_plugged.store(false, Ordering::Release);
-        Ok(net)
+        let link = Self::new(mac, backend);
+        link.is_plugged.store(false, Ordering::Release);
+        Ok(link)
     }
 
-    pub fn handle(&self) -> NetHandle {
-        NetHandle(Arc::downgrade(&self.card))
+    /// Tells the switches behind a tap that `address` is here, on a VLAN if one is given.
+    pub(crate) fn announce(&self, address: MacAddress, vlan: Option<u16>) {
+        if let Some(queue) = self.tap.as_ref().and_then(|tap| tap.queues().first()) {
+            _ = rustix::io::write(queue, &reverse_request(address, vlan));
+        }
     }
 }
 
 impl NetHandle {
+    pub(crate) fn new(card: &Arc<impl Linked + 'static>) -> Self {
+        let weak = Arc::downgrade(card);
+        Self(weak)
+    }
+
     /// Gives an unplugged card the backend that it was made for. The card must be quiesced.
     pub fn plug(&self, backend: Backend) -> io::Result<()> {
         let card = self.0.upgrade().ok_or(io::ErrorKind::NotFound)?;
-        match (backend, &card.tap, &card.stream) {
+        let link = card.link();
+        match (backend, &link.tap, &link.stream) {
             (Backend::Tap { queues, .. }, Some(tap), _) if queues.len() == tap.queues().len() => {
-                for (queue, stand_in) in queues.iter().zip(tap.queues()) {
+                for (queue, stand_in) in queues.iter().zip(&**tap.queues()) {
                     tap::prepare(queue)?;
                     replace(stand_in, queue)?;
                 }
-                tap.apply(&card.settings.read())?;
+                card.steer(tap)?;
             }
             (Backend::Stream(socket), _, Some(stand_in)) => replace(stand_in, &socket.into())?,
             _ => return Err(io::Error::other("its number of queues has changed")),
         }
-        card.is_plugged.store(true, Ordering::Release);
+        link.is_plugged.store(true, Ordering::Release);
         Ok(())
     }
 
@@ -71,36 +89,29 @@ impl NetHandle {
     #[cfg(any(test, feature = "testing"))]
     pub fn plug_mock_tap(&self, sockets: &[OwnedFd]) -> io::Result<()> {
         let card = self.0.upgrade().ok_or(io::ErrorKind::NotFound)?;
-        for (stand_in, socket) in card.tap.iter().flat_map(|tap| tap.queues()).zip(sockets) {
+        let link = card.link();
+        for (stand_in, socket) in link.tap.iter().flat_map(|tap| &**tap.queues()).zip(sockets) {
             replace(stand_in, socket)?;
         }
-        card.is_plugged.store(true, Ordering::Release);
+        link.is_plugged.store(true, Ordering::Release);
         Ok(())
     }
 
     /// Tells the network, once, that the card is here.
     pub fn announce(&self) {
-        let Some(card) = self.0.upgrade().filter(|card| card.link_is_up()) else {
-            return;
-        };
-        let (address, driver_can) = card.change(|settings| {
-            settings.announcing = has(settings.features, VIRTIO_NET_F_GUEST_ANNOUNCE);
-            (settings.filter.address, settings.announcing)
-        });
-        if let Some(queue) = card.tap.as_ref().and_then(|tap| tap.queues().first()) {
-            _ = rustix::io::write(queue, &reverse_request(address));
-        }
-        if let Some(signals) = card.signals.get().filter(|_| driver_can) {
-            signals.config_changed();
+        if let Some(card) = self.0.upgrade().filter(|card| card.link().is_up()) {
+            card.announce();
         }
     }
 }
 
-fn reverse_request(MacAddress(own): MacAddress) -> Vec<u8> {
+fn reverse_request(MacAddress(own): MacAddress, vlan: Option<u16>) -> Vec<u8> {
+    let tag = vlan.map(|id| [packet::TYPE_VLAN, id].map(u16::to_be_bytes));
     let parts: [&[u8]; _] = [
         &[0; packet::HEADER_SIZE],
         &MacAddress::BROADCAST.0,
         &own,
+        tag.as_ref().map_or(&[], |tag| tag.as_flattened()),
         &TYPE_RARP,
         &REVERSE_REQUEST,
         &own,
@@ -108,7 +119,7 @@ fn reverse_request(MacAddress(own): MacAddress) -> Vec<u8> {
         &own,
     ];
     let mut packet = parts.concat();
-    packet.resize(packet::HEADER_SIZE + SHORTEST_FRAME, 0);
+    packet.resize(packet::HEADER_SIZE + packet::SHORTEST_FRAME, 0);
     packet
 }
 

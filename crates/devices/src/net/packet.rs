@@ -4,14 +4,21 @@ pub const HEADER_SIZE: usize = 12;
 /// Offsets in the header.
 pub const FLAGS: usize = 0;
 pub const SEGMENTATION: usize = 1;
+pub const HEADERS_LENGTH: usize = 2;
+pub const SEGMENT_SIZE: usize = 4;
+pub const CHECKSUM_START: usize = 6;
+pub const CHECKSUM_OFFSET: usize = 8;
 pub const BUFFER_COUNT: usize = 10;
 
 pub const ETHERNET_HEADER_SIZE: usize = 14;
 pub const VLAN_TAG_SIZE: usize = 4;
-const ETHER_TYPE: usize = 12;
+pub const ETHER_TYPE: usize = 12;
+/// Without its check sequence.
+pub const SHORTEST_FRAME: usize = 60;
 
 pub const TYPE_IPV4: u16 = 0x0800;
 pub const TYPE_VLAN: u16 = 0x8100;
+pub const TYPE_OUTER_VLAN: u16 = 0x88A8;
 pub const TYPE_IPV6: u16 = 0x86DD;
 
 pub const IPV6_HEADER_SIZE: usize = 40;

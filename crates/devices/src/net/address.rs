@@ -19,9 +19,9 @@ pub enum ParseMacError {
 }
 
 impl MacAddress {
-    pub(super) const BROADCAST: Self = Self([0xFF; 6]);
+    pub(crate) const BROADCAST: Self = Self([0xFF; 6]);
 
-    pub(super) fn is_multicast(self) -> bool {
+    pub(crate) fn is_multicast(self) -> bool {
         self.0[0] & 1 != 0
     }
 }

@@ -2,6 +2,16 @@
 
 pub const KEY_SIZE: usize = 40;
 
+/// The hash of two addresses, and of two ports unless those are empty.
+pub fn hash_of(key: &[u8; KEY_SIZE], addresses: [&[u8]; 2], ports: [&[u8]; 2]) -> u32 {
+    let (mut input, mut length) = ([0; KEY_SIZE], 0);
+    for part in [addresses, ports].as_flattened() {
+        input[length..][..part.len()].copy_from_slice(part);
+        length += part.len();
+    }
+    hash(key, &input[..length])
+}
+
 /// The input is whole words, and at least one shorter than the key.
 pub fn hash(key: &[u8; KEY_SIZE], input: &[u8]) -> u32 {
     let (key, input) = (key.as_chunks().0, input.as_chunks().0);

@@ -1,11 +1,11 @@
 //! The addresses and ports of a frame, as far as they can be found in its start.
 
-use super::super::packet::{self, TYPE_IPV4, TYPE_IPV6, TYPE_VLAN};
+use super::packet::{self, TYPE_IPV4, TYPE_IPV6, TYPE_VLAN};
 
-const TCP: u8 = 6;
-const UDP: u8 = 17;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
 
-const IPV4_HEADER_SIZE: usize = 20;
+pub const IPV4_HEADER_SIZE: usize = 20;
 const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3FFF;
 
 /// IPv6's extension headers (RFC 8200), and what Mobile IPv6 puts in them (RFC 6275).
@@ -18,7 +18,7 @@ const PAD_1: u8 = 0;
 const HOME_ADDRESS: u8 = 0xC9;
 const IPV6_ADDRESS_SIZE: usize = 16;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Transport {
     Tcp,
     Udp,
@@ -31,6 +31,10 @@ pub struct Flow<'a> {
     pub homes: [&'a [u8]; 2],
     /// A fragment has none, so that all of a datagram goes one way.
     pub ports: Option<(Transport, [&'a [u8]; 2])>,
+    /// The frame from its IP header on.
+    pub packet: &'a [u8],
+    /// With options and extension headers. The packet may be shorter.
+    pub header_size: usize,
 }
 
 impl<'a> Flow<'a> {
@@ -69,6 +73,8 @@ impl<'a> Flow<'a> {
             ports: rest
                 .filter(|_| is_whole)
                 .and_then(|it| ports(header[9], it)),
+            packet,
+            header_size: length,
         })
     }
 
@@ -90,6 +96,8 @@ impl<'a> Flow<'a> {
             addresses,
             homes,
             ports: ports(kind, rest),
+            packet,
+            header_size: packet.len() - rest.len(),
         })
     }
 }
