@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::interrupts::Interrupts;
 use super::nvm::Nvm;
 use super::phy::{self, Phy};
-use super::registers::*;
 use super::receive::Receiver;
+use super::registers::*;
 use super::transmit::{Context, Transmitter};
 use super::{Cable, config, statistics};
 use crate::Platform;
@@ -71,13 +71,17 @@ impl Chip {
 
     fn status(&self) -> u32 {
         let has = |bits| self.registers.has(CTRL, bits);
-        let is_forced = has(ctrl::FORCE_SPEED) || self.registers.has(CTRL_EXT, ctrl_ext::SPEED_BYPASS);
+        let is_forced =
+            has(ctrl::FORCE_SPEED) || self.registers.has(CTRL_EXT, ctrl_ext::SPEED_BYPASS);
         let speed = match is_forced {
             true => (self.registers[CTRL] >> ctrl::SPEED_SHIFT & 3).min(status::GIGABIT),
             false => status::GIGABIT,
         };
         let bits = [
-            (status::FULL_DUPLEX, has(ctrl::FULL_DUPLEX) || !has(ctrl::FORCE_DUPLEX)),
+            (
+                status::FULL_DUPLEX,
+                has(ctrl::FULL_DUPLEX) || !has(ctrl::FORCE_DUPLEX),
+            ),
             (status::LINK_UP, self.has_link()),
             (status::MASTER_ENABLED, !has(ctrl::MASTER_DISABLE)),
         ];
@@ -255,7 +259,12 @@ impl Card {
 
     pub fn write(&self, state: &mut State, offset: u32, write: DwordWrite) {
         let (offset, has_link) = (resolve_alias(offset), state.chip.has_link());
-        let Chip { registers, phy, nvm, .. } = &mut state.chip;
+        let Chip {
+            registers,
+            phy,
+            nvm,
+            ..
+        } = &mut state.chip;
         let merged = write.merge(registers.get(offset));
         if let Some(writable) = writable(offset) {
             write.apply(&mut registers[offset], writable);

@@ -53,7 +53,9 @@ impl Nvm {
         UNUSED.iter().for_each(|&index| words[index] = u16::MAX);
         words[DEVICE_ID] = IDENTITY.device;
         words[WORDS - 1] = words.into_iter().fold(SUM, u16::wrapping_sub);
-        Self(std::array::from_fn(|at| words[at / 2].to_le_bytes()[at % 2]))
+        Self(std::array::from_fn(|at| {
+            words[at / 2].to_le_bytes()[at % 2]
+        }))
     }
 
     pub fn mac(&self) -> MacAddress {

@@ -191,7 +191,12 @@ impl Receiver<'_> {
         [size, 0, 0, 0]
     }
 
-    fn scatter(&mut self, source: &mut Source<'_>, headers: Option<usize>, report: Report) -> Outcome {
+    fn scatter(
+        &mut self,
+        source: &mut Source<'_>,
+        headers: Option<usize>,
+        report: Report,
+    ) -> Outcome {
         let queue = report.hash.queue;
         let mut ring = Ring::of(self.registers, RX[queue]);
         let (slots, mut sizes) = (1 + u32::from(self.is_split()), self.buffer_sizes());

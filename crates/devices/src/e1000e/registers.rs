@@ -289,7 +289,9 @@ const ALIASES: [(u32, u32, u32); 13] = [
 
 pub fn resolve_alias(offset: u32) -> u32 {
     let resolve = |&(old, size, new): &(u32, u32, u32)| {
-        (old..old + size).contains(&offset).then(|| offset - old + new)
+        (old..old + size)
+            .contains(&offset)
+            .then(|| offset - old + new)
     };
     ALIASES.iter().find_map(resolve).unwrap_or(offset)
 }

@@ -56,7 +56,12 @@ impl Registers {
             Some(address) if address.is_multicast() => Some(way.multicasts),
             _ => None,
         };
-        for counter in way.packets.into_iter().chain([way.by_size + 4 * size]).chain(kind) {
+        for counter in way
+            .packets
+            .into_iter()
+            .chain([way.by_size + 4 * size])
+            .chain(kind)
+        {
             self.count(counter, number);
         }
         for low in way.bytes {

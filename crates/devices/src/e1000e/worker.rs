@@ -190,7 +190,9 @@ impl Worker {
         match self.watched {
             _ if !self.card.cable.link.is_up() => return Ok(()),
             None => epoll::add(&self.poller, &self.wire, data, wanted)?,
-            Some(flags) if flags != wanted => epoll::modify(&self.poller, &self.wire, data, wanted)?,
+            Some(flags) if flags != wanted => {
+                epoll::modify(&self.poller, &self.wire, data, wanted)?
+            }
             Some(_) => {}
         }
         self.watched = Some(wanted);

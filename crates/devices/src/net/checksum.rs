@@ -71,7 +71,9 @@ pub fn pseudo_header(flow: &Flow<'_>, protocol: u8) -> u16 {
 }
 
 pub fn ipv4_header(bytes: &mut [u8]) -> Option<&mut [u8]> {
-    let (version, length) = bytes.first().map(|it| (it >> 4, 4 * usize::from(it & 0xF)))?;
+    let (version, length) = bytes
+        .first()
+        .map(|it| (it >> 4, 4 * usize::from(it & 0xF)))?;
     (bytes.get_mut(..length)).filter(|_| version == 4 && length >= IPV4_HEADER_SIZE)
 }
 
@@ -95,7 +97,9 @@ pub fn sum(bytes: &[u8]) -> u16 {
     let (words, rest) = bytes.as_chunks();
     let mut last = [0; 4];
     last[..rest.len()].copy_from_slice(rest);
-    let words = words.iter().map(|&word| u64::from(u32::from_le_bytes(word)));
+    let words = words
+        .iter()
+        .map(|&word| u64::from(u32::from_le_bytes(word)));
     fold(words.sum::<u64>() + u64::from(u32::from_le_bytes(last))).swap_bytes()
 }
 

@@ -105,7 +105,9 @@ impl Packet {
             VIRTIO_NET_HDR_GSO_NONE => {}
             VIRTIO_NET_HDR_GSO_TCPV4 | VIRTIO_NET_HDR_GSO_TCPV6 => {
                 let mut untagged = self.frame();
-                while let (packet::TYPE_VLAN | packet::TYPE_OUTER_VLAN, _) = packet::payload(untagged)? {
+                while let (packet::TYPE_VLAN | packet::TYPE_OUTER_VLAN, _) =
+                    packet::payload(untagged)?
+                {
                     untagged = &untagged[packet::VLAN_TAG_SIZE..];
                 }
                 let flow = Flow::of(untagged)?;
@@ -325,4 +327,3 @@ fn set_lengths(frame: &mut [u8], segments: Segments, index: u16) -> bool {
     set_ipv4_checksum(header);
     true
 }
-

@@ -70,7 +70,8 @@ impl Past<'_> {
                 return Err(unknown("network card", mac.as_ref(), flag));
             }
         };
-        card.mac = was.mac;
+        // An edit of either takes effect at the next cold start.
+        (card.mac, card.model) = (was.mac, was.model);
         let mut port = None;
         if !card.uses_tap() {
             card.queues = None;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use stent_devices::Device;
 use stent_devices::state::Outline;
-use stent_devices::virtio::VirtioPci;
 
 use super::handles::Handles;
 
@@ -13,7 +12,7 @@ use super::handles::Handles;
 pub(crate) struct Devices {
     /// Those that others are wired to.
     pub(super) wired: Handles,
-    pub cards: Vec<Arc<VirtioPci>>,
+    pub cards: Vec<Arc<dyn Device>>,
     /// In the order in which they were built.
     pub(super) all: Vec<Arc<dyn Device>>,
 }

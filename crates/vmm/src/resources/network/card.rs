@@ -2,13 +2,13 @@
 
 use std::io;
 
-use stent_devices::virtio::net::Backend;
+use stent_devices::net::Backend;
 use stent_host::{
     Companion, Conflict, PasstError, Port, PortWish, Tap, TapError, TapQueues, start_passt,
 };
 
 use crate::plan::Attachment;
-use crate::spec::{Descriptors, NetSpec};
+use crate::spec::{Descriptors, NetModel, NetSpec};
 use crate::{Error, ErrorKind};
 
 /// More pairs than this rarely help, and each costs a thread.
@@ -34,7 +34,10 @@ impl Card {
             self.passt = Some(passt);
             return Ok(Backend::Stream(socket));
         }
-        let default = TapQueues::UpTo(self.vcpus.min(DEFAULT_PAIRS_LIMIT) as u16);
+        let default = TapQueues::UpTo(match spec.model {
+            NetModel::Virtio => self.vcpus.min(DEFAULT_PAIRS_LIMIT) as u16,
+            NetModel::E1000e => 1,
+        });
         let wanted = spec.queues.map_or(default, TapQueues::Exactly);
         let (name, bridge, wish) = (spec.tap.as_deref(), spec.bridge.as_deref(), self.wish());
         let given = descriptors.tap(spec.open_tap)?;

@@ -3,21 +3,28 @@
 mod card;
 mod neighbour;
 
+use std::sync::Arc;
+
 use stent_devices::Device;
-use stent_devices::virtio::net::{MacAddress, Net, NetHandle, Traffic};
+use stent_devices::e1000e::Cable;
+use stent_devices::net::{Link, MacAddress, NetHandle, Traffic};
+use stent_devices::virtio::net::Net;
 use stent_host::Tap;
 
 pub(crate) use card::EarlierPort;
 pub(crate) use neighbour::SourceNetwork;
 
 use crate::plan::Attachment;
-use crate::spec::{Descriptors, NetSpec};
+use crate::spec::{Descriptors, NetModel, NetSpec};
 use crate::{Config, Error};
 use card::Card;
 use neighbour::Awaited;
 
 /// A card that is yet to be put in a machine.
-pub(crate) type Nic = Net;
+pub(crate) enum Nic {
+    Virtio(Net),
+    E1000e(Arc<Cable>),
+}
 
 /// Each list has an entry for each card.
 #[derive(Default)]
@@ -49,18 +56,25 @@ impl Network {
             };
             let awaited = source.map(|it| it.awaited_by(&mut card, nets, index));
             let unplugged =
-                |tap| Net::unplugged(mac, tap).map_err(Error::host("make a network card"));
-            let device = match awaited.transpose()? {
-                None | Some(Awaited::Nothing) => Net::new(mac, card.connect(&config.descriptors)?),
+                |tap| Link::unplugged(mac, tap).map_err(Error::host("make a network card"));
+            let link = match awaited.transpose()? {
+                None | Some(Awaited::Nothing) => Link::new(mac, card.connect(&config.descriptors)?),
                 Some(Awaited::Ports) => unplugged(None)?,
                 Some(Awaited::Tap { queues, mtu }) => {
                     card.spec.queues = Some(queues);
                     unplugged(Some((queues, mtu)))?
                 }
             };
-            self.handles.push(device.handle());
             self.cards.push(card);
-            self.traffic.push(device.traffic());
+            self.traffic.push(link.traffic());
+            let device = match net.model {
+                NetModel::Virtio => Nic::Virtio(Net::on(link)),
+                NetModel::E1000e => Nic::E1000e(Cable::new(link)),
+            };
+            self.handles.push(match &device {
+                Nic::Virtio(net) => net.handle(),
+                Nic::E1000e(cable) => cable.handle(),
+            });
             Ok(device)
         };
         nets.iter().zip(macs).enumerate().map(open).collect()
