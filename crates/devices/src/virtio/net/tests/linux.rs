@@ -46,8 +46,8 @@ fn run(
                 .unwrap()
                 .1,
         );
-        control.apply(&settings).unwrap();
-        crate::virtio::net::tap::prepare(&control.queues()[0]).unwrap();
+        crate::virtio::net::tap::apply(&control, &settings).unwrap();
+        net::tap::prepare(&control.queues()[0]).unwrap();
         let port = control.queues()[0].try_clone().unwrap();
         ip(&format!("link set eth0 address {MAC}"));
         give.send(port).unwrap();

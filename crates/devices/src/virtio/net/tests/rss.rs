@@ -1,6 +1,7 @@
 //! Receive-side scaling on a real tap.
 
 use std::net::UdpSocket;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 
 use stent_testkit::ip;

@@ -1,6 +1,7 @@
 //! The test plays passt's part.
 
 use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 
 use proptest::prelude::*;
 
