@@ -5,6 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use stent_testkit::snapshots::Snapshot;
 use stent_testkit::{output, require_program};
 
 use crate::support::Folder;
@@ -114,6 +115,71 @@ fn every_kind_of_vmdk_is_converted() {
 }
 
 #[test]
+fn a_copy_keeps_its_sectors_or_says_which_to_set() {
+    let script = "qemu-img create -f vmdk a.vmdk 1M; qemu-img create -f vhdx 512n.vhdx 8M";
+    let Some(folder) = folder(script) else { return };
+    described(&folder, "create 512e.vhdx 1M");
+    described(&folder, "create 4kn.vhdx 1M --sector-size 4096");
+    for (files, physical, setting) in [
+        ("a.vmdk b.vhdx", Some(512), None),
+        ("a.vmdk b.vhd", Some(512), None),
+        ("a.vmdk b.raw", None, Some("512n")),
+        ("b.vhd b.qcow2", None, Some("512n")),
+        ("512n.vhdx c.vhdx", Some(512), None),
+        ("512n.vhdx c.raw", None, Some("512n")),
+        ("512e.vhdx d.vhdx", Some(4096), None),
+        ("512e.vhdx d.raw", None, None),
+        ("512e.vhdx d.vhd", Some(512), Some("512e")),
+        ("4kn.vhdx e.qcow2", None, Some("4kn")),
+        ("disk.img f.vhdx", Some(4096), None),
+    ] {
+        let made = described(&folder, &format!("convert {files}"));
+        let found = [&made["physical_sector_size"], &made["set_sector_size"]];
+        assert_eq!(found, [&json!(physical), &json!(setting)], "{files}");
+        let said = output(&mut disk(&folder, &format!("convert {files} --force")));
+        let advice = said
+            .split_once("`sector-size=")
+            .and_then(|it| it.1.split('`').next());
+        assert_eq!(advice, setting, "{said}");
+    }
+}
+
+#[test]
+fn a_checkpoint_is_merged_with_its_parent() {
+    let script = format!("{SOURCE}; qemu-img convert -O vhdx source.raw base.vhdx; mkdir vm");
+    let Some(folder) = folder(&script) else {
+        return;
+    };
+    let [child, parent] = ["vm/top.avhdx", "base.vhdx"].map(|name| folder.path().join(name));
+    Snapshot::Vhdx.write(
+        &child,
+        &parent,
+        r"..\base.vhdx",
+        40961 << 10,
+        &[(4096..5120, 9)],
+    );
+    for arguments in ["info vm/top.avhdx", "convert vm/top.avhdx new.raw"] {
+        folder.expect_refusal(
+            &mut disk(&folder, arguments),
+            2,
+            &["base.vhdx", "`--backing`"],
+        );
+    }
+    let found = described(&folder, "info vm/top.avhdx --backing");
+    assert_eq!(found["parents"], json!(["vm/../base.vhdx"]));
+    shell(
+        &folder,
+        "mv base.vhdx vm; qemu-io -f raw -c 'write -P 9 4K 1K' source.raw",
+    );
+    assert_eq!(
+        described(&folder, "info vm/top.avhdx")["variant"],
+        "differencing"
+    );
+    described(&folder, "convert vm/top.avhdx new.raw");
+    shell(&folder, "cmp new.raw source.raw");
+}
+
+#[test]
 fn new_images_are_as_asked_and_info_tells() {
     let Some(folder) = folder("mkdir vm") else {
         return;
@@ -122,7 +188,8 @@ fn new_images_are_as_asked_and_info_tells() {
     let expected = json!({
         "path": "a.vhdx", "format": "vhdx", "variant": "dynamic", "size": 2u64 << 40,
         "file_length": 4 << 20, "space_used": made["space_used"], "cluster_size": 32 << 20,
-        "sector_size": 4096, "backing": null, "snapshots": 0, "unclean": false, "in_use": false,
+        "sector_size": 4096, "physical_sector_size": 4096, "set_sector_size": null,
+        "backing": null, "parents": [], "snapshots": 0, "unclean": false, "in_use": false,
     });
     assert_eq!(made, expected);
     let mode = fs::metadata(folder.path().join("a.vhdx")).unwrap().mode();
@@ -153,6 +220,7 @@ fn new_images_are_as_asked_and_info_tells() {
 #[test]
 fn a_mistake_is_refused_with_its_remedy_and_changes_nothing() {
     let script = "qemu-img create -f qcow2 -b disk.img -F raw top.qcow2; cp top.qcow2 top.img
+        tar cf app.ova guest.elf; cp app.ova app.img; cp disk.img srv-flat.vmdk
         ln -s disk.img link.raw; qemu-io -f raw -c 'write 0 1M' disk.img
         qemu-img convert -c -O qcow2 disk.img broken.qcow2
         printf '\\377\\377' | dd of=broken.qcow2 bs=64K seek=5 conv=notrunc";
@@ -165,6 +233,9 @@ fn a_mistake_is_refused_with_its_remedy_and_changes_nothing() {
         ("convert top.qcow2 new.raw", "add `--backing`"),
         ("convert top.img new.raw", "`--from qcow2`"),
         ("convert broken.qcow2 top.qcow2 --force", "compressed data"),
+        ("convert app.ova new.raw", "`stent import`"),
+        ("convert app.img new.raw", "tar archive"),
+        ("convert srv-flat.vmdk new.raw", "\"srv.vmdk\""),
         ("convert missing.vhdx new.raw", "does not exist"),
         ("convert disk.img new.vmdk", "only reads VMDK"),
         ("create new.vdi 1G", "can't write"),

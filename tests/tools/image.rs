@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
+use std::process::Command;
 
-use stent::image::{Format, NewImage, Source, describe};
+use stent::image::{Format, NewImage, Sectors, Source, describe};
 use stent::{Disk, ErrorKind, Sandbox, Size};
-use stent_testkit::names_in;
+use stent_testkit::{names_in, output, require_program};
 
 const MIB: u64 = 1 << 20;
 
@@ -29,7 +30,14 @@ fn data_goes_through_every_format_and_the_caller_stays_unconfined() {
             last = Some((now.done, now.total));
             Continue(())
         });
-        let made = made.unwrap();
+        let mut made = made.unwrap();
+        // A VHD's sectors are 512n, a new VHDX's 512e.
+        let to_set = made.sectors_to_set.take().map(Sectors::key);
+        match format {
+            Format::Vhd => assert_eq!(to_set, Some("512e")),
+            Format::Raw => assert_eq!(to_set, Some("512n")),
+            _ => assert_eq!(to_set, None),
+        }
         assert_eq!(last, Some((5 * MIB, 5 * MIB)));
         assert_eq!((made.format, made.size), (format, 5 * MIB));
         assert_eq!(describe(&new.path, None, Sandbox::Off), Ok(made));
@@ -37,6 +45,36 @@ fn data_goes_through_every_format_and_the_caller_stays_unconfined() {
     }
     assert!(fs::read(&source.path).unwrap() == data);
     assert_eq!(filters(), before);
+}
+
+#[test]
+fn a_stream_is_inflated_under_the_sandbox() {
+    if require_program("qemu-img", "qemu-utils").is_none() {
+        return;
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let data = Vec::from_iter((0..5 * MIB).map(|at| (at % 251) as u8));
+    fs::write(directory.path().join("a.raw"), &data).unwrap();
+    let pack = "convert -O vmdk -o subformat=streamOptimized a.raw a.vmdk".split(' ');
+    output(Command::new("qemu-img").args(pack).current_dir(&directory));
+    let [source, copy] = ["a.vmdk", "b.raw"].map(|name| directory.path().join(name));
+    let rights = stent_sandbox::Rights {
+        writable: &[directory.path()],
+        ..Default::default()
+    };
+    let convert = || {
+        let stream = stent_block::Stream {
+            reader: &mut fs::File::open(&source).unwrap(),
+            path: &source,
+            format: None,
+            max_size: 5 * MIB,
+        };
+        Ok(stent_block::NewImage::default().convert_stream(stream, &copy, |_| Continue(())))
+    };
+    stent_vmm::confined(Sandbox::Strict, rights, convert)
+        .unwrap()
+        .unwrap();
+    assert!(fs::read(copy).unwrap() == data);
 }
 
 #[test]

@@ -94,8 +94,13 @@ pub enum OpenErrorKind {
     )]
     Differencing(Format),
     #[error(
-        "it holds only the changes to its parent {name:?}, and {} beside it; copy the parent there{}",
-        if *is_replaced { "another disk of that name lies" } else { "that is not" },
+        "it holds only the changes to its parent {name:?}, {}{}",
+        if *is_replaced {
+            "and the file of that name beside it is another disk, or has been written since; copy \
+             the whole chain again while the VM is off"
+        } else {
+            "which is not beside it; copy the parent there"
+        },
         match refusal.as_deref() {
             None => String::new(),
             Some(Self::BackingNotAllowed(_)) => {

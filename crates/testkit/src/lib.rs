@@ -6,6 +6,7 @@ mod loop_device;
 mod network;
 pub mod ovmf;
 mod process;
+pub mod snapshots;
 mod threads;
 mod vhost_user;
 mod virt_firmware;

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::lookup::{Identity, Location};
 use super::{Body, Image, Lookup, OpenImage};
 use crate::fencing::Fence;
+use crate::format::Looks;
 use crate::host::Host;
 use crate::mapped::{Access, CACHE_BYTES, Mapped, Opened, Parent};
 use crate::vmdk::{self, Vmdk};
@@ -190,7 +191,14 @@ impl Opener<'_> {
         if named == Some(Format::Raw) || self.purpose != Purpose::Describe && named.is_some() {
             return Ok(named.unwrap_or(Format::Raw));
         }
-        match format::looks(host)?.format()? {
+        let looks = match format::looks(host)? {
+            // Nobody downloads a device, and some appliances keep a bare archive on a disk.
+            Looks::Archive(_) | Looks::Definition if host.raw.is_device() => {
+                Looks::Like(Format::Raw)
+            }
+            looks => looks,
+        };
+        match looks.format()? {
             // Most files that are no disk end within a sector.
             Format::Raw
                 if named.is_none()

@@ -246,7 +246,7 @@ fn a_damaged_absurd_or_differencing_vhdx_image_is_refused() {
         &scratch,
         "vhdx",
         &[
-            ("Merge-VHD", &word(FLAGS, 2)),
+            ("metadata is missing", &word(FLAGS, 2)),
             ("neither header", &|path| {
                 HEADERS.iter().for_each(|it| word(it + 8, 1)(path))
             }),
@@ -293,7 +293,7 @@ fn a_damaged_absurd_or_differencing_vhd_image_is_refused() {
         &scratch,
         "vhd",
         &[
-            ("Merge-VHD", &|path| footer(path, 63, &[4])),
+            ("differencing", &|path| footer(path, 63, &[4])),
             ("a disk of", &|path| footer(path, 48, &[0xff; 8])),
             ("truncated", &|path| footer(path, 63, &[2])),
             ("truncated", &|path| footer(path, 16, &[0xff; 8])),
@@ -317,10 +317,9 @@ fn a_damaged_absurd_or_differencing_vhd_image_is_refused() {
 }
 
 #[test]
-fn a_damaged_or_dependent_vmdk_image_is_refused() {
+fn a_damaged_or_unsupported_vmdk_image_is_refused() {
     let scratch = scratch!(
         "qemu-img create -f vmdk good.vmdk 1G; qemu-io -c 'write 0 1M' good.vmdk
-        qemu-img create -f vmdk -b good.vmdk -F vmdk child.vmdk
         qemu-img create -f vmdk -o subformat=twoGbMaxExtentSparse split.vmdk 3G
         rm split-s002.vmdk; ln -s /dev/null link"
     );
@@ -335,18 +334,23 @@ fn a_damaged_or_dependent_vmdk_image_is_refused() {
             ("truncated", &|path| resize(path, |length| length - 512)),
         ],
     );
-    for (name, words) in [
-        ("child", "snapshots"),
-        ("split", "s002.vmdk\" can't be used"),
-        ("split-s001", "descriptor"),
-    ] {
+    for name in ["split", "split-s001"] {
+        let words = "s002.vmdk\" can't be used";
         expect_refusal(&scratch.path(&format!("{name}.vmdk")), words);
     }
     for (text, words) in [
         ("RW 1 FLAT \"../good.vmdk\" 0", "any file of the host"),
         ("RW 1 FLAT \"link\" 0", "any file of the host"),
         ("RW 99999 FLAT \"good.vmdk\" 0", "truncated"),
-        ("RW 1 SESPARSE \"good.vmdk\"", "SESPARSE"),
+        ("RW 1 VSANSPARSE \"good.vmdk\"", "VSANSPARSE"),
+        ("RW 1 VMFS \"vsan://52a1\"", "vSAN"),
+        ("RW 1 VMFSRDM \"a-rdm.vmdk\"", "raw device mapping"),
+        (
+            "createType=\"fullDevice\"\nRW 1 FLAT \"/dev/sdb\" 0",
+            "raw device mapping",
+        ),
+        ("encryption.keySafe = \"vmware:key\"", "encryption"),
+        ("parentCID=1\nRW 1 ZERO", "names none"),
         ("RW 99999999999999999999 ZERO", "invalid extent"),
         (&"RW 1 ZERO\n".repeat(5000), "too many parts"),
     ] {

@@ -13,8 +13,13 @@ use crate::{READ_ONLY, Scratch, WRITABLE, pattern};
 const LOG: [u8; 16] = [0x4c; 16];
 const SECTOR: usize = 4096;
 
-/// Reads a range as libvhdi sees it, through FUSE.
-fn read_by_libvhdi(scratch: &Scratch, name: &str, offsets: &[u64]) -> Vec<[u8; SECTOR]> {
+/// Reads a range as libvhdi sees it, through FUSE. `depth` counts the image and its parents.
+pub(super) fn read_by_libvhdi(
+    scratch: &Scratch,
+    name: &str,
+    depth: u32,
+    offsets: &[u64],
+) -> Vec<[u8; SECTOR]> {
     let mount = scratch.path("mount");
     fs::create_dir_all(&mount).unwrap();
     output(
@@ -22,7 +27,7 @@ fn read_by_libvhdi(scratch: &Scratch, name: &str, offsets: &[u64]) -> Vec<[u8; S
             .arg(scratch.path(name))
             .arg(&mount),
     );
-    let disk = mount.join("vhdi1");
+    let disk = mount.join(format!("vhdi{depth}"));
     wait_until(|| disk.exists());
     let found = std::panic::catch_unwind(|| offsets.iter().map(|&it| peek(&disk, it)).collect());
     output(Command::new("umount").arg("--lazy").arg(&mount));
@@ -66,7 +71,7 @@ fn libvhdi_reads_what_stent_made_wrote_and_grew() {
             "{info}"
         );
         let expected = [0, 1, 2].map(|seed| pattern(SECTOR, seed)).concat();
-        let found = read_by_libvhdi(&scratch, name, &offsets).concat();
+        let found = read_by_libvhdi(&scratch, name, 1, &offsets).concat();
         assert!(found == [&expected[..], &[0; SECTOR]].concat(), "{name}");
     }
 }

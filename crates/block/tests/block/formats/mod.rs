@@ -1,10 +1,13 @@
-//! qcow2, VHDX and VHD, with QEMU's tools and libvhdi as judges.
+//! qcow2, VHDX, VHD and VMDK, with QEMU's tools and libvhdi as judges.
 
+mod chains;
 mod damage;
 mod field;
+mod foreign;
 mod handover;
 mod hyperv;
 mod stamps;
+mod streams;
 mod twin;
 mod vast;
 
