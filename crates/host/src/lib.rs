@@ -27,7 +27,7 @@ pub use cpu::{adopt_cpu, cpu_dump, cpu_facts, feature_msr, has_virtual_ipis, pla
 pub use error::HostError;
 pub use files::{file_field, kvm_parameters, names_in, read_at_most};
 pub use firmware::{
-    Certificate, CertificateUpdate, Firmware, FirmwareError, FirmwareRequest, Rom, RomImage,
+    BootedDisks, adopt_variables, with_boot_entry, Certificate, CertificateUpdate, Firmware, FirmwareError, FirmwareRequest, Rom, RomImage,
     Trusted, VariableStore, descriptor_directories, finish_compaction,
 };
 pub use ioctls::{

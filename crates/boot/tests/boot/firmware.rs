@@ -76,6 +76,31 @@ fn the_boot_order_is_open_firmware_paths_in_hexadecimal() {
     );
 }
 
+#[test]
+fn a_bios_is_told_where_to_stop_and_gets_the_older_anchors() {
+    let machine = acpi::Machine {
+        bios: true,
+        ..full_machine(GIB)
+    };
+    let (tried, others) = ([BootDevice::Net { slot: 10 }], [BootDevice::Ahci { port: 1 }]);
+    let files = firmware::bios_files(&machine, &tried, &others);
+    assert_eq!(
+        contents(&files, "bootorder"),
+        b"/pci@i0cf8/ethernet@a/ethernet-phy@0\nHALT\n/pci@i0cf8/pci8086,2922@1f,2/drive@1/disk@0\0"
+    );
+    // SeaBIOS takes an anchor only of this length, and only with the tables' own.
+    let anchor = contents(&files, "etc/smbios/smbios-anchor");
+    let length = contents(&files, "etc/smbios/smbios-tables").len() as u16;
+    assert_eq!((&anchor[..4], anchor.len()), (&b"_SM_"[..], 31));
+    assert_eq!(anchor[0x16..0x18], length.to_le_bytes());
+
+    let has_rsdt = |files: &[File]| {
+        let mut names = contents(files, "etc/acpi/tables").windows(4);
+        names.any(|name| name == b"RSDT")
+    };
+    assert!(has_rsdt(&files) && !has_rsdt(&firmware::files(&full_machine(GIB), &[])));
+}
+
 fn address() -> impl Strategy<Value = u64> {
     prop_oneof![0..4 * GIB, any::<u64>(), Just(0), Just(u64::MAX)]
 }

@@ -221,3 +221,20 @@ proptest! {
         prop_assert_eq!(driver.read(7..12), b"works");
     }
 }
+
+#[test]
+fn each_boot_of_a_bios_gets_a_fresh_shadow_of_the_rom_that_the_guest_has() {
+    const SIZE: usize = 256 << 10;
+    let (rig, shadow) = (Rig::new(), 0xC_0000);
+    let bios = Bios::new(&rig.platform, &[OLD; SIZE]).unwrap();
+    // A guest that arrives fills RAM and the ROM itself.
+    assert_eq!(rig.read_ram(shadow, SIZE), [0; SIZE]);
+    bios.memories()[0].memory.bytes().copy_from(&[CODE; SIZE]);
+    for _ in 0..2 {
+        rig.write_mmio(END - 16, 1, 0);
+        rig.write_ram(0xF_0000, b"used");
+        bios.shadow().unwrap();
+        assert!(rig.read_ram(shadow, SIZE) == [CODE; SIZE]);
+        assert_eq!(rig.read_mmio(END - 16, 1), CODE.into());
+    }
+}

@@ -196,3 +196,39 @@ fn msi_silences_the_pin() {
     probe.0.send_message(0);
     assert_eq!((rig.take_messages(), rig.level(GSI)), (vec![0x41], false));
 }
+
+#[test]
+fn an_expansion_rom_answers_while_both_of_its_switches_are_on_and_is_saved() {
+    const ADDRESS: Address = Address::new(8, 0);
+    const BASE: u64 = 0xC001_0000;
+    let build = |fill| {
+        let rig = Rig::new();
+        plug(&rig, ADDRESS);
+        let rom = ExpansionRom::new(&rig.platform, ADDRESS, &[fill; 0x2000]).unwrap();
+        (rig, rom)
+    };
+    let (rig, rom) = build(7);
+    let driver = PciDriver::new(&rig, ADDRESS);
+    driver.write_config(register::EXPANSION_ROM, 4, 0xFFFF_FFFE);
+    assert_eq!(driver.read_config(register::EXPANSION_ROM, 4), 0xFFFF_E000);
+    assert_eq!(driver.read_config(register::EXPANSION_ROM + 1, 1), 0xE0);
+    for (enable, command, expected) in [(0, 2, 0xFF), (1, 0, 0xFF), (1, 2, 7)] {
+        driver.write_config(register::EXPANSION_ROM, 4, BASE | enable);
+        driver.write_config(register::COMMAND, 2, command);
+        rig.write_mmio(BASE + 0x1FFF, 1, 9);
+        assert_eq!(rig.read_mmio(BASE + 0x1FFF, 1), expected);
+    }
+    assert!(rig.backing_at(BASE).unwrap().read_only);
+
+    // Another host's file differs in its contents alone.
+    let (there, other) = build(8);
+    assert_eq!(other.outline(), rom.outline());
+    other.restore(&rom.save().unwrap()).unwrap();
+    let [from, to] = [&rom, &other].map(|it| it.memories().remove(0).memory);
+    from.bytes().copy_to_volatile_slice(to.bytes());
+    assert_eq!(there.read_mmio(BASE, 1), 7);
+
+    rom.reset();
+    assert_eq!(driver.read_config(register::EXPANSION_ROM, 4), 0);
+    assert_eq!(rig.read_mmio(BASE, 1), 0xFF);
+}

@@ -71,7 +71,7 @@ impl Certificate {
         }
     }
 
-    fn variable(self) -> Name {
+    fn variable(self) -> Name<'static> {
         match self {
             Kek2011 | Kek2023 => KEK,
             _ => DB,

@@ -49,7 +49,7 @@ impl CertificateUpdate {
         if self.added.is_empty() {
             return Ok(());
         }
-        self.store.replace(&self.updated.path, self.updated.bytes())
+        (self.store.replace(&self.updated.path, self.updated.bytes())).map(drop)
     }
 }
 

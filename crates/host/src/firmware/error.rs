@@ -126,7 +126,7 @@ pub enum FirmwareError {
     )]
     OwnKeys { path: PathBuf },
     #[error(
-        "{} has no room for more certificates; delete boot entries or other variables in the guest",
+        "{} has no room for more variables or certificates; delete boot entries or other variables in the guest",
         path.display()
     )]
     StoreFull { path: PathBuf },

@@ -1,7 +1,9 @@
 //! Finds firmware on this host: UEFI and the variable store that goes with it, or a BIOS.
 
+mod boot_entries;
 mod build;
 mod certificates;
+mod container;
 mod descriptor;
 mod enrol;
 mod error;
@@ -19,6 +21,7 @@ use std::path::{Path, PathBuf};
 use kvm_bindings::KVM_CAP_X86_SMM;
 use kvm_ioctls::Kvm;
 
+pub use boot_entries::with_boot_entry;
 use build::Build;
 pub use certificates::{Certificate, Trusted};
 pub use descriptor::descriptor_directories;
@@ -46,6 +49,13 @@ pub struct FirmwareRequest<'a> {
     pub template: Option<&'a Path>,
 }
 
+/// What a boot will try, which decides what becomes of the guest's own boot entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BootedDisks {
+    All,
+    NotAll,
+}
+
 /// Firmware, with variables that fit it.
 pub struct Firmware {
     build: Build,
@@ -54,6 +64,7 @@ pub struct Firmware {
     secure_boot: bool,
     /// Whether the variables are the firmware's own template, and not a store or the user's.
     is_stock: bool,
+    booted_disks: Option<BootedDisks>,
     directories: Vec<PathBuf>,
 }
 
@@ -79,6 +90,7 @@ impl Firmware {
             store: request.store.map(Path::to_owned),
             secure_boot: request.secure_boot,
             is_stock,
+            booted_disks: None,
             directories: request.directories.into(),
         };
         this.check_variables()?;
@@ -104,6 +116,11 @@ impl Firmware {
         Ok(())
     }
 
+    /// Has [`Self::claim_store`] keep the guest's boot entries through a boot that leaves out a disk.
+    pub fn will_boot(&mut self, disks: BootedDisks) {
+        self.booted_disks = Some(disks);
+    }
+
     /// Makes the store if it is new, and opens it for writing.
     /// [`Self::variables`] is then what the file holds, which may need [`finish_compaction`].
     pub fn claim_store(&mut self) -> Result<Option<VariableStore>, FirmwareError> {
@@ -119,7 +136,23 @@ impl Firmware {
         self.variables = Variables::read_store(path)?;
         self.is_stock = false;
         self.check_variables()?;
+        let path = path.clone();
+        // The flash writes its file in place, so that must be raw.
+        if self.tend_boot_entries() | container::is_qcow2(&path) {
+            return store.replace(&path, self.variables.bytes()).map(Some);
+        }
         Ok(Some(store))
+    }
+
+    /// Returns whether the variables have changed.
+    fn tend_boot_entries(&mut self) -> bool {
+        let changed = match self.booted_disks {
+            Some(BootedDisks::All) => boot_entries::put_back(&mut self.variables),
+            Some(BootedDisks::NotAll) => boot_entries::set_aside(&mut self.variables),
+            None => Ok(false),
+        };
+        let warn = |error: &_| tracing::warn!("the guest may lose its boot entries: {error}");
+        changed.inspect_err(warn).unwrap_or(false)
     }
 
     /// The code's file.
@@ -147,6 +180,25 @@ impl Firmware {
         }
         Ok(())
     }
+}
+
+/// The variables of another hypervisor's store, as a store for the firmware that `auto` finds here.
+///
+/// `bytes` are what its flash held, with any padding. `name` is for messages.
+pub fn adopt_variables(name: &Path, bytes: &[u8], secure_boot: bool) -> Result<Vec<u8>, FirmwareError> {
+    let foreign = Variables::foreign(name, bytes.into())?;
+    if secure_boot {
+        foreign.check_secure_boot()?;
+    }
+    let here = Firmware::find(&FirmwareRequest {
+        directories: &descriptor_directories(),
+        secure_boot,
+        ..FirmwareRequest::default()
+    });
+    let mut adopted = here?.variables;
+    adopted.path = name.into();
+    adopted.fill(foreign.list())?;
+    Ok(adopted.bytes().into())
 }
 
 /// Reads a file that the user named, which may be anything at all.

@@ -62,16 +62,17 @@ impl VariableStore {
     }
 
     /// Puts a file with the same owner and permissions in this store's place, in one step.
-    pub(super) fn replace(self, path: &Path, contents: &[u8]) -> Result<(), FirmwareError> {
-        let replace = || {
+    pub(super) fn replace(mut self, path: &Path, contents: &[u8]) -> Result<Self, FirmwareError> {
+        let mut replace = || {
             let (path, old) = (path.canonicalize()?, self.file.metadata()?);
             let (draft, directory) = draft_of(&path, contents)?;
             fchown(draft.as_file(), Some(old.uid()), Some(old.gid()))?;
             draft.as_file().set_permissions(old.permissions())?;
             draft.as_file().sync_all()?;
             let file = draft.persist(path)?;
-            let _locked = Self { file, unused: None };
-            directory.sync_all()
+            let unused = self.unused.take();
+            let locked = Self { file, unused };
+            directory.sync_all().map(|()| locked)
         };
         replace().map_err(failed(path, "replace"))
     }

@@ -8,9 +8,11 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::UTF_16LE;
+
 use super::journal::as_firmware_sees;
 use super::volume::{Guid, Volume, field, guid, size_at};
-use super::{FirmwareError, read_file};
+use super::{FirmwareError, container};
 
 const AUTHENTICATED_STORE: Guid = guid(0xAAF32C78_947B_439A_A180_2E144EC37792);
 const STORE_SIZE: usize = 16;
@@ -20,6 +22,7 @@ const STORE_HEADER_LENGTH: usize = 28;
 
 const RECORD_START: [u8; 2] = [0xAA, 0x55];
 const STATE: usize = 2;
+const ATTRIBUTES: usize = 4;
 const UNFINISHED: u8 = 0xFF;
 const ADDED: u8 = 0x3F;
 /// It counts until its successor is added.
@@ -33,7 +36,7 @@ const RECORD_ALIGNMENT: usize = 4;
 const ERASED: u8 = 0xFF;
 
 /// A variable's name and vendor.
-pub(super) type Name = (&'static str, Guid);
+pub(super) type Name<'a> = (&'a str, Guid);
 
 pub(super) const GLOBAL: Guid = guid(0x8BE4DF61_93CA_11D2_AA0D_00E098032B8C);
 const PLATFORM_KEY: Name = ("PK", GLOBAL);
@@ -46,6 +49,7 @@ const SECURE_BOOT_SWITCH: Name = (
 const RENEW_STORE: &str = "restore the file from a backup, or move it away to start again from the \
     template, without the guest's boot entries and keys";
 const RENEW_TEMPLATE: &str = "set `uefi-vars-template` to a suitable OVMF_VARS file";
+const RENEW_FOREIGN: &str = "go without the guest's boot entries and keys";
 
 #[derive(Clone)]
 pub(super) struct Variables {
@@ -57,11 +61,16 @@ pub(super) struct Variables {
 
 impl Variables {
     pub fn read_store(path: &Path) -> Result<Self, FirmwareError> {
-        Self::parse(path, read_file(path)?, RENEW_STORE)
+        Self::parse(path, container::read(path)?, RENEW_STORE)
     }
 
     pub fn read_template(path: &Path) -> Result<Self, FirmwareError> {
-        Self::template(path, read_file(path)?)
+        Self::template(path, container::read(path)?)
+    }
+
+    /// Those of another hypervisor's VM.
+    pub fn foreign(name: &Path, bytes: Vec<u8>) -> Result<Self, FirmwareError> {
+        Self::parse(name, bytes, RENEW_FOREIGN)
     }
 
     pub fn template(path: &Path, bytes: Vec<u8>) -> Result<Self, FirmwareError> {
@@ -70,7 +79,7 @@ impl Variables {
 
     /// OVMF would wipe a file with a bad header, or hang on it.
     fn parse(path: &Path, bytes: Vec<u8>, renew: &'static str) -> Result<Self, FirmwareError> {
-        let path = path.to_owned();
+        let (path, bytes) = (path.to_owned(), container::without_padding(bytes));
         let seen = as_firmware_sees(&bytes);
         let reason = match Volume::at(&seen).filter(|volume| volume.holds_variables) {
             None if bytes.is_empty() => "it is empty".into(),
@@ -92,7 +101,7 @@ impl Variables {
         &self.bytes
     }
 
-    pub fn value(&self, name: Name) -> Option<Vec<u8>> {
+    pub fn value(&self, name: Name<'_>) -> Option<Vec<u8>> {
         let seen = as_firmware_sees(&self.bytes);
         let live = live_records(&seen);
         Some(live.iter().find(|record| record.is(name))?.data.into())
@@ -102,26 +111,43 @@ impl Variables {
         self.value(PLATFORM_KEY).is_some()
     }
 
-    /// Lengthens a variable that exists, and compacts the log as firmware would.
-    ///
-    /// The variable keeps its time, so that the guest's next signed update is still the newer.
-    pub fn append(&mut self, name: Name, more: &[u8]) -> Result<(), FirmwareError> {
+    /// The variables that count.
+    pub fn list(&self) -> Vec<Variable> {
         let seen = as_firmware_sees(&self.bytes);
+        let own = |record: Record<'_>| Variable {
+            header: record.header.into(),
+            name: record.name.into(),
+            data: record.data.into(),
+        };
+        live_records(&seen).into_iter().map(own).collect()
+    }
+
+    /// Makes these its only variables, in a log that is compact.
+    pub fn fill(&mut self, variables: Vec<Variable>) -> Result<(), FirmwareError> {
         let mut log = Vec::new();
-        for record in live_records(&seen) {
-            let more = if record.is(name) { more } else { &[] };
-            let size = (record.data.len() + more.len()) as u32;
-            let mut header = record.header.to_vec();
-            header[STATE] = ADDED;
-            header[DATA_SIZE..VENDOR].copy_from_slice(&size.to_le_bytes());
+        for mut it in variables {
+            it.header[STATE] = ADDED;
+            let sizes = [&it.name, &it.data].map(|part| (part.len() as u32).to_le_bytes());
+            it.header[NAME_SIZE..VENDOR].copy_from_slice(sizes.as_flattened());
             log.resize(log.len().next_multiple_of(RECORD_ALIGNMENT), ERASED);
-            log.extend([&header, record.name, record.data, more].concat());
+            log.extend([it.header, it.name, it.data].concat());
         }
         let full = || FirmwareError::StoreFull {
             path: self.path.clone(),
         };
-        self.bytes = with_log(&seen, &log).ok_or_else(full)?;
+        self.bytes = with_log(&as_firmware_sees(&self.bytes), &log).ok_or_else(full)?;
         Ok(())
+    }
+
+    /// Lengthens a variable that exists.
+    ///
+    /// The variable keeps its time, so that the guest's next signed update is still the newer.
+    pub fn append(&mut self, name: Name<'_>, more: &[u8]) -> Result<(), FirmwareError> {
+        let mut all = self.list();
+        for variable in all.iter_mut().filter(|it| it.is(name)) {
+            variable.data.extend(more);
+        }
+        self.fill(all)
     }
 
     /// The file with no variables.
@@ -164,10 +190,46 @@ struct Record<'a> {
 }
 
 impl Record<'_> {
-    fn is(&self, (name, vendor): Name) -> bool {
-        let name = name.encode_utf16().chain([0]).flat_map(u16::to_le_bytes);
-        self.vendor == vendor && name.eq(self.name.iter().copied())
+    fn is(&self, (name, vendor): Name<'_>) -> bool {
+        self.vendor == vendor && self.name == encode(name)
     }
+}
+
+/// A record, apart from its store.
+pub(super) struct Variable {
+    header: Vec<u8>,
+    name: Vec<u8>,
+    pub data: Vec<u8>,
+}
+
+impl Variable {
+    pub fn new((name, vendor): Name<'_>, attributes: u32, data: Vec<u8>) -> Self {
+        let mut header = RECORD_START.to_vec();
+        header.resize(ATTRIBUTES, 0);
+        header.extend(attributes.to_le_bytes());
+        header.resize(VENDOR, 0);
+        header.extend(vendor);
+        let name = encode(name);
+        Self { header, name, data }
+    }
+
+    pub fn is_of(&self, vendor: Guid) -> bool {
+        self.header[VENDOR..] == vendor
+    }
+
+    /// Its name, if it is that vendor's.
+    pub fn name_within(&self, vendor: Guid) -> Option<String> {
+        let name = UTF_16LE.decode_without_bom_handling(&self.name).0;
+        (self.is_of(vendor)).then(|| name.trim_end_matches('\0').into())
+    }
+
+    pub fn is(&self, (name, vendor): Name<'_>) -> bool {
+        self.is_of(vendor) && self.name == encode(name)
+    }
+}
+
+fn encode(name: &str) -> Vec<u8> {
+    Vec::from_iter(name.encode_utf16().chain([0]).flat_map(u16::to_le_bytes))
 }
 
 /// Where the records may be.

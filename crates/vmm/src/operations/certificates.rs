@@ -9,7 +9,7 @@ use super::backup;
 use crate::confined::confined;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
-use crate::resources::store_path;
+use crate::resources::{store_path, template};
 use crate::{Config, Error, Sandbox};
 
 impl Config {
@@ -104,7 +104,7 @@ fn trusted(config: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
 
 /// A VM's first start copies a template of the user's as it is.
 fn lacking_in_template(config: &Config) -> Result<Vec<Certificate>, Error> {
-    match (config.spec.uefi_vars_template.as_ref()).filter(|_| config.spec.boots_uefi()) {
+    match template(&config.spec).filter(|_| config.spec.boots_uefi()) {
         Some(template) => Ok(Trusted::read(template).map_err(Explain::explain)?.lacking()),
         None => Ok(Vec::new()),
     }

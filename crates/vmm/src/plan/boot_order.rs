@@ -1,6 +1,7 @@
 //! The devices that firmware tries, in turn.
 
 use stent_boot::firmware::BootDevice;
+use stent_host::BootedDisks;
 
 use super::components::{ADAPTERS, CARDS, SCSI};
 use super::drives::{Layout, Place};
@@ -57,6 +58,14 @@ pub(super) fn other_drives(spec: &Spec, drives: &Layout, listed: &[BootDevice]) 
     let [disks, cdroms] = [BootKind::Disk, BootKind::Cdrom].map(|it| of_kind(spec, drives, it));
     let all = disks.into_iter().chain(adapters(spec)).chain(cdroms);
     all.filter(|drive| !listed.contains(drive)).collect()
+}
+
+pub(super) fn disks(spec: &Spec, drives: &Layout, listed: &[BootDevice]) -> BootedDisks {
+    let mut disks = of_kind(spec, drives, BootKind::Disk).into_iter().chain(adapters(spec));
+    match disks.all(|disk| listed.contains(&disk)) {
+        true => BootedDisks::All,
+        false => BootedDisks::NotAll,
+    }
 }
 
 fn of_kind(spec: &Spec, drives: &Layout, kind: BootKind) -> Vec<BootDevice> {

@@ -17,6 +17,7 @@ mod tests;
 use stent_boot::acpi;
 use stent_boot::firmware::BootDevice;
 use stent_devices::virtio::net::MacAddress;
+use stent_host::BootedDisks;
 
 pub(crate) use blueprint::{Attachment, Blueprint, Carried, RegionOutline, unfit};
 pub(crate) use components::{Component, screen_size};
@@ -44,6 +45,8 @@ pub(crate) struct Plan {
     pub boot_order: Vec<BootDevice>,
     /// The drives that it leaves out.
     pub unbooted: Vec<BootDevice>,
+    /// Nothing for a guest that goes on without a boot.
+    pub booted_disks: Option<BootedDisks>,
     /// What the VM's owner should know, a sentence each.
     pub notes: Vec<String>,
 }
@@ -77,6 +80,7 @@ impl Plan {
         }
         Ok(Self {
             macs: Vec::from_iter((0..spec.nets.len()).map(|index| identity::mac(spec, index))),
+            booted_disks: (blueprint.is_none()).then(|| boot_order::disks(spec, &drives, &boot_order)),
             unbooted: boot_order::other_drives(spec, &drives, &boot_order),
             boot_order,
             placement,

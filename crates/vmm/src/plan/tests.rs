@@ -180,6 +180,24 @@ fn the_boot_order_has_what_is_listed_once_and_nothing_else() {
 }
 
 #[test]
+fn only_a_bios_and_the_cards_that_firmware_cannot_drive_get_roms() {
+    use stent_host::Rom::*;
+    let cards = "cdrom = [{}]; net = [{}, { model = 'e1000e' }, { model = 'e1000e' }]";
+    for (lines, expected) in [
+        ("firmware = 'auto'", &[][..]),
+        ("boot = 'net0,net2'", &[E1000e]),
+        ("firmware = 'bios'", &[Bios, Vga]),
+        ("firmware = 'bios'; display = 'none'; boot = 'net0'", &[Bios, VirtioNet]),
+    ] {
+        let plan = plan(&format!("{cards}; {lines}")).unwrap();
+        let roms = Vec::from_iter(plan.components.iter().filter_map(|it| it.rom()));
+        assert_eq!(roms, expected, "{lines}");
+        let is_bios = roms.contains(&Bios);
+        assert_eq!((plan.memory.hole.is_some(), plan.description.smm), (is_bios, !is_bios));
+    }
+}
+
+#[test]
 fn what_the_host_lacks_is_a_note_and_what_cannot_move_says_so() {
     let has_note = |plan: &Plan, words| plan.notes.iter().any(|note| note.contains(words));
     assert!(has_note(
@@ -209,6 +227,7 @@ fn settings_that_cannot_work_are_refused_with_a_remedy() {
             "firmware = 'bios'; secure-boot = true",
             "turn `secure-boot` off",
         ),
+        ("firmware = 'bios'; disk = [{ path = 'a', sector-size = '4Kn' }]", "another disk first"),
         ("firmware = 'bios'; uefi-vars = 'v'", "remove `uefi-vars`"),
         ("firmware = 'auto'; memory = '128M'", "at least 144M"),
         ("kernel = 'k'; memory = '65G'", "give the VM less"),

@@ -1,12 +1,13 @@
 //! UEFI firmware and the file of its variables, and the ROMs of a BIOS and of devices.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use stent_host::{Firmware, FirmwareError, FirmwareRequest, Rom, RomImage};
 
 use super::store::Store;
 use crate::error::Explain;
 use crate::plan::Plan;
+use crate::spec::Spec;
 use crate::{Config, Error, ErrorKind};
 
 /// The variable store in a VM's directory.
@@ -23,8 +24,12 @@ impl Uefi {
     pub(super) fn claim(
         mut firmware: Firmware,
         path: Option<PathBuf>,
+        plan: &Plan,
         is_awaited: bool,
     ) -> Result<Self, Error> {
+        if let Some(disks) = plan.booted_disks {
+            firmware.will_boot(disks);
+        }
         tracing::debug!("the firmware is {}", firmware.path().display());
         let store = match path {
             Some(path) if is_awaited => Some(Store::awaited(path, firmware.variables())),
@@ -44,7 +49,7 @@ pub(super) fn find(config: &Config) -> Result<Firmware, Error> {
         directories: &stent_host::descriptor_directories(),
         secure_boot: spec.secure_boot,
         store: store.as_deref(),
-        template: spec.uefi_vars_template.as_deref(),
+        template: template(spec),
     };
     Firmware::find(&request).map_err(Explain::explain)
 }
@@ -57,7 +62,19 @@ pub(super) fn read_roms(plan: &Plan) -> Result<Vec<RomImage>, Error> {
 /// Where a VM keeps its variables, if anywhere.
 pub(crate) fn store_path(config: &Config) -> Option<PathBuf> {
     let in_directory = || Some(config.directory.as_ref()?.join(STORE_NAME));
-    config.spec.uefi_vars.clone().or_else(in_directory)
+    let beside = qcow2_store(&config.spec).map(|it| it.with_added_extension("fd"));
+    (beside.or_else(|| config.spec.uefi_vars.clone())).or_else(in_directory)
+}
+
+/// What a new store starts as, unless that is the firmware's own template.
+pub(crate) fn template(spec: &Spec) -> Option<&Path> {
+    qcow2_store(spec).or(spec.uefi_vars_template.as_deref())
+}
+
+/// libvirt's kind of store. It stays as it is, and the VM goes on with a raw copy beside it.
+fn qcow2_store(spec: &Spec) -> Option<&Path> {
+    let is_qcow2 = |path: &&Path| path.extension().is_some_and(|it| it == "qcow2");
+    spec.uefi_vars.as_deref().filter(is_qcow2).filter(|path| path.exists())
 }
 
 impl Explain for FirmwareError {

@@ -31,7 +31,7 @@ use stent_devices::virtio::vhost_user::Controller;
 use stent_host::RomImage;
 
 pub(crate) use drives::{Drive, DriveSpec, Drives, open};
-pub(crate) use firmware::{STORE_NAME, Uefi, store_path};
+pub(crate) use firmware::{STORE_NAME, Uefi, store_path, template};
 pub use host::cpu_plan;
 pub(crate) use host::{ThisHost, cpu_set, pin_this_thread};
 pub(crate) use kernel::Kernel;
@@ -153,7 +153,7 @@ impl Resources {
         let path = store_path(config).filter(|_| firmware.is_some());
         let new_store = path.clone().filter(|path| unused::is_missing(path));
         let uefi = firmware
-            .map(|it| Uefi::claim(it, path, is_awaited))
+            .map(|it| Uefi::claim(it, path, plan, is_awaited))
             .transpose()?;
         this.new_store = Unused(new_store.filter(|_| !is_awaited));
         this.store = uefi.as_ref().and_then(|uefi| uefi.store.clone());

@@ -108,6 +108,22 @@ pub(super) fn is_firmware_word(path: &Path) -> bool {
 }
 
 impl Spec {
+    /// Keeps `boot` naming the same disks.
+    pub fn remove_disk(&mut self, index: usize) {
+        self.disks.remove(index);
+        let Some(BootOrder(entries)) = &mut self.boot else {
+            return;
+        };
+        entries.retain_mut(|entry| match (entry.kind, &mut entry.position) {
+            (BootKind::Disk, Some(position)) if *position > index => {
+                *position -= 1;
+                true
+            }
+            (kind, position) => (kind, *position) != (BootKind::Disk, Some(index)),
+        });
+        self.boot.take_if(|order| order.0.is_empty());
+    }
+
     pub fn boots_bios(&self) -> bool {
         self.kernel.is_none() && self.firmware.as_deref() == Some(BIOS.as_ref())
     }
@@ -119,5 +135,35 @@ impl Spec {
     /// The UEFI firmware that it names, unless that is left to the host.
     pub fn firmware_file(&self) -> Option<&Path> {
         (self.firmware.as_deref()).filter(|path| !is_firmware_word(path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_that_is_none_says_what_would_be() {
+        for text in ["floppy", "disk-1", "disk,,net", "net 1", "diskx"] {
+            let refusal = text.parse::<BootOrder>().unwrap_err().to_string();
+            assert!(refusal.contains("such as `disk0`"), "{text}: {refusal}");
+        }
+        assert!(" ".parse::<BootOrder>().is_err());
+    }
+
+    #[test]
+    fn the_order_names_the_same_disks_after_one_is_removed() {
+        for (before, after) in [
+            ("disk2,net1,disk1,disk0,disk", Some("disk1,net1,disk0,disk")),
+            ("disk1", None),
+        ] {
+            let mut spec = Spec {
+                disks: vec![Default::default(); 3],
+                boot: before.parse().ok(),
+                ..Spec::default()
+            };
+            spec.remove_disk(1);
+            assert_eq!(spec.boot.map(|it| it.to_string()).as_deref(), after);
+        }
     }
 }

@@ -63,7 +63,7 @@ impl SettingsFile {
         let Some(index) = self.find_disk(image) else {
             return Ok(None);
         };
-        self.file.spec.disks.remove(index);
+        self.file.spec.remove_disk(index);
         self.layout.disks.remove(index);
         self.draft().map(Some)
     }
