@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use stent_block::{Format, Image, SECTOR_SIZE};
+use stent_block::{Image, SECTOR_SIZE};
 use stent_sandbox::Rights;
 use stent_vmm::{confined, open_disk};
 use toml::Table;
@@ -95,10 +95,7 @@ fn examine(given: &Given, image: &Image, os: Os, report: &mut Report) -> Result<
     let is_4kn = chosen.map_or(sector_size != SECTOR_SIZE, |it| {
         it.eq_ignore_ascii_case("4kn")
     });
-    let is_512n = match image.format() {
-        Format::Vhdx => u64::from(image.physical_block_size()) == SECTOR_SIZE,
-        format => format == Format::Vhd,
-    };
+    let is_512n = (image.sectors()).is_some_and(|it| u64::from(it.physical) == SECTOR_SIZE);
     let has_large_blocks =
         (image.logical_block_size()).is_some_and(|it| u64::from(it) != SECTOR_SIZE);
     let kinds = [

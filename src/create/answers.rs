@@ -2,11 +2,12 @@
 //!
 //! Messages give line numbers and never values, as the file may hold passwords.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 
 use roxmltree::{Document, Node};
-use stent_host::text::{NotText, decode_as};
+use stent_host::xml;
 
 use super::Report;
 use super::commands::{self, Command};
@@ -58,7 +59,7 @@ pub(super) fn for_sysprep(path: Option<&Path>, report: &mut Report) -> Result<St
 
 /// In place of any name that the file gives.
 pub(super) fn with_computer_name(text: &str, name: &str) -> Result<String, Error> {
-    let document = Document::parse(text).map_err(cannot_add)?;
+    let document = xml::parse(text).map_err(cannot_add)?;
     let is_the_setting = |node: &Node<'_, '_>| {
         let component = node.parent().and_then(|it| it.attribute("name"));
         component.is_some_and(|it| it.eq_ignore_ascii_case(commands::SHELL_SETUP))
@@ -74,7 +75,7 @@ pub(super) fn with_computer_name(text: &str, name: &str) -> Result<String, Error
     Ok(rest)
 }
 
-fn cannot_add(error: roxmltree::Error) -> Error {
+fn cannot_add(error: impl Display) -> Error {
     Error::config(format_args!(
         "cannot add to the answer file: {error}; simplify it"
     ))
@@ -93,9 +94,10 @@ fn load(
     let name = path.display();
     let refuse = |why: &str| Error::config(format_args!("the answer file {name} {why}"));
     let bytes = read(path).map_err(|why| refuse(&why))?;
-    let mut text = decode(&bytes).map_err(|error| refuse(&format!("{error}; save it as UTF-8")))?;
-    let document = Document::parse(&text)
-        .map_err(|error| refuse(&format!("is not well-formed XML: {error}; mend it")))?;
+    let body =
+        xml::decode(&bytes).map_err(|error| refuse(&format!("{error}; save it as UTF-8")))?;
+    let mut text = format!("{DECLARATION}{body}");
+    let document = xml::parse(&text).map_err(|error| refuse(&format!("{error}; mend it")))?;
     check(&document).map_err(|why| refuse(&why))?;
 
     let first_pass = passes(&document, FIRST_PASS);
@@ -124,22 +126,6 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, String> {
             "can't be read: {error}; check its path and its permissions"
         )),
     }
-}
-
-/// The text declares UTF-8, whatever the file did.
-fn decode(bytes: &[u8]) -> Result<String, NotText> {
-    let text = decode_as(bytes, declared_encoding(bytes).unwrap_or("utf-8"))?;
-    let body = match text.trim_start().strip_prefix("<?xml ") {
-        Some(rest) => rest.split_once("?>").map_or(&*text, |(_, body)| body),
-        None => &text,
-    };
-    Ok(format!("{DECLARATION}{body}"))
-}
-
-fn declared_encoding(bytes: &[u8]) -> Option<&str> {
-    let start = bytes.utf8_chunks().next()?.valid();
-    let (_, rest) = start.split_once("?>")?.0.split_once("encoding")?;
-    rest.split(['"', '\'']).nth(1)
 }
 
 pub(super) fn named<'a>(

@@ -161,7 +161,7 @@ fn description(disc: &Disc, path: &str) -> Result<Option<String>, Error> {
 /// The architecture, the build and whether it is a server. An ESD's first images are Setup's own,
 /// so the last image for x64 speaks for the file, or else the last of all.
 fn summarise(xml: &str) -> Option<(u32, u32, bool)> {
-    let document = roxmltree::Document::parse(xml).ok()?;
+    let document = stent_host::xml::parse(xml).ok()?;
     let all = (document.descendants()).filter(|node| node.has_tag_name("WINDOWS"));
     let images = all.filter_map(|windows| {
         let field = |name| {

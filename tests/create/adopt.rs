@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use crate::firmware::has_bios;
 use crate::scene::{Scene, scene};
 
 const ADOPT: &str = "vm --os windows --disk old.img";
@@ -86,32 +87,99 @@ fn a_disk_in_the_directory_moves_with_it() {
 }
 
 #[test]
-fn a_bios_disk_is_named_as_one() {
+fn a_disk_that_boots_only_by_bios_gets_one() {
     let scene = scene!().with_media();
-    partition(&scene, "label: dos\n,8M,7,*\n,8M,7\n");
-    scene.refuse(ADOPT).says(BIOS_ONLY).says("mbr2gpt");
-    scene
-        .refuse("vm --os linux --disk old.img")
-        .says(BIOS_ONLY)
-        .says("grub-efi");
-    // Setup's command prompt can convert it.
-    scene
-        .create(&format!("{ADOPT} --iso windows.iso"))
-        .says(BIOS_ONLY);
+    let grub = "label: gpt\n,1M,21686148-6449-6E6F-744E-656564454649\n,8M,L\n";
+    for table in [
+        "label: dos\n,8M,7,*\n,8M,7\n",
+        grub,
+        "label: dos\n,8M,c,*\n",
+    ] {
+        partition(&scene, table);
+        let by_uefi = format!("{ADOPT} --firmware uefi");
+        scene.refuse(&by_uefi).says(BIOS_ONLY).says("mbr2gpt");
+        scene.create(ADOPT).says("so the VM has one");
+        assert!(has_bios(&scene));
+    }
+    // This installer boots only by UEFI, and its command prompt can convert the disk.
+    let outcome = scene.create(&format!("{ADOPT} --iso windows.iso"));
+    assert!(!has_bios(&scene) && outcome.said.contains("mbr2gpt"));
 
-    partition(
-        &scene,
-        "label: gpt\n,1M,21686148-6449-6E6F-744E-656564454649\n,8M,L\n",
+    scene.shell(
+        "mformat -i old.img@@1M -T 16384 ::; mmd -i old.img@@1M EFI EFI/BOOT
+        mcopy -i old.img@@1M table ::EFI/BOOT/BOOTX64.EFI",
     );
-    scene
-        .refuse(ADOPT)
-        .says(BIOS_ONLY)
-        .says("GPT has no EFI system partition");
+    scene.create(ADOPT).omits("old.img");
+    assert!(!has_bios(&scene));
 
-    partition(&scene, "label: dos\n,8M,c,*\n");
+    partition(&scene, UEFI);
+    let by_bios = "vm --os linux --disk old.img --firmware bios";
+    scene.refuse(by_bios).says("boots only by UEFI");
+    overwrite(&scene, 0, &[0xEB, 0x63]);
+    scene.create(by_bios);
+}
+
+#[test]
+fn several_disks_keep_their_order_their_keys_and_their_sectors() {
+    let scene = scene!();
+    partition(&scene, UEFI);
+    scene.shell("qemu-img create -f vpc data.vhd 8M; qemu-img create -f qcow2 logs.qcow2 8M");
+    let all = format!("{ADOPT} --disk data.vhd --disk logs.qcow2");
     scene
-        .create(ADOPT)
-        .says("unless its FAT partition holds a UEFI loader");
+        .refuse(&format!("{all},bus=virtio"))
+        .says("`scsi`")
+        .omits("vm.toml");
+    scene
+        .fail(5, &format!("{all} --disk data.vhd"))
+        .says("another disk of this VM");
+    let uuid = "564d1234-5678-4abc-8def-0123456789ab";
+    scene.create(&format!(
+        "{all},bus=scsi,serial=LOGS,iops=500 --uuid {uuid}"
+    ));
+    let config = stent::Config::load(scene.path("vm")).unwrap();
+    for (key, value) in [
+        ("uuid", uuid),
+        ("disk.1.path", scene.path("data.vhd").to_str().unwrap()),
+        ("disk.1.sector-size", "512n"),
+        ("disk.1.bus", "sata"),
+        ("disk.2.bus", "scsi"),
+        ("disk.2.serial", "LOGS"),
+        ("disk.2.iops", "500"),
+        ("net.0.model", "e1000e"),
+    ] {
+        assert_eq!(config.get(key).unwrap().as_deref(), Some(value), "{key}");
+    }
+}
+
+#[test]
+fn a_prepared_system_is_named_after_its_directory() {
+    let scene = scene!();
+    partition(&scene, UEFI);
+    scene.write("user-data", "#cloud-config\n");
+    scene
+        .refuse(&format!("{ADOPT} --cloud-init user-data"))
+        .says("is for Linux");
+    scene.create("vm --os linux --disk old.img --cloud-init user-data");
+    let settings = scene.settings("vm");
+    let expected = format!("instance-id: {}\nlocal-hostname: \"vm\"", settings["uuid"]);
+    assert_eq!(
+        scene.shell("7z e -so vm/cloud-init.iso meta-data"),
+        expected
+    );
+    assert_eq!(
+        settings["cdrom"][0]["path"].as_str(),
+        Some("cloud-init.iso")
+    );
+
+    scene.write("answers.xml", crate::answers::example());
+    for flags in ["--sysprepped", "--unattend answers.xml"] {
+        scene.create(&format!("{ADOPT} {flags}"));
+        let answers = scene.shell("7z e -so vm/unattend.iso autounattend.xml");
+        assert!(
+            answers.contains("<ComputerName>vm</ComputerName>"),
+            "{answers}"
+        );
+    }
 }
 
 #[test]
@@ -131,7 +199,7 @@ fn the_table_that_counts_is_the_one_that_firmware_reads() {
     // A GPT left over from before the disk was given an MBR.
     partition(&scene, UEFI);
     overwrite(&scene, 450, &[0x07]);
-    scene.refuse(ADOPT).says("it has an MBR");
+    scene.create(ADOPT).says(BIOS_ONLY);
 
     partition(&scene, UEFI);
     overwrite(&scene, 512, &[0; 2048]);

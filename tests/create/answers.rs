@@ -124,6 +124,8 @@ fn a_doubtful_file_gets_a_warning() {
             "\"specialize\" wasPassProcessed=\"true\"",
             "marked as done",
         ),
+        ("<Path>reg add", r"<Path>cmd /c (b:prepare.cmd)", "floppy"),
+        ("<DiskID>0", "<DiskID>1", "change each `DiskID` to 0"),
         ("reg add", "reg\u{A0}add", "no-break spaces"),
         ("<UserData>", drvload, "0x80070103"),
     ] {
@@ -143,7 +145,7 @@ fn a_bad_file_is_refused() {
             example().replace("Pässwört-1", "Pässwört-1 & more"),
             "not well-formed",
         ),
-        ("<a>".repeat(100_000), "not well-formed"),
+        ("<a>".repeat(100_000), "levels of elements"),
         ("<domain type='kvm'/>".into(), "not one for Windows Setup"),
         (
             example().replace("\"specialize\"", "\"specialise\""),

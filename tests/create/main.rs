@@ -4,6 +4,7 @@ mod added_files;
 mod adopt;
 mod answers;
 mod confinement;
+mod firmware;
 mod host;
 mod media;
 mod ready;

@@ -73,7 +73,7 @@ fn the_wrong_disc_is_named() {
         ("--iso absent.iso", "does not exist"),
         ("--iso windows", "a directory"),
         ("--iso data.iso", "not bootable"),
-        ("--iso bios.iso", "boots only by BIOS"),
+        ("--iso bios.iso --firmware uefi", "boots only by BIOS"),
         (
             "--iso virtio.iso --drivers windows.iso",
             "give it to `--drivers`",

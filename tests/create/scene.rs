@@ -11,9 +11,10 @@ use stent_testkit::{VirtFirmware, ovmf, require_program};
 use tempfile::TempDir;
 use toml::Table;
 
-const TOOLS: [(&str, &str); 8] = [
+const TOOLS: [(&str, &str); 9] = [
     ("7z", "p7zip-full"),
     ("genisoimage", "genisoimage"),
+    ("mformat", "mtools"),
     ("passt", "passt"),
     ("sfdisk", "fdisk"),
     ("swtpm", "swtpm"),

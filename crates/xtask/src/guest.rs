@@ -79,6 +79,30 @@ pub fn build() -> Result<PathBuf> {
     })
 }
 
+/// Builds a `root.img` that also has Debian's cloud-init, unless it is cached, and returns it.
+pub fn with_cloud_init() -> Result<PathBuf> {
+    let more = [
+        "base-passwd",
+        "cloud-init",
+        "dash",
+        "openssh-client",
+        "passwd",
+        "util-linux",
+    ];
+    let names = [PACKAGES, &more].concat();
+    let packages = Tree::unpack("cloud-packages", "cloud-init", &names)?;
+    let (kernel, script) = (Kernel::stock()?, script!("add-cloud-init.sh"));
+    let recipe = (&packages, build()?, script);
+    let entry = cache::entry("cloud-guest", recipe, "adding cloud-init", |entry| {
+        let (root, scratch) = (entry.join("root"), tempfile::tempdir()?);
+        assemble(&root, &packages, &kernel)?;
+        Tree::at(root.clone()).run_script(script, scratch.path())?;
+        make_ext4(&root, &entry.join("root.img"))?;
+        Ok(fs::remove_dir_all(root)?)
+    })?;
+    Ok(entry.join("root.img"))
+}
+
 /// Fills the cache with the guest, and with the lab if this machine needs one to boot it.
 ///
 /// This is for a thread that works while cargo compiles. Whatever needs the files tries again.
