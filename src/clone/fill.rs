@@ -70,6 +70,10 @@ pub(super) fn fill(plan: &Plan, members: &[Member], relay: &Relay) -> Result<(),
     side_by_side(&mut all, |(member, draft)| draft.seal(&member.text))?;
     filler.advance(0)?;
     drafts.0.drain(..).for_each(Draft::keep);
+    // A pool that is made anew each night would pile up records.
+    for disk in plan.disks.iter().filter(|disk| disk.way == Way::Overlay) {
+        _ = real_path(&disk.original.image).map(|base| LinkedClone::forget_the_gone(&base));
+    }
     Ok(())
 }
 

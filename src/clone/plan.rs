@@ -71,6 +71,7 @@ impl<'a> Plan<'a> {
             let (key, name) = (None, name.into());
             (this.files).extend(source.map(|source| CopiedFile { key, source, name }));
         }
+        this.straighten_paths()?;
         let mut names = Names::new();
         this.add_disks(request.linked, &mut names)?;
         if !request.linked {
@@ -139,14 +140,19 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// A full clone needs nothing in the original's directory.
-    fn add_own_files(&mut self, names: &mut Names) -> Result<(), Error> {
+    /// The settings that name a file which a VM only reads, other than a disk.
+    fn file_keys(&self) -> Result<Vec<String>, Error> {
         let flags = FLAGS.iter().filter(|it| matches!(it.kind, FlagKind::Path));
         let keys = flags
             .map(|it| it.key.to_owned())
             .filter(|key| key != "uefi-vars");
         let discs = (0..self.config.count("cdrom")?).map(|index| format!("cdrom.{index}.path"));
-        for key in keys.chain(discs) {
+        Ok(keys.chain(discs).collect())
+    }
+
+    /// A full clone needs nothing in the original's directory.
+    fn add_own_files(&mut self, names: &mut Names) -> Result<(), Error> {
+        for key in self.file_keys()? {
             let source = self.config.get(&key)?.map(PathBuf::from);
             if let Some(source) =
                 source.filter(|it| it.is_absolute() && it.is_file() && self.is_own(it))
@@ -158,12 +164,27 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
+    /// Nor does a path such as `../virtio-win.iso` lead through it.
+    fn straighten_paths(&mut self) -> Result<(), Error> {
+        let disks = (0..self.config.count("disk")?).map(|index| format!("disk.{index}.path"));
+        for key in self.file_keys()?.into_iter().chain(disks) {
+            let path = PathBuf::from(self.config.get(&key)?.unwrap_or_default());
+            if path.starts_with(&self.original.directory) {
+                self.config.set(&key, straight(&path).unwrap_or(path))?;
+            }
+        }
+        Ok(())
+    }
+
     fn is_own(&self, path: &Path) -> bool {
         let home = self.original.directory.canonicalize().ok();
-        let parent = path.parent().and_then(|it| it.canonicalize().ok());
-        home.zip(parent)
-            .is_some_and(|(home, it)| it.starts_with(home))
+        (home.zip(straight(path))).is_some_and(|(home, it)| it.starts_with(home))
     }
+}
+
+/// The last name stays, as a link may outlast its target.
+fn straight(path: &Path) -> Option<PathBuf> {
+    Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
 }
 
 fn asked_seed(request: &Request, report: &mut Report) -> Result<Option<Seed>, Error> {

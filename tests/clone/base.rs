@@ -40,7 +40,9 @@ fn nothing_writes_to_a_base_until_its_clones_are_gone() {
         [site.path("desk-002")]
     );
     site.refuse("run base", 2, &[IS_A_BASE]);
-    site.shell("rm -r desk-002");
+    site.expect("clone base desk-001 --linked", 0, &[]);
+    assert_eq!(names_in(&site.path("base/system.raw.clones")).len(), 2);
+    site.shell("rm -r desk-00[12]");
     site.expect("clone base desk-002", 0, &[]);
     assert!(linked_to(site.path("base")).unwrap().is_empty());
     assert!(site.use_once("base").contains("are gone"));

@@ -51,10 +51,9 @@ fn each_format_is_cloned_with_its_data_and_its_sectors() {
                 _ => format!("qemu-img compare -f raw {format} shared.raw {path}"),
             });
         }
-        assert!(
-            site.get(vm, "disk.4.path")
-                .unwrap()
-                .ends_with("../shared.raw")
+        assert_eq!(
+            site.get(vm, "disk.4.path").as_deref(),
+            site.path("shared.raw").to_str()
         );
     }
     let copy = site.path("full-002/system.raw").metadata().unwrap();

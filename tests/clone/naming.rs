@@ -133,7 +133,7 @@ fn each_windows_gets_a_valid_name_of_its_own() {
     site.expect("clone d e", 0, &[]);
     assert_eq!(computer_name(&site, "e"), "e");
     assert_eq!(
-        query(&site, "e", "string(//*[local-name()='Value'])"),
+        query(&site, "e", "string(//*[local-name()='Password']/*)"),
         "Pässwört"
     );
     let [auto, plain] =

@@ -59,9 +59,20 @@ impl LinkedClone {
         Ok(survey(&base.canonicalize()?)?.0)
     }
 
-    /// Makes the durable record of an overlay, and returns the files that it made. Both paths are
+    /// Removes the records of those that have been deleted, and tells where one was.
+    pub fn forget_the_gone(base: &Path) -> Option<PathBuf> {
+        let (_, mut gone) = survey(base).ok()?;
+        for clone in &gone {
+            _ = fs::remove_file(&clone.record);
+        }
+        let last = gone.pop()?;
+        _ = fs::remove_dir(records_of(base));
+        last.overlay
+    }
+
+    /// Makes the durable record of an overlay, and returns what to remove, last first, to undo that. Both paths are
     /// canonical, and the caller has the base's lock.
-    pub fn enrol(base: &Path, overlay: &Path) -> io::Result<[PathBuf; 2]> {
+    pub fn enrol(base: &Path, overlay: &Path) -> io::Result<[PathBuf; 3]> {
         let (records, link) = (records_of(base), link_of(overlay));
         let home = overlay.parent().unwrap_or(overlay);
         let owner = base.metadata()?;
@@ -107,7 +118,7 @@ impl LinkedClone {
             (File::open(&records)?.sync_all()).and(File::open(home)?.sync_all())
         };
         publish().inspect_err(|_| _ = fs::remove_file(&link))?;
-        Ok([path, link])
+        Ok([records, path, link])
     }
 }
 
@@ -118,7 +129,13 @@ impl Image {
         let Ok(path) = real_path(self.raw().file()) else {
             return;
         };
-        forget_the_gone(&path);
+        if let Some(overlay) = LinkedClone::forget_the_gone(&path) {
+            let (base, overlay) = (path.display(), overlay.display());
+            tracing::info!(
+                "the linked clones of {base}, such as {overlay}, are gone, so it is written again; \
+                 a copy of one that is kept elsewhere will no longer start"
+            );
+        }
         let (Some(backing), Ok(record)) = (self.backing(), Record::read(&link_of(&path))) else {
             return;
         };
@@ -139,23 +156,6 @@ impl Image {
                  once as a user who can write there, so that nothing writes to its base"
             );
         }
-    }
-}
-
-fn forget_the_gone(base: &Path) {
-    let gone = survey(base).map(|(_, gone)| gone).unwrap_or_default();
-    if let Some(overlay) = gone.iter().find_map(|it| it.overlay.as_ref()) {
-        let (base, overlay) = (base.display(), overlay.display());
-        tracing::info!(
-            "the linked clones of {base}, such as {overlay}, are gone, so it is written again; a \
-             copy of one that is kept elsewhere will no longer start"
-        );
-    }
-    for clone in &gone {
-        _ = fs::remove_file(&clone.record);
-    }
-    if !gone.is_empty() {
-        _ = fs::remove_dir(records_of(base));
     }
 }
 
