@@ -29,7 +29,7 @@ fn parsed(folder: &Folder, arguments: &str) -> Value {
 fn list_says_which_models_show_accepts() {
     let folder = folder!();
     let (table, list) = (text(&folder, "list"), parsed(&folder, "list"));
-    assert_eq!(list["models"].as_array().unwrap().len(), 8);
+    assert_eq!(list["models"].as_array().unwrap().len(), 9);
     for model in list["models"].as_array().unwrap() {
         let name = model["name"].as_str().unwrap();
         assert!(table.contains(name));

@@ -2,6 +2,21 @@
 
 use thiserror::Error;
 
+/// The first Linux whose KVM offers a feature, for those of a model that 6.1 lacks.
+const FIRST_OFFERED: [(&str, &str); 3] = [
+    ("amx_fp16", "6.2"),
+    ("prefetchiti", "6.2"),
+    ("autoibrs", "6.3"),
+];
+
+fn kernels_for(names: &[&str]) -> String {
+    let late = FIRST_OFFERED
+        .iter()
+        .filter(|(name, _)| names.contains(name));
+    late.map(|(name, linux)| format!(". KVM offers {name} only from Linux {linux} on"))
+        .collect()
+}
+
 /// Each message gives the cause and the remedy.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
 pub enum PlanError {
@@ -17,9 +32,10 @@ pub enum PlanError {
     #[error(
         "this host can't run the CPU `{cpu}`, as it or its KVM lacks {}; do without (`-{}` in the \
          cpu setting), or pick a model that `stent cpu list` says it can run. If the processor \
-         should have these, update its microcode and the kernel, and check the boot options",
+         should have these, update its microcode and the kernel, and check the boot options{}",
         names.join(", "),
-        names.join(",-")
+        names.join(",-"),
+        kernels_for(names)
     )]
     Features {
         cpu: String,

@@ -25,6 +25,7 @@ const FILES: &[(&str, &str)] = files![
     "ice-lake-v1",
     "sapphire-rapids-v1",
     "emerald-rapids-v1",
+    "granite-rapids-v1",
     "epyc-rome-v1",
     "epyc-milan-v1",
     "epyc-genoa-v1",

@@ -123,6 +123,7 @@ pub fn generations() -> Vec<(&'static str, HostFacts)> {
         ("ice-lake",        0x06_06a6, [0xf1bf_2ffb, 0x0041_5f4e, 0xbc00_0410, 0],      0x2e7,    0xf,  0x2_01eb),
         ("sapphire-rapids", 0x08_06f8, [0xf1bf_2ffb, 0x1a41_5f6e, 0xbfc1_4410, 0x1c30], 0x6_02e7, 0x1f, 0xc08_e1eb),
         ("emerald-rapids",  0x0c_06f2, [0xf1bf_2ffb, 0x1a41_5f6e, 0xbfc1_4410, 0x1c30], 0x6_02e7, 0x1f, 0xc08_e1eb),
+        ("granite-rapids",  0x0a_06d1, [0xf1bf_2ffb, 0x1a41_5f6e, 0xbfc1_4410, 0x20_1c30], 0x6_02e7, 0x1f, 0xd08_e1eb),
         ("epyc-rome",       0x83_0f10, [0x219c_01ab, 0x0040_0004, 0xac00_0000, 0],      0x7,      0x7,  0x204),
         ("epyc-milan",      0xa0_0f11, [0x219c_07ab, 0x0040_060c, 0xac00_0010, 0],      0x207,    0xf,  0x245),
         ("epyc-genoa",      0xa1_0f11, [0xf1bf_07ab, 0x0041_5f4e, 0xbc00_0010, 0x20],   0x2e7,    0xf,  0x345),
@@ -145,8 +146,9 @@ pub fn generations() -> Vec<(&'static str, HostFacts)> {
             0,
             [1, leaf_7[0], leaf_7[1], leaf_7[2]],
         ));
+        let prefetchiti = u32::from(name == "granite-rapids") << 14;
         host.cpuid
-            .push(CpuidEntry::subleaf(7, 1, [leaf_7[3], 0, 0, 0]));
+            .push(CpuidEntry::subleaf(7, 1, [leaf_7[3], 0, 0, prefetchiti]));
         host.xcr0 = xcr0.into();
         entry(&mut host, 1, 0).eax = signature;
         if is_amd {

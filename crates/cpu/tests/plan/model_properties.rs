@@ -126,8 +126,8 @@ proptest! {
     #[test]
     fn a_baseline_gives_every_host_the_same_processor(
         cluster in prop_oneof![
-            prop::collection::vec(worn(&hosts::generations()[..5]), 1..4),
-            prop::collection::vec(worn(&hosts::generations()[5..]), 1..4),
+            prop::collection::vec(worn(&hosts::generations()[..6]), 1..4),
+            prop::collection::vec(worn(&hosts::generations()[6..]), 1..4),
         ],
     ) {
         let cpu = baseline_of(&cluster).unwrap().to_string();

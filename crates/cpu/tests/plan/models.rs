@@ -83,6 +83,16 @@ fn a_model_has_its_name_caches_and_limits() {
 }
 
 #[test]
+fn a_refusal_names_the_kernel_that_offers_a_feature() {
+    let mut host = hosts::named("epyc-genoa");
+    hosts::entry(&mut host, 0x8000_0021, 0).eax &= !(1 << 8);
+    let message = refusal(&host, "epyc-genoa");
+    assert!(message.contains("`-autoibrs`"), "{message}");
+    assert!(message.ends_with("KVM offers autoibrs only from Linux 6.3 on"));
+    plan_for(&host, "epyc-genoa,-autoibrs").unwrap();
+}
+
+#[test]
 fn only_a_plan_with_amx_asks_for_it() {
     let host = hosts::intel();
     for (cpu, amx) in [
@@ -207,7 +217,7 @@ fn a_mismatch_names_the_boot_options_and_match_refuses_it() {
 #[test]
 fn a_baseline_is_the_oldest_hosts_model() {
     let generations = hosts::generations();
-    for family in [&generations[..5], &generations[5..]] {
+    for family in [&generations[..6], &generations[6..]] {
         for oldest in 0..family.len() {
             let cluster: Vec<_> = family[oldest..]
                 .iter()
