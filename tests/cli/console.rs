@@ -71,6 +71,40 @@ fn every_byte_crosses_the_pipes_unchanged() {
 }
 
 #[test]
+fn a_private_pty_serves_one_program_after_another() {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+
+    let folder = folder!();
+    let (log, writer) = std::io::pipe().unwrap();
+    let mut stent = Running::new(folder.boot("echo", "--serial pty").stderr(writer));
+    let mut lines = BufReader::new(log).lines().map(Result::unwrap);
+    let line = lines
+        .find(|line| line.contains("serial port is on"))
+        .unwrap();
+    let name = line
+        .split([' ', ';'])
+        .find(|word| word.starts_with("/dev/pts/"));
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NOCTTY);
+    for (typed, shown) in [("", "ready\n"), ("a\x03\r\n", "a\x03\r\n"), ("b\n", "b\n")] {
+        let mut port = options.open(name.unwrap()).unwrap();
+        assert_eq!(port.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        port.write_all(typed.as_bytes()).unwrap();
+        let mut line = String::new();
+        BufReader::new(port).read_line(&mut line).unwrap();
+        assert_eq!(line, shown);
+    }
+    options
+        .open(name.unwrap())
+        .unwrap()
+        .write_all(b"\x04")
+        .unwrap();
+    assert_eq!(stent.status(), Some(0));
+    assert!(!folder.path().join("pty").exists());
+}
+
+#[test]
 fn a_reader_that_has_left_does_not_stop_the_guest() {
     let folder = folder!();
     let (reader, writer) = std::io::pipe().unwrap();

@@ -14,6 +14,7 @@ use stent_sandbox::{Launcher, Mitigation, Policy, Role};
 use crate::event::Events;
 use crate::instance::{Context, Instance, Overview};
 use crate::lifecycle::{Halt, Inbox, Request};
+use crate::resources::serial::Pty;
 use crate::spec::Spec;
 use crate::stuck::StallDetector;
 use crate::vcpu::Halter;
@@ -102,10 +103,11 @@ impl Starting {
 }
 
 fn supervise(
-    config: Config,
+    mut config: Config,
     start: impl FnOnce(Config, &Context) -> Result<Instance, Error>,
     report: &Sender<Result<Supervisor, Error>>,
 ) -> Result<(), Error> {
+    let pty = Pty::provide(&mut config)?;
     let (mut launcher, note) = confine(&config.spec)?;
     let (queue, steps) = mpsc::channel();
     let (queue, events, stalls) = (
@@ -120,6 +122,9 @@ fn supervise(
         note,
     };
     let instance = start(config, &context)?;
+    if let Some(Pty { name, .. }) = &pty {
+        tracing::info!("the serial port is on {name}; to use it, run `screen {name}`");
+    }
     _ = report.send(Ok(Supervisor {
         queue,
         halter: instance.machine.threads.halter.clone(),
@@ -131,6 +136,7 @@ fn supervise(
     // The instance is gone, and its files closed, before anyone hears of the end.
     let run = AssertUnwindSafe(|| run(instance, steps, &context.stalls, &mut launcher));
     let outcome = panic::catch_unwind(run).unwrap_or_else(|_| Err(Error::panicked()));
+    drop(pty);
     context.stalls.set_supervisor_busy(false);
     context.events.post(Event::Ended(outcome));
     Ok(())
