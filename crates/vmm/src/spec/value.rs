@@ -170,12 +170,31 @@ impl Scalar for PathBuf {
 
 impl Scalar for Uuid {
     fn parse(text: &str) -> Result<Self, Error> {
-        trimmed(text, "a UUID; make one with `uuidgen`")
+        let vmware = from_uuid_bios(text).or_else(|| from_genid(text));
+        vmware.map_or_else(|| trimmed(text, "a UUID; make one with `uuidgen`"), Ok)
     }
 
     fn to_value(&self) -> Value {
         typed(self)
     }
+}
+
+/// VMware's `uuid.bios`, or the serial number that it makes of it: the bytes as SMBIOS holds them.
+fn from_uuid_bios(text: &str) -> Option<Uuid> {
+    let text = text.trim().trim_start_matches("VMware-");
+    let pairs = Vec::from_iter(text.split([' ', '-']));
+    let is_in_pairs = pairs.iter().all(|pair| pair.len() == 2);
+    let bytes = Uuid::try_parse(&pairs.concat())
+        .ok()
+        .filter(|_| is_in_pairs)?;
+    Some(Uuid::from_bytes_le(bytes.into_bytes()))
+}
+
+/// VMware's `vm.genid` and `vm.genidX` with a comma between: the halves as a guest's memory holds them.
+fn from_genid(text: &str) -> Option<Uuid> {
+    let half = |text: &str| text.trim().parse().ok().map(i64::to_le_bytes);
+    let (low, high) = text.split_once(',')?;
+    Uuid::from_slice_le(&[half(low)?, half(high)?].concat()).ok()
 }
 
 impl Scalar for Format {
@@ -237,4 +256,34 @@ fn trimmed<T: FromStr>(text: &str, what: &str) -> Result<T, Error> {
 
 pub(super) fn is_not(text: impl Display, what: &str) -> Error {
     Error::config(format_args!("`{text}` is not {what}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn vmwares_spellings_give_the_ids_that_its_guests_saw() {
+        let uuid = "d2a64d56-0617-4363-dc2d-9959b533a7b3";
+        let generation = "09512cc5-940a-8987-b950-f54f631015e8";
+        for (text, expected) in [
+            ("56 4d a6 d2 17 06 63 43-dc 2d 99 59 b5 33 a7 b3", uuid),
+            (
+                "VMware-56 4D A6 D2 17 06 63 43-DC 2D 99 59 B5 33 A7 B3 ",
+                uuid,
+            ),
+            ("{D2A64D56-0617-4363-DC2D-9959B533A7B3}", uuid),
+            ("d2a64d5606174363dc2d9959b533a7b3", uuid),
+            ("-8536691797830587195, -1723453263670062919", generation),
+        ] {
+            assert_eq!(Uuid::parse(text).unwrap().to_string(), expected, "{text}");
+        }
+        for text in [
+            "56 4d a6 d2 17 06 63 43-dc 2d 99 59 b5 33 a7",
+            "-1",
+            "1,2,3",
+        ] {
+            assert!(Uuid::parse(text).is_err(), "{text}");
+        }
+    }
 }
