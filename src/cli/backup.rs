@@ -19,7 +19,7 @@ pub struct Arguments {
     #[command(flatten)]
     target: Target,
     /// The new directory
-    #[arg(value_name = "BACKUP")]
+    #[arg(value_name = "BACKUP", value_parser = output::destination())]
     backup: PathBuf,
     /// Whether the guest's agent freezes its file systems
     #[arg(long, value_enum, default_value_t = Freeze::Auto)]

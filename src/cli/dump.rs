@@ -7,7 +7,7 @@ use stent::control::api::Dump;
 
 use crate::control::Question;
 use crate::failure::{Failure, failure};
-use crate::{jobs, progress};
+use crate::{jobs, output, progress};
 
 /// Write a guest's memory and registers to a file, for a debugger
 ///
@@ -19,6 +19,7 @@ pub struct Arguments {
     #[command(flatten)]
     question: Question,
     /// The file to make, which must not exist
+    #[arg(value_parser = output::destination())]
     file: PathBuf,
     /// Print the job's id and return at once. `stent jobs` follows or cancels it
     #[arg(long)]
@@ -28,8 +29,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let (question, file) = (arguments.question, arguments.file);
     let client = question.target.client()?;
-    let path = path::absolute(&file).ok().filter(|_| file != *"-");
-    let path = path.ok_or_else(|| failure!(Usage, "cannot dump to {file:?}; name a file"))?;
+    let path = path::absolute(&file)
+        .map_err(|error| failure!(Usage, "cannot dump to {file:?}: {error}; check the path"))?;
     if arguments.detach {
         return jobs::print_id(&client.start_dump(&Dump::to(path))?, question.json);
     }

@@ -29,7 +29,7 @@ enum Product {
     /// Write a man page for each command
     Man {
         /// Where they go, such as ~/.local/share/man/man1
-        #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
+        #[arg(value_name = "DIR", value_hint = ValueHint::DirPath, value_parser = crate::output::destination())]
         directory: PathBuf,
     },
 }

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde::Serialize;
 use stent::Config;
 use stent::control::Client;
@@ -12,6 +13,14 @@ use stent_control::record::{CRASH_SCREEN, LAST_SCREEN};
 use tempfile::NamedTempFile;
 
 use crate::failure::{Failure, bail, failure};
+
+/// Parses a destination that can't be standard output.
+pub fn destination() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match path == Path::new("-") {
+        true => Err("this can't go to standard output; give it a name"),
+        false => Ok(path),
+    })
+}
 
 pub struct Kind {
     label: &'static str,

@@ -20,6 +20,7 @@ pub struct Arguments {
     #[command(flatten)]
     target: Target,
     /// Where to save it. Only an earlier snapshot is replaced
+    #[arg(value_parser = output::destination())]
     file: PathBuf,
     /// Let the VM run on. Once it writes to a disk, the snapshot needs a copy of that from before
     #[arg(long)]

@@ -31,6 +31,7 @@ fn may_replace(path: &Path) -> io::Result<()> {
         .is_some_and(|it| it.eq_ignore_ascii_case("svg"));
     let is_svg = || is_named_so && (starts_with(path, b"<svg") || starts_with(path, b"<?xm"));
     match fs::symlink_metadata(path) {
+        _ if path == Path::new("-") => Err(io::Error::other("it can't go to standard output")),
         Ok(found) if found.is_file() && (found.len() == 0 || is_svg()) => {
             File::options().write(true).open(path).map(drop)
         }

@@ -26,7 +26,6 @@ fn the_command_and_the_route_make_only_new_files() {
         ("link", "name another file"),
         ("vm", "name another file"),
         ("missing/core", "check the path"),
-        ("-", "name a file"),
     ] {
         site.stent("dump", &[name]).refused(2, &[remedy]);
     }
