@@ -92,6 +92,16 @@ fn a_mistyped_or_impossible_setting() {
             ["two disks", "change either"],
         ),
         (
+            "--disk disk.img,wwn=5000c50015ea71ac --disk other.img,wwn=0x5000C50015EA71AC",
+            ["two disks have the `wwn`", "change either"],
+        ),
+        (
+            "--compat --disk disk.img,serial=01234567890123456789a \
+             --disk other.img,serial=01234567890123456789b",
+            ["only 20 characters", "change either"],
+        ),
+        ("--serial tcp::4444,server", ["can't go to", "`pty`"]),
+        (
             "--disk disk.img --serial disk.img",
             ["one of the VM's own files", "name another"],
         ),
@@ -103,16 +113,39 @@ fn a_mistyped_or_impossible_setting() {
     ] {
         folder.expect_refusal(&mut folder.boot("hello", arguments), USAGE, &phrases);
     }
-    let seven = "--disk disk.img,readonly ".repeat(7) + "--compat";
+    let many = "--disk disk.img,readonly ".repeat(31) + "--compat";
     folder.expect_refusal(
-        &mut folder.boot("hello", &seven),
+        &mut folder.boot("hello", &many),
         USAGE,
-        &["SATA takes 6", "`bus`"],
+        &["SATA takes 30", "`bus`"],
     );
 
     folder.write("vm.toml", "kernel = 'guest.elf'\nmemroy = '1G'\n");
     let phrases = ["vm.toml, line 2", "did you mean `memory`"];
     folder.expect_refusal(&mut folder.run("."), USAGE, &phrases);
+}
+
+#[test]
+fn a_dash_is_no_name_for_what_can_not_go_to_standard_output() {
+    let folder = folder!();
+    for words in [
+        "backup . -",
+        "save . -",
+        "dump . -",
+        "generate man -",
+        "profile -o -",
+    ] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_stent"));
+        let output = command
+            .args(words.split(' '))
+            .current_dir(folder.path())
+            .output()
+            .unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(message.contains("can't go to standard output"), "{message}");
+        assert_eq!(output.status.code(), Some(USAGE));
+        assert!(!folder.path().join("-").exists());
+    }
 }
 
 #[test]

@@ -156,7 +156,8 @@ fn a_refused_change_names_its_remedy_and_changes_nothing() {
     if !require_kvm() {
         return;
     }
-    let disks = "[[disk]]\npath = 'a.raw'\nserial = 'a'\n[[disk]]\npath = 'b.raw'\nbus = 'sata'\n";
+    let disks = "[[disk]]\npath = 'a.raw'\nserial = 'a'\nwwn = '5000c50015ea71ac'\n\
+                 [[disk]]\npath = 'b.raw'\nbus = 'sata'\n";
     let site = site(disks, &["a.raw", "b.raw", "c.raw"]);
     disk(&site, "add . c.raw").refused(6, &["edit its vm.toml"]);
     for (keys, cause) in [
@@ -173,6 +174,7 @@ fn a_refused_change_names_its_remedy_and_changes_nothing() {
         ("add . missing.raw", 2, "check the path"),
         ("add . a.raw", 5, "another disk of this VM"),
         ("add . c.raw,serial=a", 2, "two disks have the serial"),
+        ("add . c.raw,wwn=5000c50015ea71ac", 2, "have the `wwn`"),
         ("add . c.raw,target=0", 2, "target 0 is taken"),
         ("add . c.raw,target=255", 2, "use 0 to 254"),
         ("add . c.raw,bus=sata", 2, "stop the VM first"),
@@ -190,6 +192,25 @@ fn a_refused_change_names_its_remedy_and_changes_nothing() {
     fs::write(site.file("vm.toml"), "half an edit").unwrap();
     disk(&site, "remove . a").refused(2, &["line 1", "temporary"]);
     assert_eq!(places(&site), before.0);
+}
+
+#[test]
+fn a_backup_keeps_the_names_and_the_sectors_that_the_guest_saw() {
+    if !require_kvm() {
+        return;
+    }
+    let site = site("[[disk]]\npath = 'a.vhd'\n", &["b.raw"]);
+    disk(&site, "create a.vhd 8M").expect(0, &[]);
+    let _vm = site.start(&[]);
+    let (serial, wwn) = ("f".repeat(64), "6000c29a1b2c3d4e5f60718293a4b5c6");
+    disk(&site, &format!("add . b.raw,serial={serial},wwn={wwn}")).expect(0, &[]);
+    assert_has(&settings(&site), &[&serial, wwn]);
+    assert!(!settings(&site).contains("sector-size"));
+    let backup = site.file("backup");
+    site.stent("backup", &[backup.to_str().unwrap()])
+        .expect(0, &[]);
+    let copy = fs::read_to_string(backup.join("vm.toml")).unwrap();
+    assert_has(&copy, &[&serial, wwn, "\"512n\"", "\"512e\""]);
 }
 
 #[test]

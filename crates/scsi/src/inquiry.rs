@@ -68,11 +68,28 @@ impl Product {
     }
 }
 
+/// What initiators know a unit by.
+#[derive(Debug, Default)]
+pub(crate) struct Names {
+    pub serial: String,
+    /// Of 8 or 16 bytes.
+    pub naa: Vec<u8>,
+}
+
+impl Names {
+    pub fn from_serial(serial: &str) -> Self {
+        Self {
+            serial: serial.into(),
+            naa: naa_name(serial).to_be_bytes().into(),
+        }
+    }
+}
+
 /// `more_pages` are the command set's own, in ascending order and without their headers.
 pub(crate) fn inquiry(
     cdb: &Cdb,
     product: Product,
-    serial: &str,
+    names: &Names,
     more_pages: Vec<(u8, Vec<u8>)>,
 ) -> Outcome {
     let (code, allocation_length) = (cdb.byte(2), cdb.length(3, 2));
@@ -84,8 +101,8 @@ pub(crate) fn inquiry(
     }
     let mut pages = vec![(SUPPORTED_PAGES, Vec::new())];
     if !matches!(product, Product::Missing) {
-        pages.push((UNIT_SERIAL_NUMBER, printable(serial)));
-        pages.push((DEVICE_IDENTIFICATION, designators(serial)));
+        pages.push((UNIT_SERIAL_NUMBER, printable(&names.serial)));
+        pages.push((DEVICE_IDENTIFICATION, designators(names)));
     }
     pages.extend(more_pages);
     pages[0].1 = pages.iter().map(|page| page.0).collect();
@@ -110,10 +127,10 @@ fn printable(serial: &str) -> Vec<u8> {
         .collect()
 }
 
-fn designators(serial: &str) -> Vec<u8> {
+fn designators(Names { serial, naa }: &Names) -> Vec<u8> {
     let mut data = Vec::new();
     for (kind, name) in [
-        (BINARY_NAA, naa_name(serial).to_be_bytes().to_vec()),
+        (BINARY_NAA, naa.clone()),
         (ASCII_T10_VENDOR_ID, [VENDOR, &*printable(serial)].concat()),
     ] {
         data.extend([kind[0], kind[1], 0, name.len() as u8]);

@@ -9,7 +9,7 @@ use crate::attention::Attentions;
 use crate::cdb::{opcode, put};
 use crate::cdrom::{Cdrom, Tray};
 use crate::disk::{Disk, Settings};
-use crate::inquiry::{Product, inquiry};
+use crate::inquiry::{Names, Product, inquiry};
 use crate::{Action, Cdb, DiskShape, Initiator, Outcome, Reservations, Sense, TrayLocked};
 
 const DESCRIPTOR_FORMAT: u8 = 0x01;
@@ -18,7 +18,7 @@ const LUN_ENTRY_LENGTH: usize = 8;
 /// A disk or a DVD-ROM drive: the only logical unit of its target, at LUN 0.
 #[derive(Debug)]
 pub struct LogicalUnit {
-    serial: String,
+    names: Names,
     kind: UnitKind,
     state: UnitState,
 }
@@ -56,10 +56,15 @@ impl LogicalUnit {
 
     fn new(serial: &str, kind: UnitKind) -> Self {
         Self {
-            serial: serial.into(),
+            names: Names::from_serial(serial),
             kind,
             state: UnitState::default(),
         }
+    }
+
+    /// Gives it an NAA identifier of 8 or 16 bytes, in place of the one that follows from its serial.
+    pub fn set_wwn(&mut self, wwn: &[u8]) {
+        self.names.naa = wwn.into();
     }
 
     /// Makes a drive describe itself as ATAPI, and keep each failure's sense for the REQUEST SENSE
@@ -77,8 +82,8 @@ impl LogicalUnit {
             opcode::REQUEST_SENSE => self.request_sense(cdb, held_sense),
             opcode::REPORT_LUNS => report_luns(cdb),
             opcode::INQUIRY => match &self.kind {
-                UnitKind::Disk(disk) => inquiry(cdb, Product::Disk, &self.serial, disk.vpd_pages()),
-                UnitKind::Cdrom(cdrom) => inquiry(cdb, cdrom.product(), &self.serial, Vec::new()),
+                UnitKind::Disk(disk) => inquiry(cdb, Product::Disk, &self.names, disk.vpd_pages()),
+                UnitKind::Cdrom(cdrom) => inquiry(cdb, cdrom.product(), &self.names, Vec::new()),
             },
             _ => self.execute_in_command_set(cdb, data_out),
         };
@@ -202,7 +207,7 @@ impl LogicalUnit {
 pub fn execute_on_missing_lun(cdb: &Cdb) -> Result<Vec<u8>, Sense> {
     let sense = Sense::LUN_NOT_SUPPORTED;
     let action = match cdb.opcode() {
-        opcode::INQUIRY => inquiry(cdb, Product::Missing, "", Vec::new())?,
+        opcode::INQUIRY => inquiry(cdb, Product::Missing, &Names::default(), Vec::new())?,
         opcode::REPORT_LUNS => report_luns(cdb)?,
         opcode::REQUEST_SENSE => Action::reply(sense.fixed_format(), cdb.length(4, 1)),
         _ => return Err(sense),

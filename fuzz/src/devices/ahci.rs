@@ -1,6 +1,6 @@
 //! The SATA controller: its registers, its command lists, and ATA and packet commands.
 
-use stent_devices::ahci::{ADDRESS, Ahci};
+use stent_devices::ahci::{ADDRESS, Ahci, MAX_PORTS};
 use stent_devices::testing::{PciDriver, Rig};
 
 use super::drives::{CD, DISK, Drives, SECTORS};
@@ -137,7 +137,11 @@ impl Guest for Driver {
 
     fn plug(rig: &Rig, shape: u8) -> (Devices, Drives) {
         let drives = Drives::new(shape);
-        let ahci = Ahci::new(&rig.platform, ADDRESS, drives.units.clone());
+        let mut units = drives.units.clone();
+        if shape & 0b1100 == 0b1100 {
+            units.resize(MAX_PORTS, units[2].clone());
+        }
+        let ahci = Ahci::new(&rig.platform, ADDRESS, units);
         (vec![ahci.unwrap()], drives)
     }
 

@@ -56,6 +56,7 @@ impl Drives {
                 options.service = Service::new(Limits::default(), ErrorPolicy::Pause);
             }
         }
+        options.wwn = (shape & 0x10 != 0).then(|| vec![0x55; 8]);
         let units = vec![
             Unit::disk(raw("disk.raw", writable), "disk"),
             Unit::cdrom(raw("fixed.raw", read_only), "drive"),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use super::PORTS;
+use super::MIN_PORTS;
 use super::port::{Port, SLOTS};
 use crate::bus::Doorbell;
 use crate::memory::Memory;
@@ -39,7 +39,7 @@ pub(super) struct Registers {
     control: u32,
     /// The register that the data port reaches.
     pub index: u32,
-    pub ports: [Port; PORTS],
+    pub ports: Vec<Port>,
 }
 
 impl Registers {
@@ -47,21 +47,25 @@ impl Registers {
         Self {
             control: CONTROL_AHCI,
             index: 0,
-            ports: std::array::from_fn(|port| Port::new(units.get(port))),
+            ports: (0..port_count(units))
+                .map(|port| Port::new(units.get(port)))
+                .collect(),
         }
     }
 
     pub fn read(&self, offset: u64) -> u32 {
         match offset {
             CAPABILITIES => {
-                let counts = (SLOTS as u32 - 1) << 8 | (PORTS as u32 - 1);
+                let counts = (SLOTS as u32 - 1) << 8 | (self.ports.len() as u32 - 1);
                 counts | CAPABLE_AHCI_ONLY | CAPABLE_GENERATION_1 | CAPABLE_QUEUING | CAPABLE_64_BIT
             }
             CONTROL => self.control,
             INTERRUPT_STATUS => self.interrupting_ports(),
-            PORTS_IMPLEMENTED => (1 << PORTS) - 1,
+            PORTS_IMPLEMENTED => (1 << self.ports.len()) - 1,
             VERSION => VERSION_1_0,
-            _ => port_at(offset).map_or(0, |(port, offset)| self.ports[port].read(offset)),
+            _ => self
+                .port_at(offset)
+                .map_or(0, |(port, offset)| self.ports[port].read(offset)),
         }
     }
 
@@ -71,11 +75,15 @@ impl Registers {
             bits << 1 | u32::from(port.is_interrupting())
         })
     }
+
+    fn port_at(&self, offset: u64) -> Option<(usize, u64)> {
+        let port = (offset.checked_sub(FIRST_PORT)? / PORT_SIZE) as usize;
+        (port < self.ports.len()).then_some((port, offset % PORT_SIZE))
+    }
 }
 
-fn port_at(offset: u64) -> Option<(usize, u64)> {
-    let port = (offset.checked_sub(FIRST_PORT)? / PORT_SIZE) as usize;
-    (port < PORTS).then_some((port, offset % PORT_SIZE))
+fn port_count(units: &[Unit]) -> usize {
+    units.len().max(MIN_PORTS)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -133,14 +141,14 @@ impl Hba {
     pub fn write(&self, offset: u64, write: DwordWrite) {
         let mut state = self.lock();
         let mut has_work = false;
-        if let Some((index, offset)) = port_at(offset) {
+        if let Some((index, offset)) = state.registers.port_at(offset) {
             if Port::is_link_reset(offset, write) {
                 self.drain(&mut state, index..index + 1);
             }
             let port = &mut state.registers.ports[index];
             has_work = port.write(offset, write, self.dma());
         } else if offset == CONTROL && write.value & CONTROL_RESET != 0 {
-            self.drain(&mut state, 0..PORTS);
+            self.drain(&mut state, self.ports());
             state.registers.control = CONTROL_AHCI;
             state.registers.ports.iter_mut().for_each(Port::reset);
         } else if offset == CONTROL {
@@ -186,6 +194,10 @@ impl Hba {
         }
     }
 
+    fn ports(&self) -> Range<usize> {
+        0..port_count(&self.units)
+    }
+
     /// Stops some ports, and waits until the host has finished with their buffers.
     fn drain(&self, state: &mut MutexGuard<'_, State>, ports: Range<usize>) {
         self.progress.wait_while(state, |state| {
@@ -214,7 +226,7 @@ impl Hba {
 
     pub fn power_cycle(&self) {
         let mut state = self.lock();
-        self.drain(&mut state, 0..PORTS);
+        self.drain(&mut state, self.ports());
         state.registers = Registers::new(&self.units);
         self.signal(&mut state, false);
         self.units.iter().for_each(Unit::reset);
@@ -233,6 +245,10 @@ impl Hba {
     pub fn restore(&self, saved: &Saved) -> Result<(), StateError> {
         let new: SavedHba<Registers> = saved.read()?;
         require(new.units.len() == self.units.len(), "number of drives")?;
+        require(
+            new.registers.ports.len() == self.ports().len(),
+            "number of ports",
+        )?;
         for (index, port) in new.registers.ports.iter().enumerate() {
             require(port.is_possible(self.units.get(index)), "port")?;
         }

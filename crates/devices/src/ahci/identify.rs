@@ -8,7 +8,8 @@ use super::fis::seal;
 use super::port::SLOTS;
 use crate::storage::Unit;
 
-pub(super) const SERIAL_LENGTH: usize = 20;
+/// A longer serial is cut.
+pub const SERIAL_LENGTH: usize = 20;
 pub(super) const HEADS: u64 = 16;
 pub(super) const SECTORS_PER_TRACK: u64 = 63;
 pub(super) const MAX_MULTIPLE: u8 = 16;
@@ -44,6 +45,7 @@ mod word {
     pub const SECTORS: usize = 100;
     pub const MAX_TRIM_BLOCKS: usize = 105;
     pub const SECTOR_SIZE: usize = 106;
+    pub const WWN: usize = 108;
     pub const TRIM: usize = 169;
     pub const ALIGNMENT: usize = 209;
     pub const ROTATION_RATE: usize = 217;
@@ -78,6 +80,7 @@ const LBA_48: u16 = 1 << 10;
 const BOTH_FLUSHES: u16 = 3 << 12;
 const LOGS: u16 = 1 << 5;
 const FORCE_UNIT_ACCESS: u16 = 1 << 6;
+const WORLD_WIDE_NAME: u16 = 1 << 8;
 
 /// Transfer modes, as SET FEATURES names them.
 const PIO_DEFAULT: u8 = 0x00;
@@ -149,13 +152,9 @@ fn padded<const N: usize>(text: &str) -> [u8; N] {
     })
 }
 
-pub(super) fn serial(unit: &Unit) -> [u8; SERIAL_LENGTH] {
-    padded(unit.serial())
-}
-
 pub(super) fn describe(unit: &Unit, settings: &DriveSettings) -> Vec<u8> {
     let mut words = Words([0; 256]);
-    words.put_text(word::SERIAL, &serial(unit));
+    words.put_text(word::SERIAL, &padded::<SERIAL_LENGTH>(unit.serial()));
     words.put_text(word::FIRMWARE, &padded::<8>("1.0"));
     words.put(word::CAPABILITIES, &[DMA_LBA_AND_IORDY, VALID]);
     words.0[word::VALIDITY] = MODES_ARE_VALID;
@@ -169,6 +168,11 @@ pub(super) fn describe(unit: &Unit, settings: &DriveSettings) -> Vec<u8> {
     match unit.image().zip(unit.sectors()) {
         Some((image, sectors)) => describe_disk(&mut words, &image, sectors.physical, settings),
         None => describe_cdrom(&mut words),
+    }
+    if let Some(wwn) = unit.wwn().filter(|wwn| wwn.len() == 8) {
+        words.put_text(word::WWN, wwn);
+        words.0[word::SUPPORTED + 2] |= WORLD_WIDE_NAME;
+        words.0[word::ENABLED + 2] |= WORLD_WIDE_NAME;
     }
     let mut data = words.0.map(u16::to_le_bytes).concat();
     seal(&mut data);

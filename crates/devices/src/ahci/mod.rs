@@ -1,6 +1,6 @@
 //! The SATA controller of Intel's ICH9 (AHCI 1.3.1; ICH9 datasheet, section 14).
 //!
-//! Each of six ports has a list of 32 command slots in guest memory. A driver puts an ATA command
+//! Each port has a list of 32 command slots in guest memory. A driver puts an ATA command
 //! and a table of buffers in a slot, and sets the slot's bit in the port's `PxCI`. The drive answers
 //! with a FIS, which lands in the port's receive area and raises an interrupt. After an error the
 //! port halts until the driver restarts it.
@@ -30,10 +30,13 @@ use crate::state::{Outline, Saved, StateError};
 use crate::storage::Unit;
 use crate::{Device, Platform};
 use hba::Hba;
+pub use identify::SERIAL_LENGTH;
 
 /// Where the chipset has its SATA controller.
 pub const ADDRESS: Address = Address::new(0x1F, 2);
-pub const PORTS: usize = 6;
+/// The ICH9 has six. Ours has more for more drives, while their registers fit in its page.
+const MIN_PORTS: usize = 6;
+pub const MAX_PORTS: usize = 30;
 
 const IDENTITY: Identity = Identity {
     vendor: 0x8086,
@@ -64,7 +67,10 @@ pub struct Ahci {
 impl Ahci {
     /// Plugs in a controller with unit N on port N.
     pub fn new(platform: &Platform, address: Address, units: Vec<Unit>) -> io::Result<Arc<Self>> {
-        check(&units).map_err(|cause| io::Error::new(io::ErrorKind::InvalidInput, cause))?;
+        if units.len() > MAX_PORTS {
+            let message = format!("SATA takes {MAX_PORTS} drives; move some to `bus=scsi`");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
         units.iter().for_each(Unit::use_atapi);
         let registers = Bar::Memory32 {
             size: REGISTER_BAR_SIZE,
@@ -90,29 +96,6 @@ impl Ahci {
         platform.pci.plug(ahci.clone());
         Ok(ahci)
     }
-}
-
-fn check(units: &[Unit]) -> Result<(), String> {
-    if units.len() > PORTS {
-        return Err(format!(
-            "SATA has {PORTS} ports, too few for {} drives; move some to `bus=scsi`",
-            units.len()
-        ));
-    }
-    let disks = || units.iter().filter(|unit| !unit.is_cdrom());
-    for (index, disk) in disks().enumerate() {
-        let is_twin = |other: &&Unit| identify::serial(other) == identify::serial(disk);
-        if let Some(other) = disks().take(index).find(is_twin) {
-            return Err(format!(
-                "SATA shows only {} characters of a serial, so `{}` and `{}` look like one disk; \
-                 give one of them another `serial`",
-                identify::SERIAL_LENGTH,
-                other.serial(),
-                disk.serial()
-            ));
-        }
-    }
-    Ok(())
 }
 
 impl Device for Ahci {

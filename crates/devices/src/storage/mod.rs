@@ -48,6 +48,7 @@ pub struct Unit(Arc<SharedUnit>);
 #[derive(Debug)]
 struct SharedUnit {
     serial: String,
+    wwn: Option<Vec<u8>>,
     /// A drive has none.
     sectors: Option<Sectors>,
     service: Service,
@@ -67,11 +68,14 @@ struct LockedUnit {
 #[derive(Debug, Default)]
 pub struct DiskOptions {
     pub service: Service,
-    /// By default logical ones of 512 bytes, in physical ones of the host's size up to 4,096.
+    /// By default logical ones of 512 bytes, in physical ones of the image's or the host's size, up
+    /// to 4,096.
     pub sectors: Option<Sectors>,
     /// A power of two, from a logical sector to [`MAX_DISCARD_GRANULARITY`].
     pub discard_granularity: Option<u32>,
     pub sharing: Option<Sharing>,
+    /// An NAA identifier of 8 or 16 bytes. SATA shows only one of 8.
+    pub wwn: Option<Vec<u8>>,
 }
 
 /// The sizes of a disk's sectors, in bytes. SATA takes only logical ones of 512.
@@ -118,12 +122,14 @@ impl Unit {
             is_shared: options.sharing.is_some(),
         };
         let mut logic = LogicalUnit::disk(&serial, shape);
+        options.wwn.iter().for_each(|wwn| logic.set_wwn(wwn));
         if let Some(Ok(reservations)) = options.sharing.as_ref().map(Sharing::reservations) {
             logic.join(&reservations);
         }
         let medium = Some(Medium::new(image, options.sharing));
         Self::new(
             serial,
+            options.wwn,
             Some(sectors),
             options.service,
             LockedUnit { logic, medium },
@@ -139,14 +145,22 @@ impl Unit {
         Self::new(
             serial,
             None,
+            None,
             Service::default(),
             LockedUnit { logic, medium },
         )
     }
 
-    fn new(serial: String, sectors: Option<Sectors>, service: Service, inner: LockedUnit) -> Self {
+    fn new(
+        serial: String,
+        wwn: Option<Vec<u8>>,
+        sectors: Option<Sectors>,
+        service: Service,
+        inner: LockedUnit,
+    ) -> Self {
         Self(Arc::new(SharedUnit {
             serial,
+            wwn,
             sectors,
             service,
             inner: Mutex::new(inner),
@@ -162,6 +176,11 @@ impl Unit {
 
     pub fn serial(&self) -> &str {
         &self.0.serial
+    }
+
+    /// The World Wide Name that it was given.
+    pub fn wwn(&self) -> Option<&[u8]> {
+        self.0.wwn.as_deref()
     }
 
     pub fn is_cdrom(&self) -> bool {
@@ -203,7 +222,10 @@ impl Unit {
 
     /// What a unit must be to take this one's place. Snapshots hold the words.
     pub fn outline(&self) -> String {
-        let serial = self.serial();
+        let serial = match self.wwn() {
+            Some(wwn) => format!("{} with the WWN {wwn:02x?}", self.serial()),
+            None => self.serial().into(),
+        };
         // A drive's serial follows from the name of the disc that it started with.
         match self.image() {
             None => "empty CD drive".into(),

@@ -1,10 +1,10 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use stent_scsi::Sense;
+use stent_scsi::{LogicalUnit, Sense};
 use stent_testkit::require_program;
 
-use crate::{Initiator, cdrom, disk};
+use crate::{Initiator, SHAPE, cdrom, disk};
 
 /// Has `command` decode `data`, and looks for each of `expected` in what it prints.
 #[track_caller]
@@ -103,6 +103,24 @@ fn vital_product_data() {
     for (page, expected) in pages {
         let data = disk().ask(&[0x12, 1, page, 0, 255]);
         assert_decodes(&["sg_vpd", "--inhex=-"], &data, expected);
+    }
+}
+
+#[test]
+fn a_world_wide_name_and_a_long_serial() {
+    let serial = "0123456789abcdef".repeat(4);
+    let long = 0x6000_c29a_1b2c_3d4e_5f60_7182_93a4_b5c6_u128.to_be_bytes();
+    let short = 0x5000_c500_15ea_71ac_u64.to_be_bytes();
+    for (wwn, shown) in [
+        (&long[..], "0x6000c29a1b2c3d4e5f60718293a4b5c6"),
+        (&short, "0x5000c50015ea71ac"),
+    ] {
+        let mut unit = LogicalUnit::disk(&serial, SHAPE);
+        unit.set_wwn(wwn);
+        for (page, expected) in [(0x80, &[&*serial][..]), (0x83, &["NAA", shown, &serial])] {
+            let data = unit.ask(&[0x12, 1, page, 0, 255]);
+            assert_decodes(&["sg_vpd", "--inhex=-"], &data, expected);
+        }
     }
 }
 

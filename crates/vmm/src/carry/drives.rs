@@ -1,12 +1,15 @@
 //! Finding the files of an arriving guest's disks and CDs.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+
+use stent_block::Format;
 
 use super::{Past, unknown};
 use crate::plan::{Layout, Place, unfit};
 use crate::spec::{CdromSpec, DiskSpec, Spec, Target, pair};
-use crate::{Bus, Error};
+use crate::{Bus, Error, SectorSize};
 
 impl Past<'_> {
     pub(super) fn disks(&self) -> Result<Vec<DiskSpec>, Error> {
@@ -45,7 +48,8 @@ impl Past<'_> {
                 None => Err(unknown("disk", &was.path, "--disk PATH")),
             }
         };
-        pairs.into_iter().enumerate().map(disk).collect()
+        let disks = pairs.into_iter().enumerate().map(disk);
+        disks.map(|disk| disk.map(with_former_sectors)).collect()
     }
 
     pub(super) fn cdroms(&self) -> Result<Vec<CdromSpec>, Error> {
@@ -111,6 +115,7 @@ fn shown_as(own: &DiskSpec, was: &DiskSpec) -> Result<DiskSpec, Error> {
         bus: was.bus,
         target: was.target,
         serial: was.serial.clone(),
+        wwn: was.wwn,
         sector_size: was.sector_size,
         discard_granularity: was.discard_granularity,
         readonly: was.readonly,
@@ -118,6 +123,20 @@ fn shown_as(own: &DiskSpec, was: &DiskSpec) -> Result<DiskSpec, Error> {
         reservations: own.reservations.clone().filter(|_| was.shared),
         ..own.clone()
     })
+}
+
+/// A guest that comes without its sectors spelled out ran where a VHD had those of its storage.
+pub(super) fn with_former_sectors(mut disk: DiskSpec) -> DiskSpec {
+    let named = || disk.path.extension()?.to_str()?.parse().ok();
+    if disk.sector_size.is_none() && disk.format.or_else(named) == Some(Format::Vhd) {
+        let is_device = fs::metadata(&disk.path).is_ok_and(|it| it.file_type().is_block_device());
+        let device = is_device.then(|| File::open(&disk.path).ok()).flatten();
+        disk.sector_size = Some(match device.map(rustix::fs::ioctl_blkpbszget) {
+            Some(Ok(512)) => SectorSize::Native512,
+            _ => SectorSize::Emulated512,
+        });
+    }
+    disk
 }
 
 /// As `cp -p` makes one.
@@ -129,7 +148,8 @@ fn is_copy(old: &Path, new: &Path) -> bool {
     stamp(old).is_some() && stamp(old) == stamp(new)
 }
 
-/// Gives each drive the place that it would have. Settings that could not start stay as they are.
+/// Gives each drive the place that it would have, and drops the sectors, which only its image could
+/// tell. Settings that could not start stay as they are.
 pub(super) fn spell_out(spec: &mut Spec) {
     let layout = Layout::of(spec).unwrap_or_default();
     let spelled = |place: Place| {
@@ -138,8 +158,29 @@ pub(super) fn spell_out(spec: &mut Spec) {
     };
     for (disk, place) in spec.disks.iter_mut().zip(layout.disks) {
         (disk.bus, disk.target, disk.serial) = spelled(place);
+        disk.sector_size = None;
     }
     for (cdrom, place) in spec.cdroms.iter_mut().zip(layout.cdroms) {
         (cdrom.bus, cdrom.target, cdrom.serial) = spelled(place);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Disk;
+
+    #[test]
+    fn a_guest_from_before_keeps_the_large_sectors_of_its_vhd() {
+        for (text, expected) in [
+            ("a.VHD", Some(SectorSize::Emulated512)),
+            ("a.img,format=vhd", Some(SectorSize::Emulated512)),
+            ("a.vhd,sector-size=512n", Some(SectorSize::Native512)),
+            ("a.vhd,format=raw", None),
+            ("a.vhdx", None),
+        ] {
+            let disk = with_former_sectors(text.parse::<Disk>().unwrap().0);
+            assert_eq!(disk.sector_size, expected, "{text}");
+        }
     }
 }

@@ -9,8 +9,7 @@ use super::identity;
 use crate::spec::{DiskSpec, Spec, Target};
 use crate::{Bus, Config, Error, Size};
 
-/// The most that ATA can report.
-const SERIAL_LIMIT: usize = 20;
+const SERIAL_LIMIT: usize = 64;
 
 /// One of a VM's disks or CD drives.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,7 +98,7 @@ impl<'a> Wish<'a> {
             places.all(|place| place.serial.as_ref() != Some(serial))
         };
         let serial = match self.serial {
-            Some(serial) => Some(check_serial(serial, taken)?),
+            Some(serial) => Some(check_serial(serial, self.bus, taken)?),
             None if self.is_shared => None,
             None => (namesakes..)
                 .map(|count| identity::drive_serial(spec, self.path, count))
@@ -118,7 +117,7 @@ impl<'a> Wish<'a> {
         };
         let (name, limit) = match self.bus {
             Bus::Scsi => ("virtio-scsi", scsi::MAX_UNITS),
-            Bus::Sata => ("SATA", ahci::PORTS),
+            Bus::Sata => ("SATA", ahci::MAX_PORTS),
         };
         let drive = match self.path.as_os_str().is_empty() {
             true => "the empty CD drive".into(),
@@ -165,6 +164,9 @@ impl Layout {
     }
 
     pub fn of(spec: &Spec) -> Result<Self, Error> {
+        for (index, disk) in spec.disks.iter().enumerate() {
+            disk.check_wwn(spec.disks[..index].iter())?;
+        }
         let disks = spec.disks.iter().map(|it| Wish::of_disk(spec, it));
         let cdroms = spec.cdroms.iter().map(|cdrom| {
             let path = cdrom.path.as_deref().unwrap_or(Path::new(""));
@@ -227,7 +229,7 @@ pub(crate) fn check_disk(spec: &Spec, disk: &DiskSpec, place: &Place) -> Result<
     Err(Error::config(format_args!("{path} {objection}")))
 }
 
-fn check_serial(serial: &str, taken: &[Place]) -> Result<String, Error> {
+fn check_serial(serial: &str, bus: Bus, taken: &[Place]) -> Result<String, Error> {
     let printable = serial.bytes().all(|byte| byte.is_ascii_graphic());
     if !printable || !(1..=SERIAL_LIMIT).contains(&serial.len()) {
         return Err(Error::config(format_args!(
@@ -235,9 +237,19 @@ fn check_serial(serial: &str, taken: &[Place]) -> Result<String, Error> {
              digits and punctuation marks"
         )));
     }
-    match taken.iter().any(|it| it.serial.as_deref() == Some(serial)) {
-        true => Err(twin_serials(serial)),
-        false => Ok(serial.into()),
+    if taken.iter().any(|it| it.serial.as_deref() == Some(serial)) {
+        return Err(twin_serials(serial));
+    }
+    let shown = |serial: &str| Vec::from_iter(serial.bytes().take(ahci::SERIAL_LENGTH));
+    let beside = taken.iter().filter(|it| [it.bus, bus] == [Bus::Sata; 2]);
+    let mut others = beside.filter_map(|it| it.serial.as_deref());
+    match others.find(|other| shown(other) == shown(serial)) {
+        Some(other) => Err(Error::config(format_args!(
+            "SATA shows only {} characters of a serial, so a guest would take `{other}` and \
+             `{serial}` for one; change either",
+            ahci::SERIAL_LENGTH
+        ))),
+        None => Ok(serial.into()),
     }
 }
 

@@ -94,6 +94,16 @@ impl FromStr for Disk {
 }
 
 impl DiskSpec {
+    /// Refuses a `wwn` that one of the `others` has.
+    pub fn check_wwn<'a>(&self, mut others: impl Iterator<Item = &'a Self>) -> Result<(), Error> {
+        match self.wwn.filter(|_| others.any(|it| it.wwn == self.wwn)) {
+            Some(wwn) => Err(Error::config(format_args!(
+                "two disks have the `wwn` {wwn}, so a guest would take them for one; change either"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     pub fn service(&self) -> Result<Service, Error> {
         let path = self.path.display();
         let limit = |key, limit: Option<u64>| match limit {

@@ -2,6 +2,9 @@ use std::fs::File;
 use std::process::Command;
 
 use super::driver::*;
+use crate::ahci::{ADDRESS, Ahci};
+use crate::storage::{DiskOptions, Unit};
+use crate::testing::Rig;
 
 const ABORTED: u8 = 0x04;
 const NOT_FOUND: u8 = 0x10;
@@ -62,6 +65,24 @@ fn hdparm_reads_a_disk_and_its_changed_settings() {
         &text,
         &["set Write cache", "*mdma2", " udma5", "Current = 8"],
     );
+}
+
+#[test]
+fn hdparm_reads_a_world_wide_name_and_the_start_of_a_long_serial() {
+    let mut machine = Machine::new();
+    let options = DiskOptions {
+        wwn: Some(0x5000_c500_15ea_71ac_u64.to_be_bytes().into()),
+        ..DiskOptions::default()
+    };
+    let image = machine.units[0].image().unwrap();
+    let units = vec![Unit::disk_with(image, "0123456789".repeat(3), options)];
+    machine.rig = Rig::new();
+    machine.ahci = Ahci::new(&machine.rig.platform, ADDRESS, units).unwrap();
+    if let Some(text) = judged_by_hdparm(&machine, &machine.port(DISK), 0xEC) {
+        let serial = "Serial Number: 01234567890123456789 Firmware";
+        let wwn = "WWN Device Identifier: 5000c50015ea71ac";
+        assert_says(&text, &[serial, wwn, "Checksum: correct"]);
+    }
 }
 
 #[test]

@@ -1,8 +1,7 @@
 use super::driver::*;
 use crate::Device;
 use crate::ahci::{ADDRESS, Ahci};
-use crate::storage::Unit;
-use crate::testing::{PciDriver, RAM_SIZE, Rig};
+use crate::testing::{PciDriver, RAM_SIZE, Rig, wait_until};
 
 /// Issues 32 queued reads of 1 MiB each, and returns once the drive has them all.
 fn start_long_reads(port: &Port<'_>) -> u64 {
@@ -185,15 +184,30 @@ fn stops_resets_and_pauses_end_after_the_io_in_flight() {
 }
 
 #[test]
-fn too_many_drives_and_lookalike_serials_are_refused() {
-    let disk = Machine::new().units[0].clone();
-    let refusal = |units| {
-        let error = Ahci::new(&Rig::new().platform, ADDRESS, units).err();
-        error.unwrap().to_string()
-    };
-    assert!(refusal(vec![disk.clone(); 7]).contains("move some to `bus=scsi`"));
-    let named = |end| Unit::disk(disk.image().unwrap(), format!("{:020}{end}", 0));
-    assert!(refusal(vec![named(1), named(2)]).contains("another `serial`"));
+fn it_has_a_port_for_each_drive_from_six_to_thirty() {
+    let mut machine = Machine::new();
+    let disk = machine.units[DISK as usize].clone();
+    for (drives, ports) in [(1, 6), (7, 7), (30, 30)] {
+        machine.rig = Rig::new();
+        let units = vec![disk.clone(); drives];
+        machine.ahci = Ahci::new(&machine.rig.platform, ADDRESS, units).unwrap();
+        let register = |offset| machine.rig.read_mmio(machine.pci().bar(5) + offset, 4);
+        assert_eq!(register(0) % 32 + 1, ports);
+        assert_eq!(register(0x0C), (1 << ports) - 1);
+        let port = machine.port(drives as u64 - 1);
+        port.prepare(0, fis(0x25, 0, 0, 1), &[(port.buffer, 512)]);
+        port.write(PX_CI, 1);
+        wait_until(|| port.read(PX_CI) == 0);
+        assert_eq!(machine.rig.read_ram(port.buffer, 512), pattern(DISK, 512));
+        assert_eq!(register(0x08), 1 << (drives - 1));
+    }
+    let error = Ahci::new(&Rig::new().platform, ADDRESS, vec![disk; 31]).err();
+    assert!(
+        error
+            .unwrap()
+            .to_string()
+            .contains("move some to `bus=scsi`")
+    );
 }
 
 #[test]

@@ -47,6 +47,13 @@ impl Drive {
         }
     }
 
+    fn disk(&self) -> Option<&DiskSpec> {
+        match &self.spec {
+            DriveSpec::Disk(disk) => Some(disk),
+            DriveSpec::Cdrom(_) => None,
+        }
+    }
+
     pub fn path(&self) -> Option<PathBuf> {
         self.unit.image().map(|image| image.path().into())
     }
@@ -99,6 +106,8 @@ impl Drives {
 
     /// A shared disk's serial is known only once it is open.
     pub fn check_unique(&self, drive: &Drive) -> Result<(), Error> {
+        let others = self.iter().filter_map(Drive::disk);
+        drive.disk().map_or(Ok(()), |disk| disk.check_wwn(others))?;
         let serial = drive.unit.serial();
         match self.iter().any(|other| other.unit.serial() == serial) {
             true => Err(twin_serials(serial)),
@@ -127,7 +136,7 @@ impl Drives {
         (self.written_by_serial()).find_map(|(name, image)| (name == serial).then_some(image))
     }
 
-    /// Gives `spec` the drives as they are now, each with its place.
+    /// Gives `spec` the drives as they are now, each with its place and its sectors.
     pub fn spell_out(&self, spec: &mut Spec) {
         (spec.disks, spec.cdroms) = Default::default();
         for drive in self.iter() {
@@ -139,6 +148,7 @@ impl Drives {
                     bus,
                     target,
                     serial,
+                    sector_size: drive.unit.sectors().and_then(open::sector_size),
                     ..it.clone()
                 }),
                 DriveSpec::Cdrom(it) => spec.cdroms.push(CdromSpec {

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use stent_block::{Direct, Fencing, Format, Image, OpenOptions};
+use stent_block::{Direct, Fencing, Image, OpenOptions};
 use stent_devices::storage::{
     DiskOptions, MAX_DISCARD_GRANULARITY, Sectors, Sharer, Sharing, Unit,
 };
@@ -16,7 +16,7 @@ use crate::error::Explain;
 use crate::files::sync_directory_of;
 use crate::plan::Place;
 use crate::spec::{Config, Descriptors, DiskSpec};
-use crate::{Bus, Error, ErrorKind, SectorSize, Size};
+use crate::{Bus, Error, ErrorKind, SectorSize, Size, Wwn};
 
 const RESERVATIONS_SUFFIX: &str = ".reservations";
 
@@ -73,19 +73,31 @@ pub(crate) fn disk(
         sectors,
         discard_granularity: disk.discard_granularity.map(|size| size.bytes() as u32),
         sharing,
+        wwn: disk.wwn.map(Wwn::to_bytes),
     };
     Ok(Unit::disk_with(image, serial, options))
 }
 
-/// Only a VHDX image records its sectors. What direct I/O needs must not change a guest's disk.
+const SECTOR_SIZES: [(SectorSize, Sectors); 3] = [
+    (SectorSize::Native512, Sectors::NATIVE_512),
+    (SectorSize::Emulated512, Sectors::EMULATED_512),
+    (SectorSize::Native4K, Sectors::NATIVE_4K),
+];
+
+pub(super) fn sector_size(sectors: Sectors) -> Option<SectorSize> {
+    (SECTOR_SIZES.iter()).find_map(|&(name, it)| (it == sectors).then_some(name))
+}
+
+/// Those that the settings or else the format name. What direct I/O needs must not change a
+/// guest's disk.
 pub(crate) fn sectors(disk: &DiskSpec, image: &Image) -> Option<Sectors> {
-    let is_4kn = image.logical_block_size() == Some(Sectors::NATIVE_4K.logical);
-    let recorded = (is_4kn && image.format() == Format::Vhdx).then_some(SectorSize::Native4K);
-    Some(match disk.sector_size.or(recorded)? {
-        SectorSize::Native512 => Sectors::NATIVE_512,
-        SectorSize::Emulated512 => Sectors::EMULATED_512,
-        SectorSize::Native4K => Sectors::NATIVE_4K,
-    })
+    match disk.sector_size {
+        Some(size) => (SECTOR_SIZES.iter()).find_map(|&(name, it)| (name == size).then_some(it)),
+        None => image.sectors().map(|it| Sectors {
+            logical: it.logical,
+            physical: it.physical,
+        }),
+    }
 }
 
 fn check(
