@@ -204,7 +204,7 @@ fn a_backup_keeps_the_names_and_the_sectors_that_the_guest_saw() {
     let _vm = site.start(&[]);
     let (serial, wwn) = ("f".repeat(64), "6000c29a1b2c3d4e5f60718293a4b5c6");
     disk(&site, &format!("add . b.raw,serial={serial},wwn={wwn}")).expect(0, &[]);
-    assert_has(&settings(&site), &[&serial, wwn]);
+    assert_has(settings(&site), &[&serial, wwn]);
     assert!(!settings(&site).contains("sector-size"));
     let backup = site.file("backup");
     site.stent("backup", &[backup.to_str().unwrap()])

@@ -216,6 +216,8 @@ fn a_mismatch_names_the_boot_options_and_match_refuses_it() {
 
 #[test]
 fn a_baseline_is_the_oldest_hosts_model() {
+    let alone = baseline_of(&[hosts::named("emerald-rapids")]).unwrap();
+    assert!(alone.to_string().starts_with("emerald-rapids"));
     let generations = hosts::generations();
     for family in [&generations[..6], &generations[6..]] {
         for oldest in 0..family.len() {
@@ -224,10 +226,9 @@ fn a_baseline_is_the_oldest_hosts_model() {
                 .map(|(_, host)| host.clone())
                 .collect();
             let cpu = baseline_of(&cluster).unwrap().to_string();
-            assert!(
-                cpu.starts_with(family[oldest].0) && !cpu.contains(",-"),
-                "{cpu}"
-            );
+            // Its twin has the same features, and is the older.
+            let model = family[oldest].0.replace("emerald", "sapphire");
+            assert!(cpu.starts_with(&model) && !cpu.contains(",-"), "{cpu}");
         }
     }
 }
