@@ -174,7 +174,11 @@ impl<R: Read> GrainStream<R> {
             let mut kind = U32::ZERO;
             self.fill(kind.as_mut_bytes())?;
             self.skip_to(start + SECTOR_SIZE)?;
-            let end = self.position.saturating_add(bytes(marker.sectors));
+            let length = match kind.get() {
+                FOOTER => SECTOR_SIZE,
+                _ => bytes(marker.sectors),
+            };
+            let end = self.position.saturating_add(length);
             match kind.get() {
                 END if self.awaits.is_none() && self.found == self.listed => break,
                 // It is all zeros, like the padding that some writers leave between grains.
