@@ -89,7 +89,7 @@ struct OpenImage {
 enum Body {
     Raw,
     Mapped(Box<Mapped>),
-    Vmdk(Vmdk),
+    Vmdk(Box<Vmdk>),
 }
 
 impl Drop for OpenImage {

@@ -137,7 +137,7 @@ impl Opener<'_> {
                 Body::Raw
             }
             Format::Vmdk if self.purpose == Purpose::Guest => return Err(OpenErrorKind::Vmdk),
-            Format::Vmdk => Body::Vmdk(Vmdk::open(self, &host, path, options, expected)?),
+            Format::Vmdk => Body::Vmdk(Vmdk::open(self, &host, path, options, expected)?.into()),
             _ => {
                 let access = Access {
                     writable: !options.read_only,

@@ -100,9 +100,15 @@ fn chain(
     (top, twin)
 }
 
-/// Just before a VHDX's second chunk, which is also where the other kinds' tables and parts end.
+/// Just before the end of a chunk, a part or a table.
 fn origin(kind: Snapshot) -> u64 {
-    (if kind == Snapshot::Vhdx4kn { 32 } else { 4 }) * GIB - 3 * MIB
+    let end = match kind {
+        Snapshot::Vhdx4kn => 32 * GIB,
+        Snapshot::Vhdx | Snapshot::Vhd => 4 * GIB,
+        Snapshot::SplitVmdk => 2 * GIB,
+        _ => 64 * MIB,
+    };
+    end - 3 * MIB
 }
 
 #[test]
@@ -120,7 +126,10 @@ fn a_chain_reads_and_converts_as_its_twin() {
             assert!(read(&image, origin + start, length) == expected, "{kind:?}");
         }
         let (copy, mut steps) = (scratch.path("copy.raw"), 0);
-        let count = |_| Continue(steps += 1);
+        let count = |_| {
+            steps += 1;
+            Continue(())
+        };
         NewImage::default().convert(&image, &copy, count).unwrap();
         let found = read(&scratch.open("copy.raw", &READ_ONLY), origin, BUSY);
         assert!(found == twin, "{kind:?}");

@@ -128,8 +128,10 @@ fn every_stream_is_read_to_its_end_and_gives_its_twin() {
                 max_size: SIZE,
             };
             let path = scratch.path(&target);
-            let made =
-                NewImage::default().convert_stream(stream, &path, |done| Continue(last = done));
+            let made = NewImage::default().convert_stream(stream, &path, |done| {
+                last = done;
+                Continue(())
+            });
             let sectors = (name != "twin.raw").then_some(Sectors::NATIVE_512);
             assert_eq!(
                 made.map(|it| (it.size, it.sectors)).unwrap(),
