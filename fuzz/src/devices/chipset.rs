@@ -9,7 +9,7 @@ use stent_devices::flash::{Contents, Flash, Medium};
 use stent_devices::fw_cfg::{FwCfg, LateFiles};
 use stent_devices::hpet::Hpet;
 use stent_devices::i8042::I8042;
-use stent_devices::pci::Address;
+use stent_devices::pci::{Address, ExpansionRom};
 use stent_devices::rtc::Rtc;
 use stent_devices::testing::{PciDriver, Rig};
 use stent_devices::tpm::{self, Mailbox, Tpm};
@@ -123,6 +123,7 @@ impl Guest for Firmware {
             Hpet::new(platform, move |replaces| rtc.disconnect(replaces)),
             host.uart.clone(),
             host.vga.clone(),
+            ExpansionRom::new(platform, VGA, &[0x55; 4096]).unwrap(),
             Xhci::new(platform, XHCI, Vec::new()),
             FwCfg::new(platform, 2, smi_feature_files().into(), late_files),
             Flash::new(platform, contents).unwrap(),
@@ -178,8 +179,8 @@ fn pci(machine: &Machine<Host>, input: &mut Input<'_>) {
         3 => {
             // A BAR moves onto something else.
             let onto = [0, TSEG, ECAM, HPET, FLASH, msix, machine.pci(VGA).bar(0)];
-            let bar = 0x10 + 4 * input.index(3);
-            (machine.pci(function)).write_config(bar, 4, input.pick(&onto));
+            let (bar, enable) = input.pick(&[(0x10, 0), (0x14, 0), (0x18, 0), (0x30, 1)]);
+            (machine.pci(function)).write_config(bar, 4, input.pick(&onto) | enable);
         }
         _ => machine.poke_config(input, function),
     }

@@ -316,7 +316,8 @@ impl Port {
     pub fn complete(&mut self, result: TaskFile, dma: Option<&Memory>) {
         self.receive(RECEIVED_REGISTERS, &result.register_fis(true), dma);
         if result.has_failed() {
-            return self.halt(cause::TASK_FILE_ERROR);
+            // As an ICH does. SeaBIOS waits for the frame's own cause, even after an error.
+            return self.halt(cause::TASK_FILE_ERROR | cause::REGISTERS);
         }
         self.issued_slots &= !(1 << self.current_slot);
         self.raise(cause::REGISTERS);

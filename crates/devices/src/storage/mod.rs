@@ -23,7 +23,8 @@ mod throttle;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use stent_block::{Image, IoError, SECTOR_SIZE};
+pub use stent_block::Sectors;
+use stent_block::{Image, IoError};
 pub use stent_scsi::{Cdb, Refusal, Sense, TrayLocked, UnitState};
 use stent_scsi::{DiskShape, LogicalUnit};
 
@@ -69,7 +70,7 @@ struct LockedUnit {
 pub struct DiskOptions {
     pub service: Service,
     /// By default logical ones of 512 bytes, in physical ones of the image's or the host's size, up
-    /// to 4,096.
+    /// to 4,096. SATA takes only logical ones of 512.
     pub sectors: Option<Sectors>,
     /// A power of two, from a logical sector to [`MAX_DISCARD_GRANULARITY`].
     pub discard_granularity: Option<u32>,
@@ -78,29 +79,12 @@ pub struct DiskOptions {
     pub wwn: Option<Vec<u8>>,
 }
 
-/// The sizes of a disk's sectors, in bytes. SATA takes only logical ones of 512.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sectors {
-    pub logical: u32,
-    pub physical: u32,
-}
-
-impl Sectors {
-    const SMALL: u32 = SECTOR_SIZE as u32;
-    /// SQL Server refuses a disk with larger ones.
-    const LARGE: u32 = 4096;
-
-    pub const NATIVE_512: Self = Self::new(Self::SMALL, Self::SMALL);
-    pub const EMULATED_512: Self = Self::new(Self::SMALL, Self::LARGE);
-    pub const NATIVE_4K: Self = Self::new(Self::LARGE, Self::LARGE);
-
-    const fn new(logical: u32, physical: u32) -> Self {
-        Self { logical, physical }
-    }
-
-    fn suiting(image: &Image) -> Self {
-        let physical = image.physical_block_size().clamp(Self::SMALL, Self::LARGE);
-        Self::new(Self::SMALL, physical)
+/// SQL Server refuses a disk with larger physical ones.
+fn sectors_suiting(image: &Image) -> Sectors {
+    let Sectors { logical, physical } = Sectors::EMULATED_512;
+    Sectors {
+        logical,
+        physical: image.physical_block_size().clamp(logical, physical),
     }
 }
 
@@ -112,7 +96,7 @@ impl Unit {
 
     pub fn disk_with(image: Image, serial: impl Into<String>, options: DiskOptions) -> Self {
         let serial = serial.into();
-        let sectors = options.sectors.unwrap_or(Sectors::suiting(&image));
+        let sectors = options.sectors.unwrap_or(sectors_suiting(&image));
         let shape = DiskShape {
             size: image.size(),
             block_size: sectors.logical,

@@ -136,7 +136,7 @@ fn a_buffer_that_is_short_or_outside_ram_writes_nothing() {
     let port = machine.port(DISK);
     let first = (port.buffer, 512);
     for (regions, causes) in [
-        (&[first][..], TFES | 1 << 24),
+        (&[first][..], TFES | 1 << 24 | 1),
         (&[first, (RAM_SIZE - 2, 512)], HBFS),
     ] {
         port.prepare(0, fis(0x35, 0, 0, 2), regions);

@@ -93,10 +93,7 @@ pub(super) fn sector_size(sectors: Sectors) -> Option<SectorSize> {
 pub(crate) fn sectors(disk: &DiskSpec, image: &Image) -> Option<Sectors> {
     match disk.sector_size {
         Some(size) => (SECTOR_SIZES.iter()).find_map(|&(name, it)| (name == size).then_some(it)),
-        None => image.sectors().map(|it| Sectors {
-            logical: it.logical,
-            physical: it.physical,
-        }),
+        None => image.sectors(),
     }
 }
 
