@@ -37,6 +37,7 @@ pub mod cpu;
 pub mod create;
 pub mod doctor;
 pub mod image;
+pub mod import;
 mod new_vm;
 
 pub use stent_vmm::{

@@ -11,6 +11,7 @@
 pub mod config;
 mod devices;
 pub mod images;
+pub mod import;
 mod input;
 mod scratch;
 pub mod scsi;

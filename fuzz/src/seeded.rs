@@ -126,3 +126,15 @@ fn config() {
     ];
     run(crate::config::run, 1000, &goals);
 }
+
+#[test]
+fn import() {
+    let goals = [
+        "a refusal",
+        "a VM's settings",
+        "an archive",
+        "a loader",
+        "a TPM's state",
+    ];
+    run(crate::import::run, 1000, &goals);
+}

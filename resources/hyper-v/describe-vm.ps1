@@ -47,7 +47,7 @@ function Find-Device($Device) {
     $lists = @{ disk = $disks; dvd = $dvds; network = $adapters }
     foreach ($kind in $lists.Keys) {
         $index = [array]::IndexOf(@($lists[$kind] | ForEach-Object { $_.Id }), $Device.Id)
-        if ($index -ge 0) { return @{ kind = $kind; index = $index } }
+        if ($index -ge 0) { return [ordered]@{ kind = $kind; index = $index } }
     }
 }
 

@@ -16,6 +16,7 @@ mod dump;
 mod events;
 mod failure;
 mod generate;
+mod import;
 mod jobs;
 mod keys;
 mod log;
@@ -56,6 +57,7 @@ struct Cli {
 enum Command {
     Create(create::Arguments),
     Clone(clone::Arguments),
+    Import(import::Arguments),
     Run(Box<run::Arguments>),
     Status(status::Arguments),
     Stop(stop::Arguments),
@@ -104,6 +106,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Create(arguments) => create::run(arguments),
         Command::Clone(arguments) => clone::run(arguments),
+        Command::Import(arguments) => import::run(arguments),
         Command::Run(arguments) => run::run(*arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Stop(arguments) => stop::run(arguments),

@@ -188,7 +188,7 @@ fn sectors_to_set(source: Sectors, copy: &Description) -> Option<Sectors> {
     (seen != Some((source.logical, source.physical))).then_some(source)
 }
 
-fn cannot_make(error: MakeError, format_flag: &str) -> Error {
+pub(crate) fn cannot_make(error: MakeError, format_flag: &str) -> Error {
     let kind = match error {
         MakeError::Open(error) => return cannot_open(error, format_flag),
         MakeError::Refused { .. } => ErrorKind::Config,

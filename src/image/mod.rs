@@ -33,6 +33,7 @@ use std::path::Path;
 use stent_block::{OpenError, OpenErrorKind};
 
 use crate::{Error, ErrorKind, Sandbox};
+pub(crate) use make::cannot_make;
 pub use make::{NewImage, Source};
 pub use stent_block::{BackingFile, Description, Format, Sectors, UnknownFormat};
 

@@ -2,7 +2,6 @@
 
 pub(crate) mod bytes;
 mod directory;
-pub(crate) mod fat;
 pub(crate) mod host;
 pub(crate) mod names;
 pub(crate) mod partitions;

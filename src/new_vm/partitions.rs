@@ -4,10 +4,11 @@
 //! other partitions. A hybrid disk has both.
 
 use stent_block::{Image, SECTOR_SIZE};
+use stent_import::has_default_loader;
 
-use super::bytes::{self, number};
-use super::fat::Fat;
+use super::bytes::{self, Reader, number};
 use crate::Error;
+use crate::create::Os;
 
 const LARGE_SECTOR: u64 = 4096;
 
@@ -20,6 +21,9 @@ const MBR_SIGNATURE: [u8; 2] = [0x55, 0xAA];
 const UNUSED: u8 = 0;
 const PROTECTIVE: u8 = 0xEE;
 const EFI_SYSTEM: u8 = 0xEF;
+const NTFS: u8 = 0x07;
+/// A file system, LVM and RAID.
+const LINUX: [u8; 3] = [0x83, 0x8E, 0xFD];
 const FAT: [u8; 6] = [0x01, 0x04, 0x06, 0x0B, 0x0C, 0x0E];
 
 const GPT_SIGNATURE: &[u8] = b"EFI PART";
@@ -27,10 +31,21 @@ const GPT_LAST_USABLE: usize = 48;
 const GPT_ENTRIES: usize = 72;
 const GPT_ENTRY_COUNT: usize = 80;
 const GPT_ENTRY_SIZE: usize = 84;
+const GPT_PARTITION_GUID: usize = 16;
+const GPT_FIRST_SECTOR: usize = 32;
+const GPT_LAST_SECTOR: usize = 40;
 const MIN_ENTRY_SIZE: u64 = 128;
 const TABLE_LIMIT: u64 = 1 << 20;
 const GPT_EFI_SYSTEM: [u8; 16] = uuid::uuid!("C12A7328-F81F-11D2-BA4B-00A0C93EC93B").to_bytes_le();
 const GPT_BIOS_BOOT: [u8; 16] = uuid::uuid!("21686148-6449-6E6F-744E-656564454649").to_bytes_le();
+const GPT_MICROSOFT_RESERVED: [u8; 16] =
+    uuid::uuid!("E3C9E316-0B5C-4DB8-817D-F92DF00215AE").to_bytes_le();
+/// A file system, an x86-64 root, and LVM.
+const GPT_LINUX: [uuid::Uuid; 3] = [
+    uuid::uuid!("0FC63DAF-8483-4772-8E79-3D69D8477DE4"),
+    uuid::uuid!("4F68BCE3-E8CD-4DB1-96E7-FBCAF984B709"),
+    uuid::uuid!("E6D6D379-F507-44C2-A23C-238F2A3DF928"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Layout {
@@ -75,7 +90,7 @@ pub(crate) fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
         Layout::None
     } else if types.contains(&PROTECTIVE) {
         gpt_layout(image, sector_size, types.len() > 1)?
-    } else if types.contains(&EFI_SYSTEM) || has_loader(image, entries, sector_size)? {
+    } else if types.contains(&EFI_SYSTEM) || has_loader(image, entries, sector_size) {
         Layout::Uefi
     } else {
         Layout::Mbr
@@ -87,15 +102,13 @@ fn has_loader<'a>(
     image: &Image,
     entries: impl Iterator<Item = &'a [u8]>,
     sector_size: u64,
-) -> Result<bool, Error> {
-    for entry in entries.filter(|entry| FAT.contains(&entry[MBR_TYPE])) {
-        if let Some(fat) = Fat::open(image, number(entry, MBR_START, 4) * sector_size)?
-            && fat.has_x64_loader()?
-        {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+) -> bool {
+    entries
+        .filter(|entry| FAT.contains(&entry[MBR_TYPE]))
+        .any(|entry| {
+            let partition = Reader::new(image, number(entry, MBR_START, 4) * sector_size);
+            has_default_loader(partition) == Some(true)
+        })
 }
 
 pub(crate) fn has_boot_code(image: &Image) -> Result<bool, Error> {
@@ -111,18 +124,71 @@ fn gpt_layout(image: &Image, sector_size: u64, is_hybrid: bool) -> Result<Layout
     if number(&header, GPT_LAST_USABLE, 8) >= image.size() / sector_size {
         return Ok(Layout::Truncated);
     }
-    let entry_size = number(&header, GPT_ENTRY_SIZE, 4).max(MIN_ENTRY_SIZE);
-    let length = (number(&header, GPT_ENTRY_COUNT, 4) * entry_size).min(TABLE_LIMIT);
-    let start = number(&header, GPT_ENTRIES, 8).saturating_mul(sector_size);
-    let table = bytes::read(image, start, length as usize)?;
-    let has =
-        |kind: &[u8]| (table.chunks(entry_size as usize)).any(|entry| entry.starts_with(kind));
+    let entries = gpt_entries(image, sector_size, &header)?;
+    let has = |kind: &[u8]| entries.iter().any(|entry| entry.starts_with(kind));
     Ok(match (has(&GPT_EFI_SYSTEM), is_hybrid) {
         (true, false) => Layout::Uefi,
         (true, true) => Layout::Hybrid,
         (false, _) if has(&GPT_BIOS_BOOT) => Layout::GptForBios,
         (false, _) => Layout::GptWithoutEsp,
     })
+}
+
+fn gpt_entries(image: &Image, sector_size: u64, header: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+    let entry_size = number(header, GPT_ENTRY_SIZE, 4).max(MIN_ENTRY_SIZE);
+    let length = (number(header, GPT_ENTRY_COUNT, 4) * entry_size).min(TABLE_LIMIT);
+    let start = number(header, GPT_ENTRIES, 8).saturating_mul(sector_size);
+    let table = bytes::read(image, start, length as usize)?;
+    Ok(table.chunks(entry_size as usize).map(Vec::from).collect())
+}
+
+/// A GPT's EFI system partition.
+pub(crate) struct SystemPartition {
+    /// From 1.
+    pub number: u32,
+    pub first_sector: u64,
+    pub sectors: u64,
+    pub guid: Vec<u8>,
+}
+
+pub(crate) fn system_partition(
+    image: &Image,
+    sector_size: u64,
+) -> Result<Option<SystemPartition>, Error> {
+    let Some(header) = gpt_header(image, sector_size)? else {
+        return Ok(None);
+    };
+    let mut entries = (1..).zip(gpt_entries(image, sector_size, &header)?);
+    let found = entries.find(|(_, entry)| entry.starts_with(&GPT_EFI_SYSTEM));
+    Ok(found.map(|(position, entry)| {
+        let [first, last] = [GPT_FIRST_SECTOR, GPT_LAST_SECTOR].map(|at| number(&entry, at, 8));
+        SystemPartition {
+            number: position,
+            first_sector: first,
+            sectors: last.saturating_sub(first).saturating_add(1),
+            guid: bytes::slice(&entry, GPT_PARTITION_GUID, GPT_EFI_SYSTEM.len()).into(),
+        }
+    }))
+}
+
+/// Whose partitions the disk has, if they are all one system's.
+pub(crate) fn owner(image: &Image, sector_size: u64) -> Result<Option<Os>, Error> {
+    let (mut is_windows, mut is_linux) = (false, false);
+    if let Some(header) = gpt_header(image, sector_size)? {
+        for entry in gpt_entries(image, sector_size, &header)? {
+            is_windows |= entry.starts_with(&GPT_MICROSOFT_RESERVED);
+            is_linux |= GPT_LINUX
+                .iter()
+                .any(|it| entry.starts_with(&it.to_bytes_le()));
+        }
+    } else if layout(image, sector_size)? != Layout::None {
+        let entries = bytes::read(image, MBR_ENTRIES as u64, 4 * MBR_ENTRY_SIZE)?;
+        for entry in entries.chunks(MBR_ENTRY_SIZE) {
+            is_windows |= entry[MBR_TYPE] == NTFS;
+            is_linux |= LINUX.contains(&entry[MBR_TYPE]);
+        }
+    }
+    Ok((is_windows != is_linux).then_some(if is_windows { Os::Windows } else { Os::Linux }))
 }
 
 /// The header in the second sector, or else its copy in the last.

@@ -6,6 +6,7 @@ mod bench;
 mod bios;
 mod enlightenments;
 mod host_faults;
+mod import;
 mod linux;
 mod smm;
 mod support;

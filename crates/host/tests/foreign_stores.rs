@@ -39,17 +39,28 @@ fn utf16(text: &str) -> Vec<u8> {
 /// An active entry for a file.
 fn entry(title: &str) -> Vec<u8> {
     let file = utf16(r"\EFI\debian\shimx64.efi");
-    let path = [&[4, 4, 4 + file.len() as u8, 0], &file[..], &[0x7F, 0xFF, 4, 0]].concat();
+    let path = [
+        &[4, 4, 4 + file.len() as u8, 0],
+        &file[..],
+        &[0x7F, 0xFF, 4, 0],
+    ]
+    .concat();
     [&[1, 0, 0, 0, path.len() as u8, 0], &utf16(title)[..], &path].concat()
 }
 
 #[test]
 fn a_store_is_taken_padded_and_as_qcow2() {
-    let (Some(_), Some(qemu_img)) = (ovmf::require(), require_program("qemu-img", "qemu-utils")) else {
+    let (Some(_), Some(qemu_img)) = (ovmf::require(), require_program("qemu-img", "qemu-utils"))
+    else {
         return;
     };
     let enrolled = fs::read(ENROLLED).unwrap();
-    for (size, fill) in [(enrolled.len(), 0), (1 << 20, 0), (4 << 20, 0xFF), (4 << 20, 0x5A)] {
+    for (size, fill) in [
+        (enrolled.len(), 0),
+        (1 << 20, 0),
+        (4 << 20, 0xFF),
+        (4 << 20, 0x5A),
+    ] {
         let mut padded = enrolled.clone();
         padded.resize(size, fill);
         let (directory, raw) = store_of(&padded);
@@ -64,7 +75,8 @@ fn a_store_is_taken_padded_and_as_qcow2() {
 
 #[test]
 fn a_qcow2_store_reaches_no_backing_file() {
-    let (Some(_), Some(qemu_img)) = (ovmf::require(), require_program("qemu-img", "qemu-utils")) else {
+    let (Some(_), Some(qemu_img)) = (ovmf::require(), require_program("qemu-img", "qemu-utils"))
+    else {
         return;
     };
     let (directory, base) = store_of(&fs::read(ENROLLED).unwrap());
@@ -101,19 +113,33 @@ fn an_entry_that_firmware_drops_with_its_disk_comes_back_with_it() {
         return;
     };
     let add = |store, title| with_boot_entry(store, &entry(title)).unwrap();
-    let (_directory, store) = store_of(&["second", "first"].into_iter().fold(fs::read(EMPTY).unwrap(), add));
+    let (_directory, store) = store_of(
+        &["second", "first"]
+            .into_iter()
+            .fold(fs::read(EMPTY).unwrap(), add),
+    );
     assert_has(judge.list(&store), &["boot order: 0001, 0000", "first"]);
 
     let with_copies = start(&store, BootedDisks::NotAll).unwrap();
     assert!(start(&store, BootedDisks::NotAll).unwrap() == with_copies);
     let drop_first = ["--delete", "Boot0001", "--output"];
-    output(judge.command().arg("--input").arg(&store).args(drop_first).arg(&store));
+    output(
+        judge
+            .command()
+            .arg("--input")
+            .arg(&store)
+            .args(drop_first)
+            .arg(&store),
+    );
     assert!(!judge.list(&store).contains("name=Boot0001"));
 
     start(&store, BootedDisks::All).unwrap();
     let listing = judge.list(&store);
     assert_has(&listing, &["boot order: 0001, 0000", "title=\"first\""]);
-    assert!(!listing.contains("KeptBoot") && !listing.contains("Boot0002"), "{listing}");
+    assert!(
+        !listing.contains("KeptBoot") && !listing.contains("Boot0002"),
+        "{listing}"
+    );
 }
 
 #[test]
@@ -125,7 +151,12 @@ fn a_rom_that_is_missing_or_cut_short_names_its_package() {
         (Rom::VirtioNet, "`ipxe-qemu`"),
         (Rom::E1000e, "`ipxe-qemu`"),
     ] {
-        let refusal = || rom.read_from(&[directory.path()]).err().unwrap().to_string();
+        let refusal = || {
+            rom.read_from(&[directory.path()])
+                .err()
+                .unwrap()
+                .to_string()
+        };
         assert_has(refusal(), &["not installed", package]);
         let Ok(installed) = rom.read() else {
             return stent_testkit::skip(&format!("{package} is not installed"));

@@ -73,6 +73,8 @@ pub struct FileName {
     pub name: String,
     /// A key such as `qcow2`. Without one, the extension decides.
     pub format: Option<String>,
+    /// It is said to be a VMDK that can be read in one pass.
+    pub is_stream_optimized: bool,
     pub is_gzipped: bool,
     /// It lies in pieces, whose names end in nine digits.
     pub is_chunked: bool,
@@ -148,6 +150,19 @@ pub struct Omission {
 }
 
 impl Definition {
+    /// Takes any hypervisor's name for an operating system.
+    pub(crate) fn name_guest(&mut self, name: &str) {
+        const BEFORE_VISTA: [&str; 7] = ["xp", "2000", "2003", "2k3", "winnet", "winnt", "nt4"];
+        self.guest = Guest::named(name);
+        let name = name.to_ascii_lowercase();
+        if self.guest == Guest::Windows && BEFORE_VISTA.iter().any(|it| name.contains(it)) {
+            self.omit(
+                "a disk controller and a card that so old a Windows drives by itself",
+                "install Intel's drivers for ICH9 AHCI and the 82574L before the move",
+            );
+        }
+    }
+
     pub fn omit(&mut self, setting: impl Display, remedy: impl Display) {
         let omission = match self.omissions.len() {
             ..MAX_OMISSIONS => Omission {

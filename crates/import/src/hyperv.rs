@@ -68,8 +68,16 @@ struct Adapter {
 
 #[derive(Deserialize)]
 struct Entry {
-    kind: String,
+    kind: Kind,
     index: Option<usize>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Disk,
+    Dvd,
+    Network,
 }
 
 pub fn read(text: &str) -> Result<Definition, Refusal> {
@@ -130,12 +138,11 @@ pub fn read(text: &str) -> Result<Definition, Refusal> {
     for adapter in &vm.adapters {
         read_adapter(adapter, &mut definition)?;
     }
-    let entry = |entry: &Entry| match (&*entry.kind, entry.index) {
-        ("disk", Some(index)) => Some(Boot::Disk(Some((*positions.get(index)?)?))),
-        ("disk", None) => Some(Boot::Disk(None)),
-        ("dvd", index) => Some(Boot::Cdrom(index)),
-        ("network", index) => Some(Boot::Net(index)),
-        _ => None,
+    let entry = |entry: &Entry| match (entry.kind, entry.index) {
+        (Kind::Disk, Some(index)) => Some(Boot::Disk(Some((*positions.get(index)?)?))),
+        (Kind::Disk, None) => Some(Boot::Disk(None)),
+        (Kind::Dvd, index) => Some(Boot::Cdrom(index)),
+        (Kind::Network, index) => Some(Boot::Net(index)),
     };
     definition.boot = vm.boot.iter().filter_map(entry).collect();
     for (is_there, setting, remedy) in [

@@ -9,8 +9,8 @@ use crate::remedy::{
 };
 use crate::xml::Element;
 use crate::{
-    Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Guest, Processors,
-    Refusal, Tpm, Vlan, check_count, foreign, value,
+    Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Processors, Refusal,
+    Tpm, Vlan, check_count, foreign, value,
 };
 
 const KERNEL: &str = "copy the kernel and its initrd, and set `kernel`, `initrd` and `cmdline` in \
@@ -30,12 +30,14 @@ pub fn read<'a>(domain: Node<'a, 'a>) -> Result<Definition, Refusal> {
     }
     let mut definition = Definition {
         name: domain.text_at("name").map(Into::into),
-        guest: guest(domain),
         local_time: domain
             .get_at("clock", "offset")
             .map(|it| ["localtime", "timezone"].contains(&it)),
         ..Definition::default()
     };
+    let enlightened = domain.find("features/hyperv").map(|_| "windows");
+    let os = domain.get_at("metadata/libosinfo/os", "id").or(enlightened);
+    definition.name_guest(os.unwrap_or_default());
     read_identity(domain, &mut definition)?;
     read_sizes(domain, &mut definition)?;
     read_firmware(domain, &mut definition);
@@ -53,14 +55,6 @@ pub fn read<'a>(domain: Node<'a, 'a>) -> Result<Definition, Refusal> {
         definition.omit(format_args!("<{}>", element.name()), remedy);
     }
     Ok(definition)
-}
-
-fn guest<'a>(domain: Node<'a, 'a>) -> Guest {
-    match domain.get_at("metadata/libosinfo/os", "id") {
-        Some(id) => Guest::named(id),
-        None if domain.find("features/hyperv").is_some() => Guest::Windows,
-        None => Guest::Unknown,
-    }
 }
 
 fn read_identity<'a>(domain: Node<'a, 'a>, definition: &mut Definition) -> Result<(), Refusal> {

@@ -1,4 +1,4 @@
-//! Finding the boot loader on an EFI system partition, for a guest whose boot entries stay behind.
+//! Finding the boot loader on an EFI system partition.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
@@ -15,11 +15,11 @@ const DEFAULT: &str = "BOOT/BOOTX64.EFI";
 const WINDOWS: &str = "Microsoft/Boot/bootmgfw.efi";
 const MAX_VENDORS: usize = 64;
 /// A damaged file system's chains may be circles.
-const MAX_READS: u32 = 1 << 20;
+const MAX_READS: u32 = 1 << 17;
 
 /// The loader's path, such as `\EFI\debian\shimx64.efi`.
 pub fn find_loader(partition: impl Read + Seek) -> Option<String> {
-    let volume = FileSystem::new(Bounded(partition, MAX_READS), FsOptions::new()).ok()?;
+    let volume = open(partition)?;
     let efi = volume.root_dir().open_dir("EFI").ok()?;
     let vendors = efi.iter().map_while(Result::ok).take(MAX_VENDORS);
     let vendors = vendors.filter(|it| it.is_dir()).map(|it| it.file_name());
@@ -34,6 +34,20 @@ pub fn find_loader(partition: impl Read + Seek) -> Option<String> {
         .chain([WINDOWS.into()]);
     let path = paths.find(|it| efi.open_file(it).is_ok())?;
     Some(format!("/EFI/{path}").replace('/', "\\"))
+}
+
+/// Whether it has what x64 firmware starts when no variable names a loader, if it is FAT at all.
+pub fn has_default_loader(partition: impl Read + Seek) -> Option<bool> {
+    let volume = open(partition)?;
+    let found = volume
+        .root_dir()
+        .open_file(&format!("EFI/{DEFAULT}"))
+        .is_ok();
+    Some(found)
+}
+
+fn open<T: Read + Seek>(partition: T) -> Option<FileSystem<Bounded<T>>> {
+    FileSystem::new(Bounded(partition, MAX_READS), FsOptions::new()).ok()
 }
 
 /// It reads only so often, and never writes.

@@ -12,8 +12,8 @@ use crate::remedy::{
 };
 use crate::value::{self, MIB};
 use crate::{
-    Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Guest, Processors,
-    Refusal, Tpm, check_count,
+    Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Processors, Refusal,
+    Tpm, check_count,
 };
 
 const BUSES: [&str; 4] = ["ide", "scsi", "virtio", "sata"];
@@ -75,18 +75,19 @@ pub fn read(text: &str) -> Result<Definition, Refusal> {
         return Err(crate::foreign(&arch));
     }
     definition.name = keys.take("name");
-    definition.guest = match keys.take("ostype").unwrap_or_default().as_bytes() {
-        [b'w', ..] => Guest::Windows,
-        b"l24" | b"l26" => Guest::Linux,
-        _ => Guest::Unknown,
-    };
+    definition.name_guest(match keys.take("ostype").unwrap_or_default().as_str() {
+        "l24" | "l26" => "linux",
+        "wxp" | "w2k" | "w2k3" => "winxp",
+        "w2k8" | "wvista" => "windows",
+        other => other,
+    });
     definition.local_time = keys.switch("localtime")?;
     read_sizes(&mut keys, &mut definition)?;
     read_identity(&mut keys, &mut definition)?;
     read_firmware(&mut keys, &mut definition)?;
     let mut devices = read_drives(&mut keys, &mut definition)?;
     devices.extend(read_cards(&mut keys, &mut definition)?);
-    definition.boot = boot_order(&mut keys, &devices);
+    definition.boot = boot_order(&mut keys, &devices, &mut definition);
     keys.omit_rest("", REMEDIES, &mut definition);
     Ok(definition)
 }
@@ -94,7 +95,7 @@ pub fn read(text: &str) -> Result<Definition, Refusal> {
 /// The present settings come first, and then a section for each snapshot.
 fn current_keys(text: &str, definition: &mut Definition) -> Result<Keys, Refusal> {
     let (mut keys, mut is_current) = (Keys::default(), true);
-    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
+    for (number, line) in value::lines(text) {
         if let Some(section) = line.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
             is_current = false;
             if section.eq_ignore_ascii_case("pending") {
@@ -105,13 +106,14 @@ fn current_keys(text: &str, definition: &mut Definition) -> Result<Keys, Refusal
             } else if !section.starts_with("special:") {
                 definition.omit(format_args!("the snapshot `{section}`"), SNAPSHOTS);
             }
-        } else if is_current && !line.is_empty() && !line.starts_with('#') {
+        } else if is_current {
             let (name, value) = line.split_once(':').ok_or_else(|| {
                 Refusal::new(format_args!(
                     "has no `name: value` in line {number}; name a file from /etc/pve/qemu-server"
                 ))
             })?;
-            keys.insert(name, value.trim());
+            let value = value.split(" #").next().unwrap_or_default();
+            keys.insert(name, value.trim().trim_matches('"'));
         }
     }
     if keys.names().next().is_none() {
@@ -287,11 +289,17 @@ fn read_cards(keys: &mut Keys, definition: &mut Definition) -> Result<Devices, R
 }
 
 /// `order=scsi0;net0`, or the older letters with a `bootdisk`.
-fn boot_order(keys: &mut Keys, devices: &Devices) -> Vec<Boot> {
+fn boot_order(keys: &mut Keys, devices: &Devices, definition: &mut Definition) -> Vec<Boot> {
     let find = |name: &str| Some(devices.iter().find(|(it, _)| it == name.trim())?.1);
     let disk = keys.take("bootdisk").and_then(|it| find(&it));
     let mut own = list(&keys.take("boot").unwrap_or_default(), "legacy");
     if let Some(order) = own.take("order") {
+        for name in order.split(';').filter(|it| find(it).is_none()) {
+            definition.omit(
+                format_args!("booting from `{name}`"),
+                "set `boot` in vm.toml",
+            );
+        }
         return order.split(';').filter_map(find).collect();
     }
     let letters = own.take("legacy").or(disk.map(|_| "cd".into()));

@@ -162,7 +162,9 @@ impl Source {
         };
         let pieces = pieces?;
         let length: u64 = pieces.iter().map(|(_, length)| length).sum();
-        match file.length {
+        // A VMDK says itself where it ends, and is often replaced without a change to the OVF.
+        let is_vmdk = file.format.as_deref() == Some("vmdk") && !file.is_chunked;
+        match file.length.filter(|_| !is_vmdk) {
             Some(expected) if length < expected => Err(io::Error::other(format!(
                 "it has {length} bytes, and should have {expected}; download or copy it again"
             ))),

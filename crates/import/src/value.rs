@@ -85,3 +85,9 @@ pub fn unescape(value: &str, mark: char) -> String {
     }
     text
 }
+
+/// Each line that is no comment, trimmed and with its number.
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let lines = (1..).zip(text.lines().flat_map(|it| it.split('\r')).map(str::trim));
+    lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+}

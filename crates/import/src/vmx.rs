@@ -8,29 +8,26 @@ use crate::keys::Keys;
 use crate::remedy::{PHYSICAL_DISK, SHARED_DISK, TRANSIENT_DISK};
 use crate::value::{self, MIB};
 use crate::{
-    Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Guest, Processors,
-    Refusal, Tpm, Vlan, check_count, vmware,
+    Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Processors, Refusal,
+    Tpm, Vlan, check_count, vmware,
 };
 
 /// In the order in which VMware's firmware tries them.
 const BUSES: [&str; 4] = ["ide", "scsi", "sata", "nvme"];
 
 pub fn read(bytes: &[u8]) -> Result<Definition, Refusal> {
-    let encoding = lines(&String::from_utf8_lossy(bytes))
-        .find(|(name, _)| name.eq_ignore_ascii_case(".encoding"))
-        .map_or("utf-8".into(), |(_, value)| value.to_owned());
-    let text = decode_as(bytes, &encoding)?;
+    let ascii = String::from_utf8_lossy(bytes);
+    let mut pairs = value::lines(&ascii).filter_map(|(_, line)| pair(line));
+    let encoding = pairs.find(|(name, _)| name.eq_ignore_ascii_case(".encoding"));
+    let text = decode_as(bytes, encoding.map_or("utf-8", |(_, value)| value))?;
     let mut keys = Keys::default();
-    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-        match lines(line).next() {
-            Some((name, value)) => keys.insert(name, value::unescape(value, '|')),
-            None if line.is_empty() || line.starts_with('#') => {}
-            None => {
-                return Err(Refusal::new(format_args!(
-                    "has no `name = \"value\"` in line {number}; mend that line, or copy it again"
-                )));
-            }
-        }
+    for (number, line) in value::lines(&text) {
+        let (name, text) = pair(line).ok_or_else(|| {
+            Refusal::new(format_args!(
+                "has no `name = \"value\"` in line {number}; mend that line, or copy it again"
+            ))
+        })?;
+        keys.insert(name, value::unescape(text, '|'));
     }
     let Some(memory) = keys.parse("memsize", |name, it| value::bytes(name, it, MIB))? else {
         return Err(Refusal::new(match keys.take("encryption.keysafe") {
@@ -42,13 +39,13 @@ pub fn read(bytes: &[u8]) -> Result<Definition, Refusal> {
     let cores = keys.parse("cpuid.corespersocket", value::number)?;
     let mut definition = Definition {
         name: keys.take("displayname"),
-        guest: Guest::named(&keys.take("guestos").unwrap_or_default()),
         processors: Some(Processors::of(count, cores)),
         memory_bytes: Some(memory),
         firmware: Some(Firmware::Bios),
         tpm: keys.is_on("vtpm.present")?.then_some(Tpm::Sealed),
         ..Definition::default()
     };
+    definition.name_guest(&keys.take("guestos").unwrap_or_default());
     let disk_names = read_drives(&mut keys, &mut definition)?;
     let card_numbers = read_cards(&mut keys, &mut definition)?;
     let disk_order = keys.take("bios.hddorder").unwrap_or_default();
@@ -87,16 +84,13 @@ pub fn read(bytes: &[u8]) -> Result<Definition, Refusal> {
     Ok(definition)
 }
 
-/// Each line that has a name and a value.
-fn lines(text: &str) -> impl Iterator<Item = (&str, &str)> {
-    text.lines().filter_map(|line| {
-        let (name, value) = line.trim().split_once('=')?;
-        let value = match value.trim().strip_prefix('"') {
-            Some(quoted) => quoted.split_once('"')?.0,
-            None => value.split('#').next()?.trim(),
-        };
-        (!name.starts_with('#')).then_some((name.trim(), value))
-    })
+fn pair(line: &str) -> Option<(&str, &str)> {
+    let (name, value) = line.split_once('=')?;
+    let value = match value.trim().strip_prefix('"') {
+        Some(quoted) => quoted.split_once('"')?.0,
+        None => value.split('#').next()?.trim(),
+    };
+    Some((name.trim(), value))
 }
 
 /// Returns the name of each disk, such as `scsi0:1`.

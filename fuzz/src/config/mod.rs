@@ -2,7 +2,7 @@
 
 pub(crate) mod kernel;
 mod messages;
-mod text;
+pub(crate) mod text;
 mod variables;
 
 use std::fmt::{Display, Write};

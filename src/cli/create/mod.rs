@@ -76,9 +76,18 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Guest {
+pub enum Guest {
     Windows,
     Linux,
+}
+
+impl From<Guest> for Os {
+    fn from(guest: Guest) -> Self {
+        match guest {
+            Guest::Windows => Self::Windows,
+            Guest::Linux => Self::Linux,
+        }
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -96,11 +105,7 @@ fn parse_uuid(text: &str) -> Result<u128, stent::Error> {
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let os = match arguments.os {
-        Guest::Windows => Os::Windows,
-        Guest::Linux => Os::Linux,
-    };
-    let mut request = Request::new(arguments.directory, os);
+    let mut request = Request::new(arguments.directory, arguments.os.into());
     (request.iso, request.drivers) = (arguments.iso, arguments.drivers);
     (request.unattend, request.add_files) = (arguments.unattend, arguments.add_files);
     (request.sysprepped, request.cloud_init) = (arguments.sysprepped, arguments.cloud_init);

@@ -82,7 +82,10 @@ fn a_bios_is_told_where_to_stop_and_gets_the_older_anchors() {
         bios: true,
         ..full_machine(GIB)
     };
-    let (tried, others) = ([BootDevice::Net { slot: 10 }], [BootDevice::Ahci { port: 1 }]);
+    let (tried, others) = (
+        [BootDevice::Net { slot: 10 }],
+        [BootDevice::Ahci { port: 1 }],
+    );
     let files = firmware::bios_files(&machine, &tried, &others);
     assert_eq!(
         contents(&files, "bootorder"),

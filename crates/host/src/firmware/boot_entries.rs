@@ -81,7 +81,11 @@ fn entries(all: &[Variable]) -> Vec<Vec<u8>> {
         let name = name_of(number);
         Some(all.iter().find(|it| it.is((&name, GLOBAL)))?.data.clone())
     };
-    order(all).into_iter().take(MOST).filter_map(entry).collect()
+    order(all)
+        .into_iter()
+        .take(MOST)
+        .filter_map(entry)
+        .collect()
 }
 
 fn add_first(all: &mut Vec<Variable>, entry: Vec<u8>) {
@@ -89,7 +93,9 @@ fn add_first(all: &mut Vec<Variable>, entry: Vec<u8>) {
     // No store has room for so many variables that none is free.
     let free = (0..=u16::MAX).find(|&number| !taken.contains(&name_of(number)));
     let number = free.unwrap_or_default();
-    let order = [number].into_iter().chain(order(all).into_iter().filter(|&it| it != number));
+    let order = [number]
+        .into_iter()
+        .chain(order(all).into_iter().filter(|&it| it != number));
     let order = order.flat_map(u16::to_le_bytes).collect();
     let attributes = NON_VOLATILE_AT_BOOT | AT_RUNTIME;
     all.retain(|it| !it.is(ORDER));

@@ -185,7 +185,11 @@ impl Firmware {
 /// The variables of another hypervisor's store, as a store for the firmware that `auto` finds here.
 ///
 /// `bytes` are what its flash held, with any padding. `name` is for messages.
-pub fn adopt_variables(name: &Path, bytes: &[u8], secure_boot: bool) -> Result<Vec<u8>, FirmwareError> {
+pub fn adopt_variables(
+    name: &Path,
+    bytes: &[u8],
+    secure_boot: bool,
+) -> Result<Vec<u8>, FirmwareError> {
     let foreign = Variables::foreign(name, bytes.into())?;
     if secure_boot {
         foreign.check_secure_boot()?;

@@ -80,12 +80,14 @@ impl<'a> Catalogue<'a> {
                 return Err(value::bad("a file's compression", other, "`gzip`, or none"));
             }
         };
+        let is_stream_optimized = format.is_some_and(|it| it.ends_with("streamoptimized"));
         let is_named = |key: &&str| format.is_some_and(|it| it.contains(key));
         let format = ["vmdk", "vhdx", "vhd", "qcow", "raw"]
             .into_iter()
             .find(is_named);
         let format = format.map(|it| if it == "qcow" { "qcow2" } else { it });
         Ok(FileName {
+            is_stream_optimized,
             is_gzipped,
             is_chunked: file.get("chunkSize").is_some(),
             length: file.get("size").and_then(|it| it.parse().ok()),

@@ -21,9 +21,9 @@ pub fn read<'a>(envelope: Node<'a, 'a>, wanted: Option<&str>) -> Result<Definiti
         .ok_or_else(|| Refusal::new("has no <VirtualHardwareSection>; export the VM again"))?;
     let mut definition = Definition {
         name: name(system).map(Into::into),
-        guest: guest(system),
         ..Definition::default()
     };
+    definition.name_guest(guest(system).unwrap_or_default());
     let boot_entries = items::read(envelope, hardware, &mut definition)?;
 
     let mut keys = Keys::default();
@@ -95,17 +95,17 @@ fn choose<'a>(envelope: Node<'a, 'a>, wanted: Option<&str>) -> Result<Node<'a, '
     }
 }
 
-fn guest<'a>(system: Node<'a, 'a>) -> Guest {
-    let Some(section) = sections(system, "OperatingSystemSection").next() else {
-        return Guest::Unknown;
-    };
+fn guest<'a>(system: Node<'a, 'a>) -> Option<&'a str> {
+    let section = sections(system, "OperatingSystemSection").next()?;
     let names = [
         section.get("osType"),
         section.text_at("OSType"),
         section.text_at("Description"),
     ];
-    let mut guests = names.into_iter().flatten().map(Guest::named);
-    guests.find(|it| *it != Guest::Unknown).unwrap_or_default()
+    names
+        .into_iter()
+        .flatten()
+        .find(|it| Guest::named(it) != Guest::Unknown)
 }
 
 /// DSP0004's programmatic units, such as `byte * 2^20`, or the older words.

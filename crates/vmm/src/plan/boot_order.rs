@@ -61,7 +61,9 @@ pub(super) fn other_drives(spec: &Spec, drives: &Layout, listed: &[BootDevice]) 
 }
 
 pub(super) fn disks(spec: &Spec, drives: &Layout, listed: &[BootDevice]) -> BootedDisks {
-    let mut disks = of_kind(spec, drives, BootKind::Disk).into_iter().chain(adapters(spec));
+    let mut disks = of_kind(spec, drives, BootKind::Disk)
+        .into_iter()
+        .chain(adapters(spec));
     match disks.all(|disk| listed.contains(&disk)) {
         true => BootedDisks::All,
         false => BootedDisks::NotAll,

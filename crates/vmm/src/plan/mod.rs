@@ -80,7 +80,8 @@ impl Plan {
         }
         Ok(Self {
             macs: Vec::from_iter((0..spec.nets.len()).map(|index| identity::mac(spec, index))),
-            booted_disks: (blueprint.is_none()).then(|| boot_order::disks(spec, &drives, &boot_order)),
+            booted_disks: (blueprint.is_none())
+                .then(|| boot_order::disks(spec, &drives, &boot_order)),
             unbooted: boot_order::other_drives(spec, &drives, &boot_order),
             boot_order,
             placement,

@@ -187,13 +187,19 @@ fn only_a_bios_and_the_cards_that_firmware_cannot_drive_get_roms() {
         ("firmware = 'auto'", &[][..]),
         ("boot = 'net0,net2'", &[E1000e]),
         ("firmware = 'bios'", &[Bios, Vga]),
-        ("firmware = 'bios'; display = 'none'; boot = 'net0'", &[Bios, VirtioNet]),
+        (
+            "firmware = 'bios'; display = 'none'; boot = 'net0'",
+            &[Bios, VirtioNet],
+        ),
     ] {
         let plan = plan(&format!("{cards}; {lines}")).unwrap();
         let roms = Vec::from_iter(plan.components.iter().filter_map(|it| it.rom()));
         assert_eq!(roms, expected, "{lines}");
         let is_bios = roms.contains(&Bios);
-        assert_eq!((plan.memory.hole.is_some(), plan.description.smm), (is_bios, !is_bios));
+        assert_eq!(
+            (plan.memory.hole.is_some(), plan.description.smm),
+            (is_bios, !is_bios)
+        );
     }
 }
 
@@ -227,7 +233,10 @@ fn settings_that_cannot_work_are_refused_with_a_remedy() {
             "firmware = 'bios'; secure-boot = true",
             "turn `secure-boot` off",
         ),
-        ("firmware = 'bios'; disk = [{ path = 'a', sector-size = '4Kn' }]", "another disk first"),
+        (
+            "firmware = 'bios'; disk = [{ path = 'a', sector-size = '4Kn' }]",
+            "another disk first",
+        ),
         ("firmware = 'bios'; uefi-vars = 'v'", "remove `uefi-vars`"),
         ("firmware = 'auto'; memory = '128M'", "at least 144M"),
         ("kernel = 'k'; memory = '65G'", "give the VM less"),

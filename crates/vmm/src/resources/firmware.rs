@@ -74,7 +74,10 @@ pub(crate) fn template(spec: &Spec) -> Option<&Path> {
 /// libvirt's kind of store. It stays as it is, and the VM goes on with a raw copy beside it.
 fn qcow2_store(spec: &Spec) -> Option<&Path> {
     let is_qcow2 = |path: &&Path| path.extension().is_some_and(|it| it == "qcow2");
-    spec.uefi_vars.as_deref().filter(is_qcow2).filter(|path| path.exists())
+    spec.uefi_vars
+        .as_deref()
+        .filter(is_qcow2)
+        .filter(|path| path.exists())
 }
 
 impl Explain for FirmwareError {

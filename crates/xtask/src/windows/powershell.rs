@@ -25,7 +25,8 @@ pub fn check() -> Result<()> {
         )
     };
     run("tests/powershell/parse.ps1", &sources(&["*.ps1", "*.md"])?)?;
-    run("tests/powershell/run.ps1", &[])
+    run("tests/powershell/run.ps1", &[])?;
+    run("tests/powershell/hyper-v.ps1", &[])
 }
 
 /// Quoting would hide such a script from the parser.
