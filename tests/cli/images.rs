@@ -237,6 +237,8 @@ fn a_mistake_is_refused_with_its_remedy_and_changes_nothing() {
         ("convert app.img new.raw", "tar archive"),
         ("convert srv-flat.vmdk new.raw", "\"srv.vmdk\""),
         ("convert missing.vhdx new.raw", "does not exist"),
+        ("convert disk.img -", "standard output"),
+        ("create - 1G", "standard output"),
         ("convert disk.img new.vmdk", "only reads VMDK"),
         ("create new.vdi 1G", "can't write"),
         ("create new.raw 1G --format qcow2", "end it in .qcow2"),

@@ -15,6 +15,7 @@ use crate::sandbox;
 #[derive(clap::Args)]
 pub struct Create {
     /// Its extension chooses the format: .raw, .qcow2, .vhdx or .vhd
+    #[arg(value_parser = crate::output::destination())]
     image: PathBuf,
     /// Such as 80G [default: the backing file's]
     #[arg(required_unless_present = "backing")]
@@ -38,6 +39,7 @@ pub struct Convert {
     /// The image or the block device to read
     source: PathBuf,
     /// Its extension chooses the format: .raw, .qcow2, .vhdx or .vhd
+    #[arg(value_parser = crate::output::destination())]
     image: PathBuf,
     /// The source's format: raw, qcow2, vhdx, vhd or vmdk [default: by its extension]
     #[arg(long, value_name = "FORMAT")]
