@@ -14,8 +14,7 @@ use crate::{cache, guest, process};
 
 const PACKAGES: &[&str] = &["grub-pc-bin", "coreutils", "dash"];
 const MAKE_GRUB: &str = include_str!("../../../resources/guest/make-grub.sh");
-const PROMPT: &str =
-    "set timeout=-1\necho Press-any-key\nread\nmenuentry Key-taken {\nsleep 999\n}\n";
+const PROMPT: &str = "echo Press-any-key\nread\necho Key-taken\nsleep 999\n";
 const SECTOR: u64 = 512;
 /// The boot sector's code ends here, before the disk's signature and its partitions.
 const BOOT_CODE_LENGTH: usize = 440;
@@ -39,9 +38,9 @@ pub fn build() -> Result<PathBuf> {
         fs::create_dir(entry.join("tftp"))?;
         grub.run_script(MAKE_GRUB, entry)?;
 
-        write_menu(&root, "root")?;
+        write_script(&root, "root")?;
         disk(entry, &root, &grub)?;
-        write_menu(&root, "CDROOT")?;
+        write_script(&root, "CDROOT")?;
         iso(entry, &root, "debian.iso")?;
         fs::remove_dir_all(&root)?;
 
@@ -54,12 +53,12 @@ pub fn build() -> Result<PathBuf> {
     })
 }
 
-fn write_menu(root: &Path, label: &str) -> Result<()> {
+/// It has no menu, which an emulated VGA is slow to draw.
+fn write_script(root: &Path, label: &str) -> Result<()> {
     let cmdline = format!("{} root=LABEL={label}", uefi::CMDLINE);
-    let menu = format!(
-        "set timeout=1\nmenuentry Debian {{\nlinux /vmlinuz {cmdline}\ninitrd /initrd\n}}\n"
-    );
-    Ok(fs::write(root.join("boot/grub/grub.cfg"), menu)?)
+    let script =
+        format!("linux /vmlinuz {cmdline}\necho Loading the initrd\ninitrd /initrd\nboot\n");
+    Ok(fs::write(root.join("boot/grub/grub.cfg"), script)?)
 }
 
 /// As `grub-install` leaves it: GRUB's core follows the boot sector, which looks there by default.

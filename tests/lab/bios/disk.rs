@@ -47,7 +47,15 @@ pub fn travels_and_reboots() {
         image("disk.img")
     );
     fs::write(place.join("vm.toml"), [MACHINE, &disks].concat()).unwrap();
-    let mut guest = Debian::boot(Run::command().arg("."), directory);
+    let (stent_run, start) = (run(&place, ""), Instant::now());
+    let mut guest = Debian {
+        stent: stent_run,
+        directory,
+    };
+    for stage in ["Welcome to GRUB", "Loading the initrd", "@@ready\n"] {
+        guest.stent.wait_for_shown(stage);
+        println!("{stage:?} after {:.0?}", start.elapsed());
+    }
     guest.check(&[
         ("BIOS", has_a_bios),
         ("SMBIOS", smbios_has_the_identity),
@@ -81,8 +89,8 @@ pub fn travels_and_reboots() {
 
     // The ROMs that it starts again from are those that it has brought.
     guest.stent.send("reboot -f\n");
-    guest.stent.wait_for("SeaBIOS (version");
-    guest.stent.wait_for("Booting `Debian'");
+    guest.stent.wait_for_shown("SeaBIOS (version");
+    guest.stent.wait_for_shown("Welcome to GRUB");
 }
 
 fn has_a_bios(guest: &mut Debian) {
@@ -129,8 +137,8 @@ pub fn an_installer_gets_its_key() {
     fs::write(place.join("vm.toml"), settings).unwrap();
     File::create(&marker).unwrap();
     let mut stent = run(place, "");
-    stent.wait_for("Press-any-key");
-    stent.wait_for("Key-taken");
+    stent.wait_for_shown("Press-any-key");
+    stent.wait_for_shown("Key-taken");
     screenshot(place, "bios-grub.png");
     assert!(!marker.exists());
 }

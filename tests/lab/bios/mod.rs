@@ -21,16 +21,20 @@ pub fn image(name: &str) -> PathBuf {
 
 #[test]
 #[ignore = "needs a KVM that can run a stock kernel; run `cargo xtask lab-test`"]
-fn a_bios_guest_travels_and_both_firmwares_boot_from_the_network() {
+fn a_bios_guest_boots_travels_and_reboots() {
+    side_by_side(disk::travels_and_reboots, disk::an_installer_gets_its_key);
+}
+
+#[test]
+#[ignore = "needs a KVM that can run a stock kernel; run `cargo xtask lab-test`"]
+fn both_firmwares_boot_from_dnsmasq_on_both_cards() {
+    const MODELS: [&str; 2] = ["virtio", "e1000e"];
     in_private_network(|| {
-        side_by_side(disk::travels_and_reboots, || {
-            disk::an_installer_gets_its_key();
-            let server = Server::start();
-            for model in ["virtio", "e1000e"] {
-                server.boots_a_bios(model);
-            }
-            server.reorders_ovmf(Release::Of2025, ["virtio", "e1000e"]);
-        });
+        let server = Server::start();
+        side_by_side(
+            || MODELS.iter().for_each(|model| server.boots_a_bios(model)),
+            || server.reorders_ovmf(Release::Of2025, MODELS),
+        );
     });
 }
 

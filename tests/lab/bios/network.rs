@@ -13,14 +13,14 @@ use super::image;
 use crate::support::{Run, assert_has};
 use crate::uefi::vm::{Release, images};
 
-/// A client whose address starts so is given the shim that nobody has signed.
+/// A client whose address starts with 02:bb is given the shim that nobody has signed.
 const SERVER: &str = "--keep-in-foreground --conf-file=/dev/null --pid-file= --leasefile-ro \
     --port=0 --user=root --interface=br0 --bind-interfaces --no-ping --log-facility=/dev/null \
     --dhcp-range=192.0.2.50,192.0.2.99 --enable-tftp \
     --dhcp-match=set:uefi,option:client-arch,7 --dhcp-mac=set:unsigned,02:bb:*:*:*:* \
     --dhcp-boot=tag:!uefi,grub.pxe --dhcp-boot=tag:uefi,tag:!unsigned,signed.efi \
     --dhcp-boot=tag:uefi,tag:unsigned,unsigned.efi";
-const MENU: &str = "echo Served-$net_default_mac-$grub_platform\nhalt\n";
+const MENU: &str = "echo Served-$net_default_mac-$grub_platform\nsleep 1\nhalt\n";
 
 pub struct Server {
     _dnsmasq: Process,
@@ -51,9 +51,7 @@ fn firmware(release: Release, build: &str) -> String {
 #[track_caller]
 fn expect_grub(stent: &mut Run, mac: &str, platform: &str) {
     let start = Instant::now();
-    stent.wait_for("Served-");
-    assert_eq!(stent.wait_for("-"), mac);
-    stent.wait_for(platform);
+    stent.wait_for_shown(&format!("Served-{mac}-{platform}"));
     stent.expect_clean_exit();
     println!(
         "{mac} booted GRUB for {platform} in {:.0?}",

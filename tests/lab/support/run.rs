@@ -13,6 +13,7 @@ use tempfile::NamedTempFile;
 const PATIENCE: Duration = Duration::from_secs(400);
 /// How much of the console a failure shows.
 const TAIL_BYTES: usize = 4000;
+const ESCAPE: u8 = 0x1B;
 
 /// The process ends with this value.
 pub struct Run {
@@ -83,6 +84,26 @@ impl Run {
             searched += count;
             if !self.receive(deadline, text) {
                 self.fail(&format!("stent exited before the guest said {text:?}"));
+            }
+        }
+    }
+
+    /// Waits for `text` as a terminal would show it. SeaBIOS moves the cursor even within a word.
+    #[track_caller]
+    pub fn wait_for_shown(&mut self, text: &str) {
+        let deadline = Instant::now() + PATIENCE;
+        let (mut shown, mut is_escaped) = (Vec::new(), false);
+        while !shown.ends_with(text.as_bytes()) {
+            let Some(&byte) = self.console.get(self.consumed) else {
+                if !self.receive(deadline, text) {
+                    self.fail(&format!("stent exited before the guest showed {text:?}"));
+                }
+                continue;
+            };
+            self.consumed += 1;
+            match is_escaped || byte == ESCAPE {
+                true => is_escaped = !byte.is_ascii_alphabetic(),
+                false => shown.push(byte),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The fw_cfg files. The ACPI tests also run on what the table loader makes of them.
 
 use proptest::prelude::*;
+use stent_boot::acpi;
 use stent_boot::firmware::{self, BootDevice, File};
 use stent_testkit::seeded;
 

@@ -199,7 +199,6 @@ fn msi_silences_the_pin() {
 
 #[test]
 fn an_expansion_rom_answers_while_both_of_its_switches_are_on_and_is_saved() {
-    const ADDRESS: Address = Address::new(8, 0);
     const BASE: u64 = 0xC001_0000;
     let build = |fill| {
         let rig = Rig::new();

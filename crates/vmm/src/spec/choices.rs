@@ -64,7 +64,7 @@ choice! {
     Bus {
         /// virtio-scsi, the fast one. Windows needs the vioscsi driver for it.
         Scsi = "scsi",
-        /// AHCI, which any guest can drive. It has six ports.
+        /// AHCI, which any guest can drive. It takes 30 drives.
         Sata = "sata",
     }
 }

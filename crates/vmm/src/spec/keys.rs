@@ -149,7 +149,7 @@ keys! {
             switch(DEVICES, "The high precision event timer [default: on]");
         "serial" serial: SerialSpec => Host,
             Text.flag(DEVICES, "WHERE",
-                "The serial console: stdio, none, or a file to append to [default: stdio]");
+                "The serial console: stdio, none, pty, or a file to append to [default: stdio]");
 
         /// The screen, which comes with a pointer. By default a VM has one if it boots firmware or
         /// has a VNC address.

@@ -31,6 +31,7 @@ const COPIES: &[(&str, &str)] = &[
         "usr/share/doc/stent/copyright",
     ),
     ("resources/grafana", "usr/share/stent/grafana"),
+    ("resources/hyper-v", "usr/share/stent/hyper-v"),
     ("resources/ocf/vm.sh", "usr/lib/ocf/resource.d/stent/vm"),
     (
         "resources/systemd/stent-metrics.service",
