@@ -235,6 +235,6 @@ fn each_boot_of_a_bios_gets_a_fresh_shadow_of_the_rom_that_the_guest_has() {
         rig.write_ram(0xF_0000, b"used");
         bios.shadow().unwrap();
         assert!(rig.read_ram(shadow, SIZE) == [CODE; SIZE]);
-        assert_eq!(rig.read_mmio(END - 16, 1), CODE.into());
+        assert_eq!(rig.read_mmio(END - 16, 1), u64::from(CODE));
     }
 }

@@ -59,6 +59,11 @@ pub(crate) fn shape(
     blueprint.check_uuid(own.spec.uuid.unwrap_or_default().into_bytes())?;
     let Some(past) = (blueprint.carried.as_ref()).and_then(|it| Past::read(it, &own, is_migrating))
     else {
+        let mut own = own;
+        if blueprint.carried.is_none() {
+            let disks = own.spec.disks.into_iter();
+            own.spec.disks = disks.map(drives::with_former_sectors).collect();
+        }
         return Ok((own, Vec::new()));
     };
     let (mut spec, ports);
