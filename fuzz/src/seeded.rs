@@ -92,6 +92,8 @@ fn images() {
         "a refusal",
         "a damaged image read",
         "a damaged image written",
+        "a damaged snapshot read",
+        "a damaged stream converted",
     ];
     if require_program("qemu-img", "qemu-utils").is_some() {
         run(crate::images::run, 200, &goals);

@@ -1,4 +1,5 @@
 //! qcow2, VHDX, VHD and VMDK: a damaged image is opened, read, written, grown and opened again.
+//! Some are snapshots, and a VMDK is also converted as a stream.
 //!
 //! Backing files stay off, so an image can name no file but those in its own scratch directory.
 
@@ -6,10 +7,13 @@ mod file;
 mod samples;
 
 use std::fs::File;
+use std::io::Read;
+use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use stent_block::{Description, Image, OpenOptions};
+use stent_block::{Description, Image, NewImage, OpenOptions, Stream};
 
 use crate::{Input, scratch};
 use samples::SAMPLES;
@@ -17,9 +21,11 @@ use samples::SAMPLES;
 const MOST_STEPS: usize = 12;
 /// Far more than so few small writes should take.
 const MOST_SPACE: u64 = 256 << 20;
+/// Damage can make a file terabytes of holes.
+const LONGEST_STREAM: u64 = 4 << 20;
 
 pub fn run(input: &mut Input<'_>) {
-    let ((samples, part), directory) = (&*SAMPLES, scratch::directory());
+    let (samples, directory) = (&*SAMPLES, scratch::directory());
     let sample = &samples[input.index(samples.len())];
     let (mut sparse, is_damaged) = (sample.file.clone(), !input.one_in(16));
     if is_damaged {
@@ -30,8 +36,8 @@ pub fn run(input: &mut Input<'_>) {
             sparse.seal();
         }
     }
-    if sample.name.ends_with("vmdk") {
-        part.store(&directory.path().join("part"));
+    for (name, file) in &sample.beside {
+        file.store(&directory.path().join(name));
     }
     let path = directory.path().join(&sample.name);
     let file = sparse.store(&path);
@@ -43,7 +49,17 @@ pub fn run(input: &mut Input<'_>) {
             let has_read = read(input, &image);
             assert!(has_read || is_damaged);
             input.reach_if(has_read && is_damaged, "a damaged image read");
+            let is_snapshot = image.backing().is_some();
+            input.reach_if(
+                has_read && is_damaged && is_snapshot,
+                "a damaged snapshot read",
+            );
         }
+    }
+    if sample.name.ends_with("vmdk") && sample.beside.is_empty() {
+        let has_converted = convert_stream(&path);
+        assert!(has_converted || is_damaged);
+        input.reach_if(has_converted && is_damaged, "a damaged stream converted");
     }
     assert!(is_untouched(&file), "a reader changed the image");
 
@@ -72,6 +88,20 @@ pub fn run(input: &mut Input<'_>) {
             assert_eq!(sector(&image, offset), Some([fill; 512]));
         }
     }
+}
+
+fn convert_stream(path: &Path) -> bool {
+    let stream = Stream {
+        reader: &mut File::open(path).unwrap().take(LONGEST_STREAM),
+        path,
+        format: None,
+        max_size: MOST_SPACE,
+    };
+    let copy = path.with_file_name("copy.raw");
+    let made = NewImage::default().convert_stream(stream, &copy, |_| ControlFlow::Continue(()));
+    let size = copy.metadata().ok().map(|it| it.len());
+    assert_eq!(size, made.ok().map(|it| it.size));
+    size.is_some()
 }
 
 fn is_untouched(file: &File) -> bool {

@@ -1,4 +1,4 @@
-//! Sound images of every kind, from qemu-img and from stent itself.
+//! Sound images of every kind, from qemu-img, the test kit and stent itself.
 
 use std::fs;
 use std::path::Path;
@@ -6,14 +6,15 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use stent_block::{Image, NewImage, OpenOptions};
+use stent_testkit::snapshots::Snapshot;
 
 use super::file::Sparse;
 use crate::scratch;
 
 const MIB: u64 = 1 << 20;
-/// Each file in `samples` becomes one. Those in `parts` lie beside every descriptor.
+/// Each file in `samples` becomes one. What is in `beside/SAMPLE` lies beside it.
 const SCRIPT: &str = r#"
-mkdir samples parts; cd samples
+mkdir samples; cd samples
 truncate -s 3M ../raw
 qemu-io -f raw -c 'write -P 1 0 5K' -c 'write -P 2 1M 1K' -c 'write -P 3 3071K 1K' ../raw
 copy() { qemu-img convert -f raw -O "$@"; }
@@ -31,7 +32,7 @@ copy vpc ../raw qemu.vhd
 copy vpc -o subformat=fixed ../raw fixed.vhd
 copy vmdk ../raw sparse.vmdk
 copy vmdk -o subformat=streamOptimized ../raw stream.vmdk
-cp sparse.vmdk ../parts/part
+mkdir -p ../beside/split.vmdk; cp sparse.vmdk ../beside/split.vmdk/part
 printf '# Disk DescriptorFile\nparentCID=ffffffff\nRW 2048 SPARSE "part"\nRW 8 ZERO\n' > split.vmdk
 printf 'RDONLY 16 FLAT "part" 1\n' >> split.vmdk
 "#;
@@ -40,10 +41,11 @@ pub struct Sample {
     pub name: String,
     pub file: Sparse,
     pub fields: Vec<Vec<u64>>,
+    /// The other files of its disk, by their names.
+    pub beside: Vec<(String, Sparse)>,
 }
 
-/// The samples, and the part that a descriptor names.
-pub static SAMPLES: LazyLock<(Vec<Sample>, Sparse)> = LazyLock::new(|| {
+pub static SAMPLES: LazyLock<Vec<Sample>> = LazyLock::new(|| {
     let directory = scratch::directory();
     let mut shell = Command::new("sh");
     let output = shell
@@ -61,23 +63,46 @@ pub static SAMPLES: LazyLock<(Vec<Sample>, Sparse)> = LazyLock::new(|| {
         leave_open(&samples.join(name), cluster_size);
     }
     add_log(&samples.join("qemu.vhdx"), &samples.join("log.vhdx"));
+    for (kind, parent, name) in [
+        (Snapshot::Vhdx, "qemu.vhdx", "child.vhdx"),
+        (Snapshot::Vhd, "qemu.vhd", "child.vhd"),
+        (Snapshot::HostedVmdk, "sparse.vmdk", "child.vmdk"),
+        (Snapshot::VmfsSparse, "sparse.vmdk", "child-text.vmdk"),
+        (Snapshot::VmfsSparse, "sparse.vmdk", "child-delta.vmdk"),
+        (Snapshot::SeSparse, "sparse.vmdk", "child-sesparse.vmdk"),
+    ] {
+        let beside = directory.path().join("beside").join(name);
+        fs::create_dir(&beside).unwrap();
+        fs::copy(samples.join(parent), beside.join(parent)).unwrap();
+        // A sample that is a part leads to its descriptor.
+        let top = beside.join(name.replace("-delta", "").replace("-sesparse", ""));
+        let changes = [(4096..8192, 5), (2 * MIB..2 * MIB + 4096, 0)];
+        kind.write(&top, &beside.join(parent), parent, 3 * MIB, &changes);
+        fs::rename(beside.join(name), samples.join(name)).unwrap();
+    }
 
-    let sample = |entry: fs::DirEntry| {
-        let file = Sparse::load(&entry.path());
-        Sample {
-            name: entry.file_name().into_string().unwrap(),
-            fields: file.fields(),
-            file,
-        }
+    let sample = |(name, file): (String, Sparse)| Sample {
+        beside: load_all(&directory.path().join("beside").join(&name)),
+        fields: file.fields(),
+        name,
+        file,
     };
-    let mut samples: Vec<_> = fs::read_dir(samples)
-        .unwrap()
-        .flatten()
-        .map(sample)
-        .collect();
-    samples.sort_by_key(|sample| sample.name.clone());
-    (samples, Sparse::load(&directory.path().join("parts/part")))
+    load_all(&samples).into_iter().map(sample).collect()
 });
+
+/// In the order of their names.
+fn load_all(directory: &Path) -> Vec<(String, Sparse)> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let load = |it: fs::DirEntry| {
+        (
+            it.file_name().into_string().unwrap(),
+            Sparse::load(&it.path()),
+        )
+    };
+    let mut files = Vec::from_iter(entries.map(load));
+    files.sort_by(|one, other| one.0.cmp(&other.0));
+    files
+}
 
 /// An image as stent leaves it if the host loses power.
 fn leave_open(path: &Path, cluster_size: Option<u64>) {
