@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::{fs, iter};
 
 use stent::import::Request;
-use stent_import::{Definition, Source, Syntax, find_loader, tpm_state};
+use stent_import::{Definition, Source, Syntax, tpm_state};
 
 use crate::config::text::edited;
 use crate::{Input, scratch};
@@ -31,8 +31,8 @@ const DEFINITIONS: &[(Syntax, (&str, &str))] = &[
 /// Of a file with no bytes.
 const MANIFEST: &str = "SHA1(data.vmdk)= da39a3ee5e6b4b0d3255bfef95601890afd80709\n";
 
-/// A FAT file system with Debian's loader.
-static PARTITION: LazyLock<Vec<u8>> = LazyLock::new(|| {
+/// A GPT, as far as stent reads it, and a FAT file system with Debian's loader.
+static DISK: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut bytes = Cursor::new(vec![0; 64 << 10]);
     let options = fatfs::FormatVolumeOptions::new().max_root_dir_entries(16);
     fatfs::format_volume(&mut bytes, options).unwrap();
@@ -42,14 +42,25 @@ static PARTITION: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let vendor = efi.create_dir("debian").unwrap();
         vendor.create_file("shimx64.efi").unwrap();
     }
-    bytes.into_inner()
+    let mut disk = [vec![0; 3 * 512], bytes.into_inner()].concat();
+    let system = b"\x28\x73\x2A\xC1\x1F\xF8\xD2\x11\xBA\x4B\0\xA0\xC9\x3E\xC9\x3B";
+    for (offset, field) in [
+        (450, &b"\xEE"[..]),
+        (510, b"\x55\xAAEFI PART"),
+        (512 + 72, b"\x02\0\0\0\0\0\0\0\x01"),
+        (1024, system),
+        (1024 + 32, b"\x03"),
+    ] {
+        disk[offset..][..field.len()].copy_from_slice(field);
+    }
+    disk
 });
 
 pub fn run(input: &mut Input<'_>) {
     match input.below(8) {
         ..4 => definition(input),
         4 => archive(input),
-        5 | 6 => loader(input),
+        5 | 6 => system_disk(input),
         _ => tpm(input),
     }
 }
@@ -112,19 +123,23 @@ fn archive(input: &mut Input<'_>) {
     }
 }
 
-fn loader(input: &mut Input<'_>) {
-    let mut bytes = PARTITION.clone();
-    // The parameters, the tables and the directories each lie at the start of a sector.
+fn system_disk(input: &mut Input<'_>) {
+    let mut bytes = DISK.clone();
+    // The tables, the parameters and the directories each lie at the start of a sector.
     for sector in bytes
         .chunks_mut(512)
         .filter(|it| it.iter().any(|&byte| byte != 0))
     {
         input.damage(3, &mut sector[..192]);
     }
-    let found = find_loader(Cursor::new(bytes));
+    let directory = scratch::directory();
+    let request = Request::new(directory.path().join("a.conf"), directory.path().join("vm"));
+    fs::write(&request.source, "sata0: a.raw").unwrap();
+    fs::write(directory.path().join("a.raw"), bytes).unwrap();
+    // A disk is looked at whatever the firmware.
     input.reach_if(
-        found.as_deref() == Some(r"\EFI\debian\shimx64.efi"),
-        "a loader",
+        request.dry_run().is_ok_and(|it| it.obstacles.is_empty()),
+        "a system disk",
     );
 }
 

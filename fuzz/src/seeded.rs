@@ -135,7 +135,7 @@ fn import() {
         "a refusal",
         "a VM's settings",
         "an archive",
-        "a loader",
+        "a system disk",
         "a TPM's state",
     ];
     run(crate::import::run, 1000, &goals);

@@ -1,11 +1,11 @@
 //! What the disk that boots says of a guest whose definition leaves things out.
 
 use stent_block::Image;
-use stent_import::{Firmware, find_loader};
+use stent_import::Firmware;
 
 use crate::Error;
 use crate::create::Os;
-use crate::new_vm::bytes::Reader;
+use crate::new_vm::fat::Fat;
 use crate::new_vm::partitions::{self, Layout, SystemPartition};
 
 // UEFI 2.10, sections 3.1.3 and 10.3.
@@ -27,11 +27,13 @@ pub(super) struct SystemDisk {
 
 pub(super) fn examine(image: &Image) -> Result<SystemDisk, Error> {
     let sector_size = partitions::sector_size(image)?;
-    let boot_entry = partitions::system_partition(image, sector_size)?.and_then(|partition| {
-        let start = partition.first_sector.checked_mul(sector_size)?;
-        let loader = find_loader(Reader::new(image, start))?;
-        Some(load_option(&partition, &loader))
-    });
+    let mut boot_entry = None;
+    if let Some(partition) = partitions::system_partition(image, sector_size)?
+        && partition.first_sector < image.size() / sector_size
+        && let Some(fat) = Fat::open(image, partition.first_sector * sector_size)?
+    {
+        boot_entry = fat.loader()?.map(|it| load_option(&partition, &it));
+    }
     Ok(SystemDisk {
         os: partitions::owner(image, sector_size)?,
         firmware: match partitions::layout(image, sector_size)? {

@@ -1,7 +1,5 @@
 //! Reading structures that may be damaged: whatever lies past an end reads as zeros.
 
-use std::io::{self, Read, Seek, SeekFrom};
-
 use stent_block::{Image, SECTOR_SIZE};
 
 use crate::{Error, ErrorKind};
@@ -31,45 +29,4 @@ pub(crate) fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
 pub(crate) fn slice(bytes: &[u8], offset: usize, length: usize) -> &[u8] {
     let rest = bytes.get(offset..).unwrap_or_default();
     &rest[..length.min(rest.len())]
-}
-
-/// The disk from `start` on.
-pub(crate) struct Reader<'a> {
-    image: &'a Image,
-    start: u64,
-    position: u64,
-}
-
-impl<'a> Reader<'a> {
-    pub fn new(image: &'a Image, start: u64) -> Self {
-        Self {
-            image,
-            start,
-            position: 0,
-        }
-    }
-}
-
-impl Read for Reader<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let offset = self
-            .start
-            .saturating_add(self.position)
-            .min(self.image.size());
-        let bytes = read(self.image, offset, buffer.len()).map_err(io::Error::other)?;
-        buffer.copy_from_slice(&bytes);
-        self.position = self.position.saturating_add(bytes.len() as u64);
-        Ok(bytes.len())
-    }
-}
-
-impl Seek for Reader<'_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.position = match to {
-            SeekFrom::Start(position) => position,
-            SeekFrom::Current(step) => self.position.saturating_add_signed(step),
-            SeekFrom::End(_) => return Err(io::ErrorKind::Unsupported.into()),
-        };
-        Ok(self.position)
-    }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod bytes;
 mod directory;
+pub(crate) mod fat;
 pub(crate) mod host;
 pub(crate) mod names;
 pub(crate) mod partitions;

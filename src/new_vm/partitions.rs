@@ -4,9 +4,9 @@
 //! other partitions. A hybrid disk has both.
 
 use stent_block::{Image, SECTOR_SIZE};
-use stent_import::has_default_loader;
 
-use super::bytes::{self, Reader, number};
+use super::bytes::{self, number};
+use super::fat::Fat;
 use crate::Error;
 use crate::create::Os;
 
@@ -90,7 +90,7 @@ pub(crate) fn layout(image: &Image, sector_size: u64) -> Result<Layout, Error> {
         Layout::None
     } else if types.contains(&PROTECTIVE) {
         gpt_layout(image, sector_size, types.len() > 1)?
-    } else if types.contains(&EFI_SYSTEM) || has_loader(image, entries, sector_size) {
+    } else if types.contains(&EFI_SYSTEM) || has_loader(image, entries, sector_size)? {
         Layout::Uefi
     } else {
         Layout::Mbr
@@ -102,13 +102,15 @@ fn has_loader<'a>(
     image: &Image,
     entries: impl Iterator<Item = &'a [u8]>,
     sector_size: u64,
-) -> bool {
-    entries
-        .filter(|entry| FAT.contains(&entry[MBR_TYPE]))
-        .any(|entry| {
-            let partition = Reader::new(image, number(entry, MBR_START, 4) * sector_size);
-            has_default_loader(partition) == Some(true)
-        })
+) -> Result<bool, Error> {
+    for entry in entries.filter(|entry| FAT.contains(&entry[MBR_TYPE])) {
+        if let Some(fat) = Fat::open(image, number(entry, MBR_START, 4) * sector_size)?
+            && fat.has_x64_loader()?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 pub(crate) fn has_boot_code(image: &Image) -> Result<bool, Error> {

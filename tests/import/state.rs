@@ -103,5 +103,5 @@ fn a_disk_that_nothing_describes_gives_its_firmware_its_guest_and_its_loader() {
     scene.import("ehr.ovf");
     scene.expect_settings("firmware=auto\nhyperv=off\ndisk.0.bus=scsi");
     let listing = tools.list(&scene.path("vm/uefi-vars.fd"));
-    assert_has(listing, &["Partition(nr=2)", r"\EFI\almalinux\shimx64.efi"]);
+    assert_has(listing, &["Partition(nr=2)", r"\EFI\ALMALI~1\SHIMX64.EFI"]);
 }

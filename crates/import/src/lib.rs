@@ -9,7 +9,6 @@ mod folders;
 mod hyperv;
 mod keys;
 mod libvirt;
-mod loader;
 mod manifest;
 mod ovf;
 mod proxmox;
@@ -32,7 +31,6 @@ pub use definition::{
     Boot, Card, CardModel, Controller, Definition, Disk, FileName, Firmware, Guest, MAX_DEVICES,
     Omission, Processors, Tpm, Vlan,
 };
-pub use loader::{find_loader, has_default_loader};
 pub use source::{Source, Stream};
 pub use tpm::{MAX_TPM_VOLUME, tpm_state};
 pub use window::Window;

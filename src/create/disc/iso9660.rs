@@ -6,7 +6,8 @@ use stent_block::Image;
 
 use super::{BLOCK_SIZE, BootSupport, Node, block, extent, from_utf16_be};
 use crate::Error;
-use crate::new_vm::bytes::{Reader, number, slice};
+use crate::new_vm::bytes::{number, slice};
+use crate::new_vm::fat::Fat;
 
 pub(super) const FIRST_DESCRIPTOR: usize = 16;
 const MAX_DESCRIPTORS: usize = 64;
@@ -127,8 +128,8 @@ pub(super) fn boot_support(image: &Image) -> Result<BootSupport, Error> {
             VALIDATION_ENTRY | SECTION_HEADER | LAST_SECTION_HEADER => platform = entry[1],
             BOOTABLE => {
                 // OVMF tries any image that is a FAT file system, whatever its platform.
-                let start = number(entry, BOOT_IMAGE, 4) * BLOCK_SIZE as u64;
-                let has_loader = stent_import::has_default_loader(Reader::new(image, start));
+                let fat = Fat::open(image, number(entry, BOOT_IMAGE, 4) * BLOCK_SIZE as u64)?;
+                let has_loader = fat.map(|it| it.has_x64_loader()).transpose()?;
                 let is_for_uefi = platform == PLATFORM_EFI;
                 support.uefi |= has_loader.unwrap_or(is_for_uefi);
                 support.other_uefi |= is_for_uefi && has_loader == Some(false);
