@@ -19,7 +19,7 @@ pub struct Arguments {
     /// An .ova, .ovf or .vmx, libvirt's .xml, Proxmox's .conf, or describe-vm.ps1's .json
     source: PathBuf,
     /// Where the VM will keep its settings, disks and state
-    #[arg(value_name = "DIR")]
+    #[arg(value_name = "DIR", value_parser = output::destination())]
     directory: PathBuf,
     /// Put the cards on this bridge, or only those that were on NETWORK [default: passt]
     #[arg(long, value_name = "[NETWORK=]BRIDGE[,vlan=ID]")]

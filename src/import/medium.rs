@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use stent_block::{Format, Image, MakeError, NewImage, OpenOptions, SECTOR_SIZE, Sectors};
-use stent_import::{Boot, Definition, FileName, Source, Stream, Window};
+use stent_import::{Boot, Definition, FileName, Source, Stream, Tpm, Window};
 use stent_vmm::{Explain, Relay};
 
 use super::ImageReport;
@@ -46,7 +46,13 @@ pub(super) struct Medium {
 
 impl Media {
     pub fn open(source: &Source, vm: &mut Definition) -> Self {
-        let (mut this, mut taken) = (Self::default(), HashSet::new());
+        let tpm = match &vm.tpm {
+            Some(Tpm::State(file)) => Some(file),
+            _ => None,
+        };
+        let state = vm.uefi_vars.iter().chain(tpm);
+        let state = state.filter_map(|it| Some(source.find(None, &it.name).ok()?.path));
+        let (mut this, mut taken) = (Self::default(), HashSet::from_iter(state));
         for (index, disk) in vm.disks.iter().enumerate() {
             let mut medium = Medium::new(format!("disk{index}.raw"), disk.file.clone());
             medium.capacity = disk.capacity.unwrap_or(0);
@@ -66,13 +72,7 @@ impl Media {
         }
         let all = Vec::from_iter(this.all().flat_map(|it| it.sources.clone()));
         for path in all.iter().filter(|it| source.is_unlisted(it)) {
-            vm.omit(
-                format_args!(
-                    "a check of {}, which the manifest leaves out",
-                    path.display()
-                ),
-                "make sure that the file is the one that was exported",
-            );
+            vm.omit_check(path);
         }
         this
     }

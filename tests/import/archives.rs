@@ -99,7 +99,7 @@ fn virtualboxs_settings_and_a_zipped_disk_in_pieces_come_over() {
         scene.import(source);
         scene.expect_disks(&["old lab.vmdk"]);
         scene.expect_settings(
-            "uuid=0a1b2c3d-4e5f-4061-8273-8495a6b7c8d9
+            "uuid=3d2c1b0a-5f4e-6140-8273-8495a6b7c8d9
              memory=640M
              rtc=utc
              boot=net,disk
@@ -155,4 +155,15 @@ fn a_disk_that_was_cut_short_is_refused_without_a_manifest() {
     );
     scene.edit("old/ehr.ovf", "vmdk.html#streamOptimized", "");
     scene.expect_refusal("ehr.ovf", &["data.raw", "should have 2097152"]);
+}
+
+#[test]
+fn a_renamed_ovf_or_manifest_is_still_checked() {
+    let scene = scene!("ehr.ovf");
+    scene.ovf_disks();
+    pack(&scene, "sha256", "ustar");
+    scene.shell("cd old; mv ehr.ovf new.ovf; tar -cf a.ova new.ovf ehr.mf *.vmdk");
+    assert!(!scene.import("a.ova").to_string().contains("manifest"));
+    scene.shell("cd old; echo >> new.ovf; tar -cf a.ova new.ovf ehr.mf *.vmdk");
+    scene.expect_refusal("a.ova", &["does not match the manifest"]);
 }

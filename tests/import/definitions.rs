@@ -265,3 +265,68 @@ fn what_cannot_run_here_is_refused_with_its_cause() {
         scene.expect_refusal(name, &[cause]);
     }
 }
+
+#[test]
+fn a_volume_is_never_guessed_among_namesakes() {
+    let scene = scene!("proxmox.conf");
+    proxmox_disks(&scene);
+    scene.edit(
+        "old/proxmox.conf",
+        "name:",
+        "unused0: tank:vm-104-disk-1\nname:",
+    );
+    scene.expect_refusal("proxmox.conf", &["two storages", "pvesm path"]);
+    scene.edit("old/proxmox.conf", "unused0: tank:vm-104-disk-1\n", "");
+    scene.disk("tank/vm-104-disk-1", "qcow2");
+    scene.shell("mkdir pve; mv old/vm-104-disk-1 pve");
+    scene.expect_refusal(
+        "proxmox.conf --search tank --search pve",
+        &["may be", "tank/vm-104-disk-1"],
+    );
+    scene.edit(
+        "old/proxmox.conf",
+        "local-lvm:vm-104-disk-1",
+        "/dev/pve/vm-104-disk-1",
+    );
+    scene.import("proxmox.conf --search tank --search pve");
+    scene.expect_disks(&["vm-104-disk-2.qcow2", "vm-104-disk-1"]);
+}
+
+#[test]
+fn libvirts_buses_stay_in_the_order_of_the_file() {
+    let scene = scene!("libvirt.xml");
+    scene.disk("old/system.qcow2", "qcow2");
+    scene.disk("old/data.img", "raw");
+    scene.edit(
+        "old/libvirt.xml",
+        "dev='sdb' bus='scsi'",
+        "dev='sdb' bus='sata'",
+    );
+    scene.edit(
+        "old/libvirt.xml",
+        "dev='sda' bus='scsi'",
+        "dev='vda' bus='virtio'",
+    );
+    scene.import("libvirt.xml");
+    scene.expect_disks(&["data.img", "system.qcow2"]);
+    scene.expect_settings("boot=disk1");
+}
+
+#[test]
+fn ovirts_boot_disk_and_firmware_come_over_and_a_loose_disk_is_listed() {
+    let scene = scene!("ehr.ovf");
+    scene.ovf_disks();
+    scene.edit(
+        "old/ehr.ovf",
+        "ovf:diskId=\"data\"",
+        "ovf:diskId=\"data\" ovf:boot=\"true\"",
+    );
+    scene.edit("old/ehr.ovf", "<Name>", "<BiosType>2</BiosType><Name>");
+    scene.edit(
+        "old/ehr.ovf",
+        "</DiskSection>",
+        "<Disk ovf:diskId=\"loose\"/></DiskSection>",
+    );
+    expect_omissions(&scene.import("ehr.ovf"), &["the disk `loose`"]);
+    scene.expect_settings("boot=disk1\nfirmware=auto");
+}

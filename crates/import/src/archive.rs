@@ -31,7 +31,7 @@ impl Archive {
         Ok(Self { path, members })
     }
 
-    pub fn descriptor(&self) -> Result<PathBuf, Refusal> {
+    fn members_in(&self, kind: &str) -> impl Iterator<Item = &PathBuf> {
         // macOS's tar adds a hidden twin of each file.
         let is_shown = |it: &&PathBuf| {
             !it.file_name()
@@ -39,11 +39,19 @@ impl Archive {
                 .as_encoded_bytes()
                 .starts_with(b"._")
         };
-        let mut all = self
-            .members
+        self.members
             .keys()
             .filter(is_shown)
-            .filter(|it| extension(it) == "ovf");
+            .filter(move |it| extension(it) == kind)
+    }
+
+    /// Whatever its name, as an OVF is often renamed without it.
+    pub fn manifest(&self) -> Option<PathBuf> {
+        self.members_in("mf").next().cloned()
+    }
+
+    pub fn descriptor(&self) -> Result<PathBuf, Refusal> {
+        let mut all = self.members_in("ovf");
         match (all.next(), all.next()) {
             (Some(only), None) => Ok(only.clone()),
             (None, _) => Err(Refusal::new(

@@ -1,6 +1,7 @@
 //! A VM as its old hypervisor had it, in the same terms for all of them.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use stent_host::text::shorten;
 use uuid::Uuid;
@@ -161,6 +162,16 @@ impl Definition {
                 "install Intel's drivers for ICH9 AHCI and the 82574L before the move",
             );
         }
+    }
+
+    pub fn omit_check(&mut self, path: &Path) {
+        self.omit(
+            format_args!(
+                "a check of {}, which the manifest leaves out",
+                path.display()
+            ),
+            "make sure that the file is the one that was exported",
+        );
     }
 
     pub fn omit(&mut self, setting: impl Display, remedy: impl Display) {

@@ -4,6 +4,7 @@
 //! it, and what is in the folders that the user has named. Whatever else lies beside it, as in a
 //! home directory, stays out of reach.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -42,25 +43,42 @@ impl Folders {
         })
     }
 
-    /// Takes a relative `name` from the file `by`. Failing that, it takes the longest end of the name
-    /// that any folder has.
+    /// Takes a relative `name` from the file `by`. Failing that, it takes the file whose path ends
+    /// most like the name.
     pub fn find(&self, by: &Path, name: &str) -> io::Result<Window> {
         let is_relative = !name.starts_with(['/', '\\']) && !name.contains(':');
-        let as_written = by.with_file_name(name.replace('\\', "/"));
+        let as_written = is_relative.then(|| by.with_file_name(name.replace('\\', "/")));
+        if let Some(path) = as_written.and_then(|it| self.allowed(&it)) {
+            return Window::open(&path);
+        }
+        // From the last one back.
         let steps = name
             .rsplit(['/', '\\'])
             .filter(|it| !["", "."].contains(it));
-        let mut steps = Vec::from_iter(steps.take_while(|it| *it != "..").take(MAX_STEPS));
-        steps.reverse();
-        let ends = (0..steps.len()).map(|start| PathBuf::from_iter(&steps[start..]));
+        let steps = Vec::from_iter(steps.take_while(|it| *it != "..").take(MAX_STEPS));
+        let ends = (1..=steps.len()).map(|count| PathBuf::from_iter(steps[..count].iter().rev()));
         let searched = ends.flat_map(|end| self.searched.iter().map(move |it| it.join(&end)));
-        let beside = steps.last().into_iter();
-        let beside = beside.flat_map(|last| self.beside.iter().map(move |it| it.join(last)));
-        let candidates = is_relative.then_some(as_written).into_iter();
-        let mut candidates = candidates.chain(searched).chain(beside);
-        match candidates.find_map(|it| self.allowed(&it)) {
-            Some(path) => Window::open(&path),
-            None => Err(io::Error::new(io::ErrorKind::NotFound, MISSING)),
+        let last = steps.first().into_iter();
+        let beside = last.flat_map(|last| self.beside.iter().map(move |it| it.join(last)));
+        let rank = |path: PathBuf| {
+            let pairs = path.iter().rev().zip(&steps);
+            (pairs.take_while(|(one, other)| one == *other).count(), path)
+        };
+        let found = searched.chain(beside).filter_map(|it| self.allowed(&it));
+        let mut found = BTreeSet::from_iter(found.map(rank));
+        let (likeness, best) = found
+            .pop_last()
+            .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, MISSING))?;
+        let is_rival = |(its, path): &&(usize, PathBuf)| {
+            *its == likeness && path.canonicalize().ok() != best.canonicalize().ok()
+        };
+        match found.iter().find(is_rival) {
+            Some((_, rival)) => Err(io::Error::other(format!(
+                "it may be {} or {}; write the right one's path in a copy of the definition",
+                best.display(),
+                rival.display()
+            ))),
+            None => Window::open(&best),
         }
     }
 

@@ -22,6 +22,10 @@ impl Keys {
         self.0.keys().map(String::as_str)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter()
+    }
+
     /// An empty value is none.
     pub fn take(&mut self, name: &str) -> Option<String> {
         self.0.remove(name).filter(|it| !it.trim().is_empty())

@@ -1,5 +1,7 @@
 //! libvirt's domain XML, as `virsh dumpxml` prints it.
 
+use std::collections::HashMap;
+
 use roxmltree::Node;
 
 use crate::remedy::{
@@ -189,24 +191,22 @@ fn read_devices<'a>(domain: Node<'a, 'a>, definition: &mut Definition) -> Result
     };
     let has_virtio_scsi = all().any(|it| is_virtio_scsi(&it));
     let mut devices = Vec::from_iter(all());
-    // libvirt orders drives by their names, in which `sdz` comes before `sdaa`.
+    // libvirt keeps the buses in their order, and sorts each one's drives: `sdz`, then `sdaa`.
+    let mut buses = HashMap::new();
     devices.sort_by_cached_key(|it| {
         let name = it.get_at("target", "dev").filter(|_| it.name() == "disk")?;
-        let bus = it.get_at("target", "bus");
-        let buses = ["virtio", "scsi", "sata", "ide"];
-        Some((
-            buses.iter().position(|it| Some(*it) == bus),
-            name.len(),
-            name,
-        ))
+        let next = buses.len();
+        let bus = *buses.entry(it.get_at("target", "bus")).or_insert(next);
+        Some((bus, name.len(), name))
     });
+    let uuid = domain.text_at("uuid");
     let mut ranked = Vec::new();
     for device in devices {
         let added = match device.name() {
             "disk" => read_drive(device, has_virtio_scsi, definition)?,
             "interface" => read_card(device, definition)?,
             "tpm" => {
-                read_tpm(device, domain.text_at("uuid"), definition);
+                read_tpm(device, uuid, definition);
                 None
             }
             _ => {

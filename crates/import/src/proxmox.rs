@@ -1,6 +1,6 @@
 //! Proxmox's `VMID.conf`: lines of `name: value`, where a value may be a list of `key=value`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use data_encoding::BASE64;
 
@@ -8,7 +8,7 @@ use crate::keys::{Keys, Remedies};
 use crate::remedy::{
     AUTOSTART, CPU_MODEL, FIREWALL, HOT_ADD, HUGE_PAGES, LIMITS, MEMORY_ENCRYPTION, PASSTHROUGH,
     PINNING, SCREEN, SERIAL_PORT, SHARED_DISK, SHARED_FOLDER, SMBIOS, SNAPSHOTS, SUSPENDED,
-    TPM_1_2, TRANSIENT_DISK, TRUNK,
+    TPM_1_2, TRANSIENT_DISK, TRUNK, UNATTACHED,
 };
 use crate::value::{self, MIB};
 use crate::{
@@ -21,7 +21,6 @@ const DEFAULT_MEMORY: u64 = 512 * MIB;
 
 const CLOUD_INIT: &str = "the guest keeps what cloud-init has set up; to keep it from running again, \
     make /etc/cloud/cloud-init.disabled in the guest first";
-const UNUSED: &str = "it is not attached, and is not copied; convert it with `stent disk convert`";
 
 const REMEDIES: &Remedies = &[
     ("hostpci* usb*", Some(PASSTHROUGH)),
@@ -37,7 +36,7 @@ const REMEDIES: &Remedies = &[
         "ci* ipconfig* sshkeys nameserver searchdomain",
         Some(CLOUD_INIT),
     ),
-    ("unused*", Some(UNUSED)),
+    ("unused*", Some(UNATTACHED)),
     (
         "acpi agent balloon description digest hotplug keephugepages keyboard kvm lock machine meta \
          migrate_* parent protection rng0 shares tablet tags tdf template vga vmstatestorage",
@@ -74,6 +73,7 @@ pub fn read(text: &str) -> Result<Definition, Refusal> {
     } else if let Some(arch) = keys.take("arch").filter(|it| it != "x86_64") {
         return Err(crate::foreign(&arch));
     }
+    check_namesakes(&keys)?;
     definition.name = keys.take("name");
     definition.name_guest(match keys.take("ostype").unwrap_or_default().as_str() {
         "l24" | "l26" => "linux",
@@ -122,6 +122,32 @@ fn current_keys(text: &str, definition: &mut Definition) -> Result<Keys, Refusal
         ));
     }
     Ok(keys)
+}
+
+/// Each storage numbers its volumes from 0, and nothing here says which folder a storage is.
+fn check_namesakes(keys: &Keys) -> Result<(), Refusal> {
+    let kinds = BUSES.iter().chain(&["efidisk", "tpmstate", "unused"]);
+    let mut storages = BTreeMap::new();
+    for (key, text) in keys.iter() {
+        if kinds
+            .clone()
+            .any(|kind| value::numbered(key, kind).is_some())
+            && let Some(volume) = list(text, "file")
+                .take("file")
+                .filter(|it| !it.starts_with('/'))
+            && let Some((storage, name)) = volume.split_once(':')
+            && storages
+                .insert(name.to_owned(), storage.to_owned())
+                .is_some_and(|it| it != storage)
+        {
+            let name = stent_host::text::shorten(name, 80);
+            return Err(Refusal::new(format_args!(
+                "has `{name}` on two storages; in a copy of it, replace both with the paths that \
+                 `pvesm path` prints"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// A list's keys. An item without one is the `default` key's.

@@ -5,6 +5,8 @@ pub const PASSTHROUGH: &str =
     "stent passes no host device through; give the guest what it needs over the network";
 pub const PHYSICAL_DISK: &str = "it is not copied; attach the LUN to this host, and add a \
     `[[disk]]` with its path to vm.toml";
+pub const UNATTACHED: &str =
+    "it is not attached, and is not copied; convert it with `stent disk convert`";
 pub const SHARED_DISK: &str = "this VM gets a copy of its own; to share one again, give each VM \
     that path with `shared = true` and `bus = \"scsi\"`";
 pub const TRANSIENT_DISK: &str = "the guest's writes now last; to throw them away, run a `stent \

@@ -95,7 +95,13 @@ impl Source {
         let read = |path: &Path| place.open(path)?.read_at_most(MAX_LENGTH + 1);
         let bytes = read(&path).map_err(unreadable)?;
         let is_ovf = extension(&path) == "ovf";
-        let manifest = match is_ovf.then(|| read(&path.with_extension("mf"))) {
+        let mut manifest = path.with_extension("mf");
+        if let Place::Archive(archive) = &place
+            && archive.open(&manifest).is_err()
+        {
+            manifest = archive.manifest().unwrap_or(manifest);
+        }
+        let manifest = match is_ovf.then(|| read(&manifest)) {
             Some(Ok(bytes)) => Some(manifest::parse(&bytes)?),
             Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
                 let remedy = "download it again";
@@ -107,7 +113,10 @@ impl Source {
         };
         let is_signed = is_ovf && place.open(&path.with_extension("cert")).is_ok();
         let locate = |(name, digest): (String, _)| {
-            let own = path.with_file_name(&name);
+            let own = match extension(name.as_ref()).as_str() {
+                "ovf" => path.clone(),
+                _ => path.with_file_name(value::unescape(&name, '%')),
+            };
             // The definition itself is no disk, and a file in pieces is not there under its own name.
             let found = place.find(&path, &name).map_or(own, |it| it.path);
             (
@@ -131,6 +140,9 @@ impl Source {
             Refusal::new(format_args!("has an OVF that can't be trusted: {error}"))
         })?;
         let mut definition = Definition::read(syntax, &bytes, system)?;
+        if this.is_unlisted(&this.path) {
+            definition.omit_check(&this.path);
+        }
         if is_signed {
             definition.omit("its signature, which is not checked", "check it with `ovftool --verifyOnly`, or compare the download's digest with its publisher's");
         }

@@ -1,6 +1,6 @@
 //! The files and disks that an OVF's hardware refers to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use roxmltree::Node;
 
@@ -28,7 +28,7 @@ impl<'a> Catalogue<'a> {
 
     /// `resource` is such as `ovf:/disk/ID` or `ovf:/file/ID`.
     pub fn disk(&self, resource: &str) -> Result<Disk, Refusal> {
-        let id = resource.rsplit('/').next().unwrap_or_default();
+        let id = id(resource);
         let Some(disk) = self.disks.get(id).filter(|_| !resource.contains("/file/")) else {
             let file = Some(self.file(id, None)?);
             return Ok(Disk {
@@ -68,6 +68,25 @@ impl<'a> Catalogue<'a> {
         })
     }
 
+    /// Whether oVirt boots from it.
+    pub fn boots(&self, resource: &str) -> bool {
+        self.disks
+            .get(id(resource))
+            .is_some_and(|it| it.get("boot") == Some("true"))
+    }
+
+    /// The ids of the disks that no VM's hardware refers to.
+    pub fn unattached(&self, envelope: Node<'a, 'a>) -> BTreeSet<&'a str> {
+        let mut ids = BTreeSet::from_iter(self.disks.keys().copied());
+        for resource in envelope
+            .descendants()
+            .filter(|it| it.name() == "HostResource")
+        {
+            ids.remove(id(resource.content().unwrap_or_default()));
+        }
+        ids
+    }
+
     /// `format` is the address of its specification.
     fn file(&self, id: &str, format: Option<&str>) -> Result<FileName, Refusal> {
         let file = self.files.get(id).filter(|it| it.get("href").is_some());
@@ -94,4 +113,8 @@ impl<'a> Catalogue<'a> {
             ..FileName::new(file.get("href").unwrap_or_default(), format)
         })
     }
+}
+
+fn id(resource: &str) -> &str {
+    resource.rsplit('/').next().unwrap_or_default()
 }

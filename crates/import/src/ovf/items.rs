@@ -6,7 +6,10 @@ use roxmltree::Node;
 
 use super::disks::Catalogue;
 use super::{sections, unit};
-use crate::remedy::{FLOPPY, NO_COUNTERPART, PASSTHROUGH, SCREEN, SERIAL_PORT, SHARED_DISK};
+use crate::remedy::{
+    FLOPPY, NO_COUNTERPART, PASSTHROUGH, PHYSICAL_DISK, SCREEN, SERIAL_PORT, SHARED_DISK,
+    UNATTACHED,
+};
 use crate::xml::Element;
 use crate::{
     Boot, Card, CardModel, Controller, Definition, Disk, Processors, Refusal, Tpm, Vlan,
@@ -54,7 +57,7 @@ pub fn read<'a>(
         let (_, place) = parent(item).filter(|_| kind != ETHERNET)?;
         Some((place, address(item, "AddressOnParent")))
     });
-    let mut devices = HashMap::new();
+    let (mut devices, mut ranked) = (HashMap::new(), Vec::new());
     for (kind, item) in items {
         let subtype = item
             .text_at("ResourceSubType")
@@ -63,7 +66,11 @@ pub fn read<'a>(
         let quantity = item.text_at("VirtualQuantity").unwrap_or_default();
         let resource = item.text_at("HostResource");
         let is_unplugged = item.text_at("AutomaticAllocation") == Some("false");
-        let mut added = None;
+        // oVirt's, where 0 is for a device that doesn't boot.
+        let rank = item
+            .text_at("BootOrder")
+            .and_then(|it| it.parse::<u32>().ok());
+        let (mut added, mut rank) = (None, rank.filter(|&it| it != 0));
         match kind {
             PROCESSOR => {
                 let cores = item
@@ -80,7 +87,13 @@ pub fn read<'a>(
                 definition.memory_bytes = Some(value::bytes("the memory", quantity, unit)?);
             }
             DISK_DRIVE | LOGICAL_DISK => {
-                let Some(resource) = resource else { continue };
+                let Some(resource) = resource else {
+                    definition.omit("a disk drive that names no disk", PHYSICAL_DISK);
+                    continue;
+                };
+                if catalogue.boots(resource) {
+                    rank = rank.or(Some(u32::MAX));
+                }
                 added = Some(Boot::Disk(Some(definition.disks.len())));
                 let controller = parent(item).map(|(it, _)| it).unwrap_or_default();
                 definition.disks.push(Disk {
@@ -116,7 +129,13 @@ pub fn read<'a>(
             _ => omit(kind, &subtype, item, definition),
         }
         devices.extend(id(item).zip(added));
+        ranked.extend(rank.zip(added));
         check_count(definition)?;
+    }
+    ranked.sort_by_key(|&(rank, _)| rank);
+    definition.boot = ranked.into_iter().map(|(_, it)| it).collect();
+    for id in catalogue.unattached(envelope) {
+        definition.omit(format_args!("the disk `{id}`"), UNATTACHED);
     }
     Ok(devices)
 }

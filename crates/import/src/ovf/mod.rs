@@ -8,7 +8,7 @@ use roxmltree::Node;
 
 use crate::keys::Keys;
 use crate::xml::Element;
-use crate::{Definition, Guest, Refusal, value, vmware};
+use crate::{Definition, Firmware, Guest, Refusal, value, vmware};
 
 const PROPERTIES: &str =
     "nothing hands them to the guest; answer the appliance's questions on its screen";
@@ -45,6 +45,16 @@ pub fn read<'a>(envelope: Node<'a, 'a>, wanted: Option<&str>) -> Result<Definiti
         device.or_else(|| vmware::boot_entry(section.get("type")?))
     });
     definition.boot.splice(0..0, boot);
+    // oVirt's: two kinds of BIOS, UEFI, and UEFI with Secure Boot.
+    if let Some(kind) = system.text_at("BiosType") {
+        let is_uefi = ["2", "3"].contains(&kind);
+        definition.firmware = Some(if is_uefi {
+            Firmware::Uefi
+        } else {
+            Firmware::Bios
+        });
+        definition.secure_boot = kind == "3";
+    }
     if let Some(machine) = system.find("Machine") {
         virtualbox::read(machine, &mut definition)?;
     }

@@ -1,17 +1,29 @@
 //! The copy of its own settings that VirtualBox adds to an OVF.
 
 use roxmltree::Node;
+use uuid::Uuid;
 
 use crate::remedy::{SHARED_FOLDER, TPM_1_2};
 use crate::xml::Element;
-use crate::{Boot, Definition, Firmware, Refusal, Tpm, Vlan, value};
+use crate::{Boot, Definition, Firmware, Guest, Refusal, Tpm, Vlan, foreign, value};
 
 pub fn read<'a>(machine: Node<'a, 'a>, definition: &mut Definition) -> Result<(), Refusal> {
     let Some(hardware) = machine.find("Hardware") else {
         return Ok(());
     };
     if let Some(text) = hardware.get("uuid").or(machine.get("uuid")) {
-        definition.uuid = value::uuid("<Machine>", text)?;
+        // Older VMs have it big-endian in SMBIOS, where Windows takes it for little-endian.
+        let flag = ["BIOS", "Firmware"]
+            .map(|it| hardware.get_at(&format!("{it}/SmbiosUuidLittleEndian"), "enabled"));
+        let is_swapped = definition.guest == Guest::Windows && !flag.contains(&Some("true"));
+        let read = |it: Uuid| {
+            if is_swapped {
+                Uuid::from_bytes_le(it.into_bytes())
+            } else {
+                it
+            }
+        };
+        definition.uuid = value::uuid("<Machine>", text)?.map(read);
     }
     let is_uefi = hardware
         .get_at("Firmware", "type")
@@ -21,8 +33,15 @@ pub fn read<'a>(machine: Node<'a, 'a>, definition: &mut Definition) -> Result<()
     } else {
         Firmware::Bios
     });
-    definition.local_time = Some(hardware.get_at("RTC", "localOrUTC") != Some("UTC"));
-    definition.nested = hardware.get_at("CPU/NestedHWVirt", "enabled") == Some("true");
+    // Since version 1.20 of the settings, these have a place of their own.
+    let platform = machine.find("Platform").unwrap_or(hardware);
+    if let Some(architecture) = platform.get("architecture").filter(|it| *it != "x86") {
+        return Err(foreign(architecture));
+    }
+    definition.local_time = Some(platform.get_at("RTC", "localOrUTC") != Some("UTC"));
+    definition.nested = platform
+        .descendants()
+        .any(|it| it.name() == "NestedHWVirt" && it.get("enabled") == Some("true"));
     match hardware.get_at("TrustedPlatformModule", "type") {
         None | Some("None") => {}
         Some("v1_2") => definition.omit("a TPM 1.2", TPM_1_2),
