@@ -6,7 +6,10 @@ cp /usr/share/base-passwd/passwd.master /etc/passwd
 cp /usr/share/base-passwd/group.master /etc/group
 pwconv
 grpconv
-mkdir -p /home /etc/ssh
+mkdir -p /home /etc/ssh /etc/ssl/certs
+# Python's requests loads these at once, and one is quicker than all.
+set -- /usr/share/ca-certificates/mozilla/*
+cp "$1" /etc/ssl/certs/ca-certificates.crt
 # An emulated guest would take minutes over this.
 python3 -m compileall -q /usr/lib/python3*
 

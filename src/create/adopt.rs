@@ -100,8 +100,8 @@ fn examine(given: &Given, image: &Image, os: Os, report: &mut Report) -> Result<
         (image.logical_block_size()).is_some_and(|it| u64::from(it) != SECTOR_SIZE);
     let kinds = [
         (is_4kn, "4kn"),
-        (has_large_blocks, "512e"),
         (is_512n, "512n"),
+        (has_large_blocks, "512e"),
     ];
     if let Some((_, kind)) = kinds.into_iter().find(|(is_it, _)| *is_it) {
         keys.entry(SECTOR_KEY).or_insert(kind.into());

@@ -4,6 +4,7 @@
 mod agent;
 mod bench;
 mod bios;
+mod clone;
 mod enlightenments;
 mod host_faults;
 mod import;

@@ -84,7 +84,9 @@ pub fn with_cloud_init() -> Result<PathBuf> {
     let more = [
         "base-passwd",
         "cloud-init",
+        "coreutils",
         "dash",
+        "mount",
         "openssh-client",
         "passwd",
         "util-linux",

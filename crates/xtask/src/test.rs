@@ -38,6 +38,7 @@ const PACKAGES: &[&str] = &[
     "libxml2-utils",
     "linux-perf",
     "mount",
+    "mtools",
     "openssl",
     "ovmf",
     "openvswitch-switch",
@@ -148,6 +149,9 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
     // With --workspace, dependencies get the features that the other tests built them with.
     cargo.args(["test", "--workspace", "--test=lab", "--test=control"]);
     use_the_lab_if_needed(&mut cargo)?;
+    if !arguments.contains(&"--skip=long::".into()) {
+        cargo.env("STENT_CLOUD_ROOT", guest::with_cloud_init()?);
+    }
     transcript::run(
         cargo
             .args(["--", "--ignored"])
