@@ -20,7 +20,7 @@ pub struct Arguments {
     #[arg(value_name = "VM")]
     original: PathBuf,
     /// The clone's directory
-    #[arg(value_name = "NEW")]
+    #[arg(value_name = "NEW", value_parser = output::destination())]
     directory: PathBuf,
     /// Make overlays on VM's disks, instead of copies. VM then can't run until they are deleted
     #[arg(long)]

@@ -26,6 +26,15 @@ pub(super) struct Adopted {
     pub keys: Table,
 }
 
+impl Adopted {
+    pub fn needs_scsi(&self) -> bool {
+        self.is_4kn
+            || ["shared", "target"]
+                .iter()
+                .any(|key| self.keys.contains_key(*key))
+    }
+}
+
 /// A disk as `stent run --disk` takes it.
 struct Given {
     disk: Disk,
@@ -114,12 +123,25 @@ fn examine(given: &Given, image: &Image, os: Os, report: &mut Report) -> Result<
             given.path.display()
         ));
     }
-    Ok(Adopted {
+    let disk = Adopted {
         path: given.path.clone(),
         size: image.size(),
         layout: partitions::layout(image, sector_size)?,
         has_boot_code: partitions::has_boot_code(image)?,
         is_4kn,
         keys,
-    })
+    };
+    match disk.needs_scsi()
+        && disk
+            .keys
+            .get("bus")
+            .is_some_and(|it| it.as_str() == Some("sata"))
+    {
+        true => Err(Error::config(format_args!(
+            "SATA takes no disk that is shared, has a `target` or has 4096-byte sectors; remove \
+             `bus=sata` from {}",
+            disk.path.display()
+        ))),
+        false => Ok(disk),
+    }
 }

@@ -227,7 +227,7 @@ fn disks(
     let plan = |disk: Adopted| {
         Ok(PlannedDisk {
             path: directory.refer_to(&disk.path)?,
-            needs_sata: is_windows && !disk.is_4kn && !disk.keys.contains_key("shared"),
+            needs_sata: is_windows && !disk.needs_scsi(),
             keys: disk.keys,
         })
     };

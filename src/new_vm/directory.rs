@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, Component, Path, PathBuf};
 
+use rustix::io::Errno;
 use stent_vmm::FIRST_BOOT_MARKER;
 
 use crate::{Error, ErrorKind};
@@ -121,6 +122,10 @@ impl Directory {
             FileTooLarge | InvalidInput => (
                 ErrorKind::Config,
                 "give a smaller `--disk-size`, or use a file system that allows such a file",
+            ),
+            _ if error.raw_os_error() == Some(Errno::IO.raw_os_error()) => (
+                ErrorKind::Host,
+                "check the host's storage and its kernel log",
             ),
             _ => (
                 ErrorKind::Config,

@@ -161,6 +161,7 @@ fn what_cannot_be_cloned_is_refused_with_its_remedy() {
         ("base base", "already holds a VM"),
         ("base one --count 0", "from 1 to 5000"),
         ("base .. --count 2", "end it with a name"),
+        ("base -", "give it a name"),
         ("nowhere one", "check the path"),
     ] {
         site.refuse(&format!("clone {arguments}"), 2, &[remedy]);

@@ -239,6 +239,9 @@ fn a_4kn_disk_keeps_its_sectors() {
         "truncate -s 64M old.img
         printf 'g\\nn\\n\\n\\n+8M\\nt\\nuefi\\nw\\n' | fdisk --sector-size 4096 old.img",
     );
+    scene
+        .refuse(&format!("{ADOPT},bus=sata"))
+        .says("remove `bus=sata`");
     scene.create(ADOPT).says("4096-byte sectors");
     let disk = &scene.settings("vm")["disk"][0];
     assert_eq!(disk["sector-size"].as_str(), Some("4kn"));

@@ -21,7 +21,8 @@ mod long {
     #[test]
     #[ignore = "needs the lab"]
     fn cloud_init_names_a_clone_and_installs_its_key() {
-        let root = env::var("STENT_CLOUD_ROOT").expect("run this with `cargo xtask lab-test long::`");
+        let root =
+            env::var("STENT_CLOUD_ROOT").expect("run this with `cargo xtask lab-test long::`");
         let mut directory = TempDir::new().unwrap();
         let (kernel, initrd) = (guest_file("vmlinux"), guest_file("initrd"));
         let settings = format!(
@@ -33,7 +34,8 @@ mod long {
         fs::create_dir(directory.path().join("golden")).unwrap();
         fs::write(directory.path().join("golden/vm.toml"), settings).unwrap();
         fs::write(directory.path().join("user-data"), user_data).unwrap();
-        let overlay = format!("disk create golden/system.qcow2 --backing {root} --backing-format raw");
+        let overlay =
+            format!("disk create golden/system.qcow2 --backing {root} --backing-format raw");
         stent(directory.path(), &overlay);
 
         let mut host_keys = Vec::new();
@@ -44,9 +46,17 @@ mod long {
         ] {
             stent(directory.path(), &format!("clone --linked {arguments}"));
             let mut guest = Debian::boot(Run::command().arg(name), directory);
-            guest.run("modprobe sr_mod && modprobe isofs && until [ -b /dev/sr0 ]; do sleep 1; done");
-            println!("{}", guest.run("cloud-init init --local && cloud-init init"));
-            assert_eq!(guest.run("hostname; cat /etc/hostname"), format!("{name}\n{name}"));
+            guest.run(
+                "modprobe sr_mod && modprobe isofs && until [ -b /dev/sr0 ]; do sleep 1; done",
+            );
+            println!(
+                "{}",
+                guest.run("cloud-init init --local && cloud-init init")
+            );
+            assert_eq!(
+                guest.run("hostname; cat /etc/hostname"),
+                format!("{name}\n{name}")
+            );
             assert_has(&guest.run("cat /home/debian/.ssh/authorized_keys"), &[KEY]);
             let uuid = guest.run("cat /sys/class/dmi/id/product_uuid");
             assert_eq!(guest.run("cat /var/lib/cloud/data/instance-id"), uuid);

@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use crate::failure::Failure;
 use crate::progress::Bar;
-use crate::sandbox;
+use crate::{output, sandbox};
 
 /// Make a VM's directory, ready for `stent run`
 ///
@@ -22,7 +22,7 @@ use crate::sandbox;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Where the VM will keep its settings, disk and state
-    #[arg(value_name = "DIR")]
+    #[arg(value_name = "DIR", value_parser = output::destination())]
     directory: PathBuf,
     /// The guest, which decides the defaults
     #[arg(long, ignore_case = true)]

@@ -32,9 +32,7 @@ pub struct OriginalDisk {
 /// Opens and locks a disk as its VM would.
 pub fn open_disk(disk: &Disk) -> Result<Image, Error> {
     disk.0.service()?;
-    let image = open::image(&disk.1, &disk.0, false, Fencing::Auto)?;
-    image.check_backing().map_err(Explain::explain)?;
-    Ok(image)
+    open::image(&disk.1, &disk.0, false, Fencing::Auto)
 }
 
 impl Original {
@@ -60,6 +58,7 @@ impl Original {
         let open = |disk: &DiskSpec| {
             let image = open_disk(&Disk(disk.clone(), Default::default()).readonly(true));
             let image = image.map_err(|error| self.config.locate(error))?;
+            image.check_backing().map_err(Explain::explain)?;
             let has_small_sectors = image.physical_block_size() == Sectors::NATIVE_512.physical;
             let sector_size = match open::sectors(disk, &image) {
                 Some(Sectors::NATIVE_4K) => Some(SectorSize::Native4K),
