@@ -284,9 +284,12 @@ impl Card {
             STATUS => registers[STATUS] &= merged | !status::PHY_WAS_RESET,
             EERD | EEWR => registers[offset] = nvm.access(merged, offset == EEWR),
             MDIC => {
+                let looped_back = phy.loops_back();
                 registers[MDIC] = phy.access(merged, has_link, self.clock.now());
                 registers.raise(cause::MDIO_DONE * u32::from(merged & phy::INTERRUPT != 0));
-                self.kick();
+                if phy.loops_back() != looped_back {
+                    self.kick();
+                }
             }
             CTRL => {
                 if merged & ctrl::RESET != 0 {

@@ -8,7 +8,7 @@ use crate::net::MacAddress;
 const WORDS: usize = 64;
 /// What all the words add up to.
 const SUM: u16 = 0xBABA;
-const DEVICE_ID: usize = 0x0D;
+const DEVICE: u16 = IDENTITY.device;
 
 const START: u32 = 1 << 0;
 const DONE: u32 = 1 << 1;
@@ -19,8 +19,8 @@ const DATA_SHIFT: u32 = 16;
 const CONTENTS: [(usize, &[u16]); 9] = [
     // Compatibility, and the image's version.
     (0x03, &[0x0420, 0xF746, 0x2010, 0xFFFF, 0xFFFF]),
-    // Initialisation control, and the subsystem's ids.
-    (0x0A, &[0x026B, 0, IDENTITY.vendor, 0, 0, 0x8058]),
+    // Initialisation control, and the subsystem's and the device's ids.
+    (0x0A, &[0x026B, DEVICE, IDENTITY.vendor, DEVICE, 0, 0x8058]),
     (0x11, &[0x2001, 0x7E7C, 0xFFFF, 0x1000, 0x00C8, 0, 0x2704]),
     // PCI Express.
     (0x18, &[0x6CC9, 0x3150, 0x070E, 0x460B]),
@@ -51,7 +51,6 @@ impl Nvm {
             words[start..][..run.len()].copy_from_slice(run);
         }
         UNUSED.iter().for_each(|&index| words[index] = u16::MAX);
-        words[DEVICE_ID] = IDENTITY.device;
         words[WORDS - 1] = words.into_iter().fold(SUM, u16::wrapping_sub);
         Self(std::array::from_fn(|at| {
             words[at / 2].to_le_bytes()[at % 2]

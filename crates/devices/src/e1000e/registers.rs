@@ -148,6 +148,8 @@ pub const ADDRESS_VALID: u32 = 1 << 31;
 pub const SWSM_TAKEN: u32 = 1 << 0;
 
 const ALL: u32 = u32::MAX;
+/// The last two bytes of an address, which of a frame's it is for, and whether it is valid.
+const ADDRESS_HIGH: u32 = ADDRESS_VALID | 0x3_FFFF;
 
 /// Each run of registers in order: its offset, their number, their power-on value, and the bits that
 /// a write changes. Those of flash, wake-up, management and time stamps only hold their values.
@@ -300,7 +302,12 @@ pub fn resolve_alias(offset: u32) -> u32 {
 pub fn writable(offset: u32) -> Option<u32> {
     let runs_before = TABLE.partition_point(|&(start, ..)| start <= offset);
     let &(start, count, _, writable) = TABLE[..runs_before].last()?;
-    (offset < start + 4 * count).then_some(writable)
+    let is_address_high = start == RA && offset % 8 == 4;
+    (offset < start + 4 * count).then_some(if is_address_high {
+        ADDRESS_HIGH
+    } else {
+        writable
+    })
 }
 
 /// Indexed by offset. It is saved as the registers that are not zero.

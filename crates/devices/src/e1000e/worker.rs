@@ -106,10 +106,8 @@ impl Worker {
         let (link, mut needs) = (&card.cable.link, Needs::Nothing);
         for _ in 0..BATCH {
             let mut state = card.state.lock();
-            if !self.may_work(card, &state) {
-                return Needs::Driver;
-            }
-            if self.outgoing.is_done() && !self.fetch(card, &mut state) {
+            let may_work = self.may_work(card, &state);
+            if !may_work || self.outgoing.is_done() && !self.fetch(card, &mut state) {
                 needs = Needs::Driver;
                 break;
             }
