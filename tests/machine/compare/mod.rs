@@ -3,9 +3,11 @@
 //! That takes in PCI, virtio, CPUID, about 4,800 MSRs, ACPI, SMBIOS and the devices' registers, at
 //! power-on and after a reset. The guest boots without UEFI, so flash, fw_cfg and SMM are not compared.
 //! The list of differences holds for QEMU 7.2 on AMD, and an Intel host may add CPUID and MSR lines.
+//! An e1000e has a survey of its own.
 
 mod acpi;
 mod differences;
+mod e1000e;
 mod pattern;
 mod smbios;
 mod time;
@@ -75,9 +77,22 @@ fn a_guest_sees_what_it_would_under_qemu_but_for_the_listed_differences() {
     });
 }
 
+#[test]
+fn an_e1000e_answers_as_qemus_does_but_for_the_listed_differences() {
+    with_twins(|twins| {
+        let [ours, theirs] = survey(twins, Extra::IntelCard);
+        for landmark in ["e1000e nvm 63", "e1000e split frame", "e1000e msix pending"] {
+            assert!(ours.contains_key(landmark), "a survey lacks `{landmark}`");
+        }
+        let complaints = judge(&differing(&ours, &theirs), e1000e::DIFFERENCES);
+        assert!(complaints.is_empty(), "\n{}\n", complaints.join("\n"));
+    });
+}
+
 /// stent's facts, then QEMU's.
 fn survey(twins: &Twins, extra: Extra) -> [Facts; 2] {
-    let cmdline = format!("survey tpm={}", extra == Extra::Tpm);
+    let (tpm, card) = (extra == Extra::Tpm, extra == Extra::IntelCard);
+    let cmdline = format!("survey tpm={tpm} e1000e={card}");
     let mut guest = twins.stent(&cmdline, extra).start();
     let enlightenments = guest.vm.enlightenments().to_vec();
     let ours = survey_two_boots(twins, &mut guest.console);

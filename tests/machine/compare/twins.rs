@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use stent::ConfigBuilder;
+use stent::{ConfigBuilder, Net, NetModel};
 use stent_guests::{Qemu, TEST_GUEST};
 use stent_testkit::{in_private_network, ip, require_kvm, require_program};
 use tempfile::TempDir;
@@ -24,6 +24,8 @@ const MAC: &str = "52:54:00:12:34:56";
 pub enum Extra {
     Screen,
     Tpm,
+    /// Neither, and an e1000e in the virtio card's place.
+    IntelCard,
 }
 
 pub struct Twins(TempDir);
@@ -91,13 +93,18 @@ impl Twins {
         } else {
             "none"
         };
+        let card: Net = format!("tap=tap0,mac={MAC}").parse().unwrap();
+        let model = match extra {
+            Extra::IntelCard => NetModel::E1000e,
+            _ => NetModel::Virtio,
+        };
         let scenario = Scenario::new(cmdline).unwrap().cpus("2");
         scenario.configure(|config| {
             let disks = DISKS.into_iter().zip(["scsi", "scsi", "sata"]);
             disks
                 .fold(config, disk)
                 .cdrom(self.path("disc").to_str().unwrap().parse().unwrap())
-                .net(format!("tap=tap0,mac={MAC}").parse().unwrap())
+                .net(card.model(model))
                 .uuid(u128::from_str_radix(&UUID.replace('-', ""), 16).unwrap())
                 .display(screen.parse().unwrap())
                 .tpm(extra == Extra::Tpm)
@@ -113,6 +120,10 @@ impl Twins {
         talk: impl FnOnce(&mut Qemu) -> T,
     ) -> T {
         self.renew_files();
+        let card = match extra {
+            Extra::IntelCard => "e1000e",
+            _ => "virtio-net-pci,disable-legacy=on,mq=on,rss=on,host_mtu=1500",
+        };
         let mut options = format!(
             "-cpu {}
             -smp 2,sockets=1,cores=2 -uuid {UUID} -M smbios-entry-point-type=64
@@ -125,7 +136,7 @@ impl Twins {
             -device ide-hd,drive=third,serial=third,bus=ide.0 -device ide-cd,drive=disc,bus=ide.1
             -device virtio-rng-pci,disable-legacy=on,addr=4
             -netdev tap,id=tap,ifname=tap0,script=no,downscript=no,queues=2
-            -device virtio-net-pci,disable-legacy=on,addr=8,netdev=tap,mq=on,rss=on,mac={MAC},host_mtu=1500,romfile=",
+            -device {card},addr=8,netdev=tap,mac={MAC},romfile=",
             processor(enlightenments),
         );
         for (name, media) in DISKS
@@ -143,6 +154,7 @@ impl Twins {
                 -device tpm-crb,tpmdev=tpm",
                 swtpm.socket().display()
             ),
+            None if extra == Extra::IntelCard => String::new(),
             None => " -device VGA,addr=1 -device qemu-xhci,addr=3 -device usb-tablet".into(),
         };
         let options: Vec<_> = options.split_whitespace().collect();

@@ -10,8 +10,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use stent::NetModel::{E1000e, Virtio};
 use stent::{AfterSave, Bus, Config, ConfigBuilder, Disk, Error, ErrorKind, Event, Exit};
-use stent::{Pause, Progress, Serial, Snapshot, Vm};
+use stent::{Net, Pause, Progress, Serial, Snapshot, Vm};
 use stent_guests::{Console, TEST_GUEST};
 use tempfile::TempDir;
 
@@ -232,4 +233,21 @@ fn a_cancelled_save_keeps_the_old_snapshot_and_the_guest() {
     vm.pause().unwrap();
     vm.save(&path, AfterSave::Continue, quietly).unwrap();
     assert_eq!(vm.paused(), Some(Pause::Requested));
+}
+
+#[test]
+fn a_saved_guest_keeps_its_cards_model_whatever_the_settings_now_say() {
+    let (Some(home), Some(_)) = (
+        Home::new("spin"),
+        stent_testkit::require_program("passt", "passt"),
+    ) else {
+        return;
+    };
+    let with = |model| (home.config.clone()).net("user".parse::<Net>().unwrap().model(model));
+    for [was, is] in [[E1000e, Virtio], [Virtio, E1000e]] {
+        let snapshot = home.save(&Vm::start(with(was).build()).unwrap());
+        // A card's state fits only a card of its own model.
+        restore(with(is), &snapshot).unwrap();
+        fs::remove_dir_all(home.path("snapshot")).unwrap();
+    }
 }

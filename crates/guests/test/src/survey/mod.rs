@@ -1,6 +1,7 @@
 //! Writes down all that a guest can learn of its machine, to compare one VMM with another.
 
 mod busy;
+mod e1000e;
 mod platform;
 mod processor;
 mod sata;
@@ -53,13 +54,16 @@ impl Report {
     }
 }
 
-/// With `tpm=true`, looks at the TPM and the ACPI tables instead. The report goes to the start of
-/// disk 0, as the serial port would take seconds. It then asks `reset?`, and on `yes` does so with
-/// every device at work.
+/// With `tpm=true`, looks at the TPM and the ACPI tables instead, and with `e1000e=true` only at that
+/// card. The report goes to the start of disk 0, as the serial port would take seconds. It then asks
+/// `reset?`, and on `yes` does so with every device at work.
 pub fn all() {
     let has_tpm = boot::option("tpm") == Some(true);
+    let has_card = boot::option("e1000e") == Some(true);
     let mut report = Report(String::new());
-    if has_tpm {
+    if has_card {
+        e1000e::describe(&mut report);
+    } else if has_tpm {
         show_devices();
         platform::describe_tpm(&mut report);
     } else {
@@ -76,7 +80,9 @@ pub fn all() {
     Controller::start(Options::default()).run(0, &Request::write(0, 0, &[text]));
 
     if console::ask("reset?") == "yes" {
-        busy::make_all(has_tpm);
+        if !has_card {
+            busy::make_all(has_tpm);
+        }
         power::reset_by_chipset();
     }
 }

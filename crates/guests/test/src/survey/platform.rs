@@ -39,7 +39,7 @@ pub(super) fn describe(report: &mut Report) {
 }
 
 /// What firmware chooses is left out: addresses, the command, the line and the chipset's settings.
-fn configuration(report: &mut Report, function: Function) {
+pub(super) fn configuration(report: &mut Report, function: Function) {
     let key = format!("pci {:02x}.{}", function.0 >> 3, function.0 & 7);
     let is_bridge = function.read::<u8>(CLASS) == BRIDGE;
     let last = if is_bridge { HEADER_SIZE - 1 } else { u8::MAX };
