@@ -6,10 +6,12 @@ mod conformance;
 mod cpuid;
 mod diagnosis;
 mod disk;
+mod e1000e;
 mod hotplug;
 pub mod lifecycle;
 pub mod platform;
 mod processor;
+pub mod traffic;
 
 use crate::support::Debian;
 

@@ -16,6 +16,7 @@ const OUR_SUBJECTS: &[&str] = &[
     "bug",
     "call trace",
     "drm",
+    "e1000e",
     "e820",
     "efi",
     "firmware",

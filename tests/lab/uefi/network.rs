@@ -1,25 +1,19 @@
 //! virtio-net under Linux's driver. The tests run in a network namespace of their own.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::fs;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use stent_testkit::ip;
 
-use crate::support::{Debian, assert_has, on_host};
+use crate::linux::traffic::{exchange, lease, serve};
+use crate::support::{Debian, assert_has};
 
 pub const OPTIONS: &str = "--cpus 2 --net tap=tap0,queues=2 --net user,forward=17000:7000";
-const SIZE: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(400);
 /// A frame that is longer than this was not cut into segments.
 const LONGEST_FRAME: u64 = 1514;
 
 const DHCP_SERVER: &str = "interface tap0\nstart 192.0.2.77\nend 192.0.2.77\n\
     option subnet 255.255.255.0\nlease_file leases\npidfile udhcpd.pid\n";
-const USE_LEASE: &str = "[ $1 != bound ] || { ip address add $ip/$mask dev $interface && \
-    echo leased $ip/$mask via ${router:-none}; [ -z $router ] || ip route add default via $router; }";
 
 /// A process that ends with this value.
 struct Server(Child);
@@ -29,51 +23,6 @@ impl Drop for Server {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
-}
-
-fn write_script(guest: &mut Debian, path: &str, line: &str) {
-    guest.run(&format!(
-        "printf '#!/bin/sh\\n%s\\n' '{line}' >{path} && chmod +x {path}"
-    ));
-}
-
-fn lease(guest: &mut Debian, interface: &str) -> String {
-    write_script(guest, "/tmp/lease", USE_LEASE);
-    guest.run(&format!(
-        "modprobe virtio_net && ip link set {interface} up && \
-         udhcpc -f -q -n -t 100 -i {interface} -s /tmp/lease"
-    ))
-}
-
-/// Starts a server on a vCPU. It takes [`SIZE`] bytes, and sends their checksum and then them.
-fn serve(guest: &mut Debian, port: u16, cpu: u16) {
-    let take = format!("dd bs=64k count={} iflag=fullblock status=none", SIZE >> 16);
-    let echo = format!("{take} of=/tmp/data && md5sum </tmp/data && cat /tmp/data");
-    write_script(guest, "/tmp/echo", &echo);
-    guest.run(&format!(
-        "taskset -c {cpu} nc -ll -p {port} -e /tmp/echo >/dev/null 2>&1 & \
-         until grep -qi ':{port:04x} ' /proc/net/tcp*; do sleep 0.2; done"
-    ));
-}
-
-/// Sends random bytes to [`serve`], and checks both what it got and what comes back.
-fn exchange(guest: &Debian, address: &str) {
-    let mut data = vec![0; SIZE];
-    let mut random = File::open("/dev/urandom").unwrap();
-    random.read_exact(&mut data).unwrap();
-    let path = guest.directory.path().join("sent");
-    fs::write(&path, &data).unwrap();
-    let checksum = on_host(Command::new("md5sum").stdin(File::open(path).unwrap())) + "\n";
-
-    let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
-    stream.write_all(&data).unwrap();
-    let mut answer = vec![0; checksum.len() + SIZE];
-    stream.read_exact(&mut answer).unwrap();
-    let (theirs, echo) = answer.split_at(checksum.len());
-    assert_eq!(String::from_utf8_lossy(theirs), checksum);
-    assert!(echo == data, "the bytes came back changed");
 }
 
 fn steer_all_to(guest: &mut Debian, pair: u16) {
@@ -90,6 +39,7 @@ pub fn crosses_a_tap(guest: &mut Debian) {
         .stderr(Stdio::null())
         .spawn();
     let _server = Server(server.expect("busybox starts"));
+    guest.run("modprobe virtio_net");
     assert_has(&lease(guest, "eth0"), &["leased 192.0.2.77/24"]);
 
     assert_has(
@@ -144,6 +94,7 @@ pub fn follows_the_rss_table(guest: &mut Debian) {
 }
 
 pub fn crosses_passt(guest: &mut Debian) {
+    guest.run("modprobe virtio_net");
     assert_has(&lease(guest, "eth1"), &["leased 10.0.2.15/24 via 10.0.2.2"]);
     serve(guest, 7000, 0);
     exchange(guest, "127.0.0.1:17000");

@@ -2,21 +2,15 @@
 //! agent has set the time.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant, SystemTime};
-
-use stent_testkit::ip;
+use std::time::{Instant, SystemTime};
 
 use super::boot::{self, Medium};
 use super::tpm;
 use super::vm::{Release, Vm, store};
 use crate::linux::platform::kernel_has_no_complaint;
+use crate::linux::traffic::{self, Echo, wait_until};
 use crate::support::{Debian, Run, assert_has, on_host};
 
 /// The disk is too large for fio to write any block twice, so a lost write can't hide.
@@ -39,17 +33,13 @@ const CLOCKSOURCE: &str = "cat /sys/devices/system/clocksource/clocksource0/curr
 const NEW_GENERATIONS: &str = "dmesg | grep -c 'virtual machine fork' || true";
 /// How far the guest's time of day may be from the host's, as an emulated agent is slow to set it.
 const SLIP: f64 = 1.0;
-const PATIENCE: Duration = Duration::from_secs(400);
 
 /// Takes the guest to another process.
 type Leg = fn(&Vm, &mut Debian);
 
 /// One boot of the machine that Windows gets, with every check.
 pub fn journey() {
-    ip("link add br0 type bridge");
-    ip("address add 192.0.2.1/24 dev br0");
-    // Or the bridge would take the address of whichever tap it has.
-    ip("link set br0 address 02:00:00:00:00:01 up");
+    traffic::make_bridge();
     let vm = Vm::windows(Release::Of2025, "secboot").with(OPTIONS);
     let directory = Vm::windows_directory(Release::Of2025);
     // The options bring the disks and the card, which a copy of the directory must find too.
@@ -132,37 +122,11 @@ fn migrate_to_a_copy(vm: &Vm, guest: &mut Debian) {
 }
 
 fn migrate(vm: &Vm, guest: &mut Debian, to: PathBuf) -> Run {
-    let address = format!("unix:{}", to.join("in.sock").display());
-    let destination = vm.run(&to, &format!("--incoming {address}"));
-    wait_until("the destination", || {
-        destination.messages().contains("waiting for the guest")
-    });
-    // An emulated host copies too slowly for the usual limit.
-    println!(
-        "{}",
-        stent(
-            guest.directory.path(),
-            &format!("migrate . {address} --downtime 5000 --json")
-        )
-    );
-    guest.stent.expect_clean_exit();
-    destination
-}
-
-fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
-        thread::sleep(Duration::from_millis(200));
-    }
+    traffic::migrate(guest, &to, |option| vm.run(&to, option))
 }
 
 /// fio, a TCP stream and a watch on the clock.
-struct Load {
-    echoed: Arc<AtomicU64>,
-    is_over: Arc<AtomicBool>,
-    stream: JoinHandle<()>,
-}
+struct Load(Echo);
 
 struct Observation {
     /// The least and the most that the guest's time of day can be ahead, in seconds.
@@ -177,19 +141,9 @@ impl Load {
         guest.run(WATCH_CLOCK);
         guest.run(&format!("{FIO} >/tmp/fio.log 2>&1 &"));
         guest.run(
-            "modprobe virtio_net && ip address add 192.0.2.77/24 dev eth0 && ip link set eth0 up; \
-             nc -l -p 7000 -e cat >/dev/null 2>&1 & \
-             until grep -qi ':1b58 ' /proc/net/tcp*; do sleep 0.2; done",
+            "modprobe virtio_net && ip address add 192.0.2.77/24 dev eth0 && ip link set eth0 up",
         );
-        let stream = TcpStream::connect("192.0.2.77:7000").unwrap();
-        let (echoed, is_over) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
-        let shared = (echoed.clone(), is_over.clone());
-        let stream = thread::spawn(move || echo(stream, &shared.0, &shared.1));
-        let this = Self {
-            echoed,
-            is_over,
-            stream,
-        };
+        let this = Self(Echo::start(guest, "192.0.2.77"));
         wait_until("the load", || {
             this.observe(guest).counts.iter().all(|&count| count > 64)
         });
@@ -210,10 +164,9 @@ impl Load {
                 .unwrap()
         };
         let ticks = guest.interrupts("stimer0");
-        assert!(!self.stream.is_finished(), "the TCP stream has broken");
         Observation {
             lead: [theirs - after, theirs - before],
-            counts: [column(0), column(4), ticks, self.echoed.load(SeqCst)],
+            counts: [column(0), column(4), ticks, self.0.blocks()],
         }
     }
 
@@ -233,8 +186,7 @@ impl Load {
     }
 
     fn finish(self, guest: &mut Debian) {
-        self.is_over.store(true, SeqCst);
-        self.stream.join().expect("the TCP stream is intact");
+        self.0.finish();
         let log = guest.run(
             "killall -INT fio && while pidof fio >/dev/null; do sleep 0.2; done; \
              grep -E 'err=|issued|verify|bad' /tmp/fio.log",
@@ -242,20 +194,5 @@ impl Load {
         println!("{log}");
         assert_has(&log, &["err= 0"]);
         assert_eq!(guest.run("cat /tmp/clock.log"), "");
-    }
-}
-
-/// Sends numbered blocks down one connection, and checks each one's echo.
-fn echo(mut stream: TcpStream, echoed: &AtomicU64, is_over: &AtomicBool) {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_nodelay(true).unwrap();
-    while !is_over.load(SeqCst) {
-        let block = echoed.load(SeqCst).to_le_bytes().repeat(1024);
-        let mut back = vec![0; block.len()];
-        stream.write_all(&block).unwrap();
-        stream.read_exact(&mut back).unwrap();
-        assert!(back == block, "a block came back changed");
-        echoed.fetch_add(1, SeqCst);
-        thread::sleep(Duration::from_millis(50));
     }
 }
