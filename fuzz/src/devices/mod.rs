@@ -4,6 +4,7 @@
 pub mod ahci;
 pub mod chipset;
 mod drives;
+pub mod e1000e;
 mod machine;
 mod swtpm;
 pub mod virtio;

@@ -1,7 +1,7 @@
 //! The virtio devices other than virtio-scsi, one at a time.
 
 mod balloon;
-mod net;
+pub(super) mod net;
 mod serial;
 pub(super) mod transport;
 mod vhost_user;

@@ -12,8 +12,8 @@ use crate::Input;
 use crate::devices::machine::Machine;
 use crate::devices::{Devices, Guest};
 
-const MAC: [u8; 6] = [2; 6];
-const HEADER_LENGTH: usize = 12;
+pub const MAC: [u8; 6] = [2; 6];
+pub const HEADER_LENGTH: usize = 12;
 
 pub struct Host {
     /// One for each pair of queues.
@@ -26,7 +26,7 @@ pub struct Host {
 pub struct Driver(Transport);
 
 /// A frame behind its header.
-fn packet(input: &mut Input<'_>) -> Vec<u8> {
+pub fn packet(input: &mut Input<'_>) -> Vec<u8> {
     let destination = input.pick(&[MAC, MAC, [0xFF; 6], [1; 6], [4; 6]]);
     let types: [&[u8]; _] = [
         b"\x08\0",
