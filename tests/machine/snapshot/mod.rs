@@ -248,6 +248,6 @@ fn a_saved_guest_keeps_its_cards_model_whatever_the_settings_now_say() {
         let snapshot = home.save(&Vm::start(with(was).build()).unwrap());
         // A card's state fits only a card of its own model.
         restore(with(is), &snapshot).unwrap();
-        fs::remove_dir_all(home.path("snapshot")).unwrap();
+        fs::remove_file(home.path("snapshot")).unwrap();
     }
 }
