@@ -71,6 +71,18 @@ fn ahci() {
 }
 
 #[test]
+fn e1000e() {
+    let goals = [
+        "a damaged state",
+        "a frame to the guest",
+        "a frame to the tap",
+        "a frame to passt",
+        "a segmentation",
+    ];
+    run(crate::e1000e::run, 60, &goals);
+}
+
+#[test]
 fn xhci() {
     let goals = ["a damaged state", "a descriptor", "a report"];
     run(crate::xhci::run, 100, &goals);
