@@ -14,7 +14,7 @@ use crate::{cache, guest, process};
 
 const PACKAGES: &[&str] = &["grub-pc-bin", "coreutils", "dash"];
 const MAKE_GRUB: &str = include_str!("../../../resources/guest/make-grub.sh");
-const PROMPT: &str = "echo Press-any-key\nread\necho Key-taken\nsleep 999\n";
+const PROMPT: &str = "echo Press-any-key\nread\necho Key-taken now\nsleep 999\n";
 const SECTOR: u64 = 512;
 /// The boot sector's code ends here, before the disk's signature and its partitions.
 const BOOT_CODE_LENGTH: usize = 440;

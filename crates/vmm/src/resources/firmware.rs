@@ -62,8 +62,8 @@ pub(super) fn read_roms(plan: &Plan) -> Result<Vec<RomImage>, Error> {
 /// Where a VM keeps its variables, if anywhere.
 pub(crate) fn store_path(config: &Config) -> Option<PathBuf> {
     let in_directory = || Some(config.directory.as_ref()?.join(STORE_NAME));
-    let beside = qcow2_store(&config.spec).map(|it| it.with_added_extension("fd"));
-    (beside.or_else(|| config.spec.uefi_vars.clone())).or_else(in_directory)
+    let copy = qcow2_store(&config.spec).map(raw_copy);
+    (copy.or_else(|| config.spec.uefi_vars.clone())).or_else(in_directory)
 }
 
 /// What a new store starts as, unless that is the firmware's own template.
@@ -77,7 +77,11 @@ fn qcow2_store(spec: &Spec) -> Option<&Path> {
     spec.uefi_vars
         .as_deref()
         .filter(is_qcow2)
-        .filter(|path| path.exists())
+        .filter(|path| path.exists() || raw_copy(path).exists())
+}
+
+fn raw_copy(qcow2: &Path) -> PathBuf {
+    qcow2.with_added_extension("fd")
 }
 
 impl Explain for FirmwareError {

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use toml::Value;
 
-use super::Spec;
 use super::value::{Scalar, is_not};
+use super::{DiskSpec, Spec};
 use crate::Error;
 
 const AUTO: &str = "auto";
@@ -108,18 +108,20 @@ pub(super) fn is_firmware_word(path: &Path) -> bool {
 }
 
 impl Spec {
-    /// Keeps `boot` naming the same disks.
-    pub fn remove_disk(&mut self, index: usize) {
-        self.disks.remove(index);
+    /// Keeps `boot` naming the same disks, now that some of those from `before` have gone or moved.
+    pub fn follow_disks(&mut self, before: &[DiskSpec]) {
         let Some(BootOrder(entries)) = &mut self.boot else {
             return;
         };
-        entries.retain_mut(|entry| match (entry.kind, &mut entry.position) {
-            (BootKind::Disk, Some(position)) if *position > index => {
-                *position -= 1;
-                true
+        entries.retain_mut(|entry| {
+            let (BootKind::Disk, Some(position)) = (entry.kind, entry.position) else {
+                return true;
+            };
+            let is_it = |it: &DiskSpec| before.get(position).is_some_and(|was| was.path == it.path);
+            if !self.disks.get(position).is_some_and(is_it) {
+                entry.position = self.disks.iter().position(is_it);
             }
-            (kind, position) => (kind, *position) != (BootKind::Disk, Some(index)),
+            entry.position.is_some()
         });
         self.boot.take_if(|order| order.0.is_empty());
     }
@@ -153,16 +155,20 @@ mod tests {
 
     #[test]
     fn the_order_names_the_same_disks_after_one_is_removed() {
+        let disk = |path: &str| DiskSpec {
+            path: path.into(),
+            ..DiskSpec::default()
+        };
         for (before, after) in [
             ("disk2,net1,disk1,disk0,disk", Some("disk1,net1,disk0,disk")),
             ("disk1", None),
         ] {
             let mut spec = Spec {
-                disks: vec![Default::default(); 3],
+                disks: vec![disk("a"), disk("c")],
                 boot: before.parse().ok(),
                 ..Spec::default()
             };
-            spec.remove_disk(1);
+            spec.follow_disks(&["a", "b", "c"].map(disk));
             assert_eq!(spec.boot.map(|it| it.to_string()).as_deref(), after);
         }
     }

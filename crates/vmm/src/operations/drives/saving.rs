@@ -63,7 +63,9 @@ impl SettingsFile {
         let Some(index) = self.find_disk(image) else {
             return Ok(None);
         };
-        self.file.spec.remove_disk(index);
+        let before = self.file.spec.disks.clone();
+        self.file.spec.disks.remove(index);
+        self.file.spec.follow_disks(&before);
         self.layout.disks.remove(index);
         self.draft().map(Some)
     }
