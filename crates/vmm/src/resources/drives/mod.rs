@@ -138,7 +138,8 @@ impl Drives {
 
     /// Gives `spec` the drives as they are now, each with its place and its sectors.
     pub fn spell_out(&self, spec: &mut Spec) {
-        (spec.disks, spec.cdroms) = Default::default();
+        let before = std::mem::take(&mut spec.disks);
+        spec.cdroms.clear();
         for drive in self.iter() {
             let (bus, serial) = (Some(drive.bus), Some(drive.unit.serial().into()));
             // Ports follow from the order, which no change of drives disturbs.
@@ -159,5 +160,6 @@ impl Drives {
                 }),
             }
         }
+        spec.follow_disks(&before);
     }
 }
