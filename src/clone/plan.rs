@@ -104,7 +104,7 @@ impl<'a> Plan<'a> {
             } else {
                 continue;
             }
-            self.config.unset(&format!("cdrom.{index}"))?;
+            remove_cdrom(&mut self.config, index)?;
         }
         Ok(())
     }
@@ -179,6 +179,23 @@ impl<'a> Plan<'a> {
     fn is_own(&self, path: &Path) -> bool {
         let home = self.original.directory.canonicalize().ok();
         (home.zip(straight(path))).is_some_and(|(home, it)| it.starts_with(home))
+    }
+}
+
+/// `boot` goes on naming the same drives.
+fn remove_cdrom(config: &mut Config, index: usize) -> Result<(), Error> {
+    let order = config.get("boot")?.unwrap_or_default();
+    config.unset(&format!("cdrom.{index}"))?;
+    let entries = order.split_terminator(',').filter_map(|entry| {
+        match entry.strip_prefix("cdrom").map(str::parse::<usize>) {
+            Some(Ok(position)) if position == index => None,
+            Some(Ok(position)) if position > index => Some(format!("cdrom{}", position - 1)),
+            _ => Some(entry.into()),
+        }
+    });
+    match &*Vec::from_iter(entries).join(",") {
+        "" => config.unset("boot"),
+        order => config.set("boot", order),
     }
 }
 

@@ -155,3 +155,22 @@ fn the_disc_for_setup_goes_only_to_a_clone_that_has_yet_to_install() {
         "path = \"unattend.iso\"\n"
     );
 }
+
+#[test]
+fn the_boot_order_follows_the_discs_that_stay() {
+    let Some(site) = site("") else { return };
+    site.shell("genisoimage -V STENT_SETUP -o setup.iso base/vm.toml; genisoimage -o tools.iso base/vm.toml");
+    let drives = "disk = [{ path = 'system.raw' }]\ncdrom = [{ path = '../setup.iso' }, { path = '../tools.iso' }]";
+    site.write(
+        "base/vm.toml",
+        format!("firmware = 'bios'\nboot = 'cdrom1,cdrom0,disk0'\n{drives}"),
+    );
+    site.expect("clone base one --linked --sysprepped", 0, &[]);
+    assert_eq!(site.get("one", "boot").unwrap(), "cdrom0,disk0");
+    assert!(
+        site.get("one", "cdrom.0.path")
+            .unwrap()
+            .ends_with("tools.iso")
+    );
+    assert_eq!(site.get("one", "firmware").unwrap(), "bios");
+}
