@@ -43,11 +43,18 @@ pub(super) fn files(
     spec.uefi_vars = None;
     // A domain controller must learn that it has gone back in time.
     spec.generation_id = Some(generation_id);
-    spec.disks.retain_mut(|entry| {
+    let copy_of = |entry: &DiskSpec| {
         let mut disks = capture.disks.iter();
-        let copied = disks.find(|disk| Some(&disk.serial) == entry.serial.as_ref());
-        copied.map(|disk| turn(entry, disk)).is_some()
-    });
+        disks.find(|disk| Some(&disk.serial) == entry.serial.as_ref())
+    };
+    let before = spec.disks.clone();
+    spec.disks.retain(|entry| copy_of(entry).is_some());
+    spec.follow_disks(&before);
+    for entry in &mut spec.disks {
+        copy_of(entry)
+            .into_iter()
+            .for_each(|disk| turn(entry, disk));
+    }
     let text = format!("{HEADING}{}", spec.to_table()?);
     files.push((FILE_NAME.into(), text.into()));
     Ok(files)
