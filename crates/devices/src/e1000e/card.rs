@@ -96,6 +96,8 @@ pub struct State {
     pub is_closing: bool,
     /// The thread holds a frame for which the driver has no room.
     pub is_starved: bool,
+    /// The address that the thread is yet to tell passt of.
+    pub announcement: Option<MacAddress>,
     /// Counts resets, so that the thread drops what it holds.
     pub resets: u64,
     /// As in configuration space.
@@ -147,6 +149,7 @@ impl Card {
             is_paused: false,
             is_closing: false,
             is_starved: false,
+            announcement: None,
             resets: 0,
             has_msix: false,
             sends_messages: false,

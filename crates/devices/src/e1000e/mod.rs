@@ -96,6 +96,11 @@ impl Linked for Cable {
         for vlan in [None].into_iter().chain(vlans) {
             self.link.announce(address, vlan);
         }
+        // Until a new passt has heard the address, it broadcasts, and guests ignore such connections.
+        if self.link.stream.is_some() {
+            card.state.lock().announcement = Some(address);
+            card.kick();
+        }
     }
 }
 

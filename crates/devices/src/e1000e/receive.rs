@@ -226,7 +226,11 @@ impl Receiver<'_> {
                 false => [ring.read::<1>(self.memory)[0], 0, 0, 0],
             };
             let lengths = [0, 1, 2, 3].map(|it| source.copy(self.memory, addresses[it], sizes[it]));
-            let report = (index == count - 1).then_some(report).unwrap_or_default();
+            let report = if index + 1 == count {
+                report
+            } else {
+                Report::default()
+            };
             self.write_back(&ring, lengths, headers.is_some() && index == 0, report);
             self.advance(&mut ring, queue, slots);
         }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use crate::net::Link;
 use crate::net::offload::Packet;
+use crate::net::packet::HEADER_SIZE;
 use crate::net::stream::Stream;
 use crate::net::tap::spoils_only_the_packet;
+use crate::net::{Link, MacAddress, reverse_request};
 
 pub enum Wire {
     /// Only its first queue is attached.
@@ -45,7 +46,7 @@ impl Wire {
             Self::Tap(queues) => {
                 let bytes = packet.next_for_tap();
                 excuse(rustix::io::write(&queues[0], bytes).map(drop))?;
-                bytes.len() - crate::net::packet::HEADER_SIZE
+                bytes.len() - HEADER_SIZE
             }
             Self::Stream(stream) => {
                 let frame = packet.next_frame();
@@ -55,6 +56,14 @@ impl Wire {
         };
         packet.advance();
         Ok(length)
+    }
+
+    /// One for which there is no room is not needed, as frames are waiting that say the same.
+    pub fn announce(&mut self, address: MacAddress) {
+        if let Self::Stream(stream) = self {
+            let frame = &reverse_request(address, None)[HEADER_SIZE..];
+            _ = stream.push(frame.len(), |room| room.copy_from_slice(frame));
+        }
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

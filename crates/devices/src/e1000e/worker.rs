@@ -104,6 +104,10 @@ impl Worker {
 
     fn transmit(&mut self, card: &Card) -> Needs {
         let (link, mut needs) = (&card.cable.link, Needs::Nothing);
+        let announcement = card.state.lock().announcement.take();
+        if let Some(address) = announcement {
+            self.wire.announce(address);
+        }
         for _ in 0..BATCH {
             let mut state = card.state.lock();
             let may_work = self.may_work(card, &state);

@@ -105,7 +105,8 @@ impl NetHandle {
     }
 }
 
-fn reverse_request(MacAddress(own): MacAddress, vlan: Option<u16>) -> Vec<u8> {
+/// Behind an empty virtio header.
+pub(crate) fn reverse_request(MacAddress(own): MacAddress, vlan: Option<u16>) -> Vec<u8> {
     let tag = vlan.map(|id| [packet::TYPE_VLAN, id].map(u16::to_be_bytes));
     let parts: [&[u8]; _] = [
         &[0; packet::HEADER_SIZE],

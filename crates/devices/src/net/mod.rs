@@ -19,8 +19,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use address::{MacAddress, ParseMacError};
-pub(crate) use arrival::Linked;
 pub use arrival::NetHandle;
+pub(crate) use arrival::{Linked, reverse_request};
 pub use traffic::Traffic;
 
 use crate::state::Outline;

@@ -138,6 +138,14 @@ fn the_announcement_has_the_drivers_address_on_each_of_its_vlans() {
 }
 
 #[test]
+fn passt_hears_the_announcement_too() {
+    let rig = Rig::new();
+    let driver = Driver::on_passt(&rig).started();
+    driver.device.card.cable.handle().announce();
+    assert_eq!(driver.peer.take()[6..12], MAC.0);
+}
+
+#[test]
 fn a_late_tap_with_several_queues_brings_every_flow() {
     in_private_network(|| {
         let rig = Rig::new();
