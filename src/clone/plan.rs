@@ -73,7 +73,8 @@ impl<'a> Plan<'a> {
         }
         this.straighten_paths()?;
         let mut names = Names::new();
-        this.add_disks(request.linked, &mut names)?;
+        let disks = this.sort_disks(report)?;
+        this.add_disks(disks, request.linked, &mut names)?;
         if !request.linked {
             this.add_own_files(&mut names)?;
         }
@@ -104,16 +105,46 @@ impl<'a> Plan<'a> {
             } else {
                 continue;
             }
-            remove_cdrom(&mut self.config, index)?;
+            remove_drive(&mut self.config, "cdrom", index)?;
         }
         Ok(())
     }
 
-    fn add_disks(&mut self, is_linked: bool, names: &mut Names) -> Result<(), Error> {
-        for (index, original) in self.original.open_disks()?.into_iter().enumerate() {
+    /// The same for a NoCloud seed that is attached as a disk. It gives the others.
+    fn sort_disks(&mut self, report: &mut Report) -> Result<Vec<OriginalDisk>, Error> {
+        let mut disks = self.original.open_disks()?;
+        for index in (0..disks.len()).rev() {
+            let image = &disks[index].image;
+            if !Seed::is_on_disk(image)? {
+                continue;
+            }
+            if self.seed.is_none() {
+                let disc = Disc::open(image.path()).map_err(|_| {
+                    Error::config(format_args!(
+                        "{} would give each clone the original's name, and is no ISO image to make \
+                         others from; give `--cloud-init` its user data",
+                        image.path().display()
+                    ))
+                })?;
+                self.seed = Some(Seed::read(&disc, report)?);
+            }
+            disks.remove(index);
+            remove_drive(&mut self.config, "disk", index)?;
+        }
+        Ok(disks)
+    }
+
+    fn add_disks(
+        &mut self,
+        disks: Vec<OriginalDisk>,
+        is_linked: bool,
+        names: &mut Names,
+    ) -> Result<(), Error> {
+        for (index, original) in disks.into_iter().enumerate() {
             let image = &original.image;
             let (way, format) = match (is_linked, image.is_device()) {
-                _ if original.is_readonly && (is_linked || !self.is_own(image.path())) => continue,
+                _ if original.is_readonly && !self.is_own(image.path()) => continue,
+                (true, true) if original.is_readonly => continue,
                 (true, true) => {
                     return Err(Error::config(format_args!(
                         "{} is a block device, which stent can't keep writers from while its clones \
@@ -183,13 +214,13 @@ impl<'a> Plan<'a> {
 }
 
 /// `boot` goes on naming the same drives.
-fn remove_cdrom(config: &mut Config, index: usize) -> Result<(), Error> {
+fn remove_drive(config: &mut Config, table: &str, index: usize) -> Result<(), Error> {
     let order = config.get("boot")?.unwrap_or_default();
-    config.unset(&format!("cdrom.{index}"))?;
+    config.unset(&format!("{table}.{index}"))?;
     let entries = order.split_terminator(',').filter_map(|entry| {
-        match entry.strip_prefix("cdrom").map(str::parse::<usize>) {
+        match entry.strip_prefix(table).map(str::parse::<usize>) {
             Some(Ok(position)) if position == index => None,
-            Some(Ok(position)) if position > index => Some(format!("cdrom{}", position - 1)),
+            Some(Ok(position)) if position > index => Some(format!("{table}{}", position - 1)),
             _ => Some(entry.into()),
         }
     });
@@ -210,7 +241,7 @@ fn asked_seed(request: &Request, report: &mut Report) -> Result<Option<Seed>, Er
         (Some(_), true) => Err(Error::config(
             "`--cloud-init` is for Linux, and `--sysprepped` and `--unattend` for Windows; remove one",
         )),
-        (Some(path), false) => Seed::cloud_init(path, request.count > Some(1)).map(Some),
+        (Some(path), false) => Seed::cloud_init(path, true).map(Some),
         (None, true) => Seed::windows(request.unattend.as_deref(), report).map(Some),
         (None, false) => Ok(None),
     }

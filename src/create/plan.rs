@@ -207,7 +207,10 @@ fn seed(
         None => return Ok(None),
     };
     let name = seed.name(directory);
-    report.note(format!("{} names the guest {name}", seed.file_name()));
+    report.note(format!(
+        "{} offers the guest the name {name}",
+        seed.file_name()
+    ));
     seed.files(&name, uuid).map(|files| Some((seed, files)))
 }
 

@@ -11,14 +11,14 @@ const LONGEST_NUMBER: usize = 7;
 const DIGEST_LENGTH: usize = 4;
 
 /// ASCII letters, digits and inner hyphens, and never digits alone. A number at the end stays. If
-/// anything else is lost, a digest keeps the name apart from others that start alike.
+/// anything else changes, a digest keeps the name apart from others like it.
 pub(crate) fn fit(name: &str, limit: usize) -> String {
     let words = name.split(|letter: char| !letter.is_ascii_alphanumeric());
     let mut plain = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
     if !plain.contains(|letter: char| letter.is_ascii_alphabetic()) {
         plain = format!("vm-{plain}").trim_end_matches('-').into();
     }
-    if name.is_ascii() && plain.len() <= limit {
+    if plain == name && plain.len() <= limit {
         return plain;
     }
     let without_number = |text: &'_ str| -> usize {
@@ -43,16 +43,13 @@ mod tests {
 
     #[test]
     fn a_name_that_fits_stays_and_others_stay_apart() {
-        for (name, expected) in [
-            ("Desk-001", "Desk-001"),
-            ("ward 3_b", "ward-3-b"),
-            ("42", "vm-42"),
-        ] {
-            assert_eq!(fit(name, SHORT), expected);
-        }
+        assert_eq!(fit("Desk-001", SHORT), "Desk-001");
         for pair in [
             ["radiology-workstation-1", "radiology-workbench-1"],
             ["病院", "薬局"],
+            ["ward.1", "ward_1"],
+            ["ward 1", "ward-1"],
+            ["42", "vm-42"],
         ] {
             assert_ne!(fit(pair[0], SHORT), fit(pair[1], SHORT));
         }

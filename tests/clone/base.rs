@@ -145,3 +145,24 @@ fn a_guest_that_is_not_powered_off_here_is_not_cloned() {
     site.shell("rm base/saved.json; touch base/migrated");
     site.refuse("clone base one", 2, &["migrated away"]);
 }
+
+#[test]
+fn read_only_and_renamed_disks_are_guarded_by_records_that_a_group_can_share() {
+    let Some(site) = Site::with_base("", "[[disk]]\npath = 'tools.raw'\nreadonly = true") else {
+        return;
+    };
+    site.shell("cp base/system.raw base/tools.raw; chmod 640 base/*.raw; chmod 2775 base");
+    site.expect("clone base one --linked", 0, &[]);
+    site.use_once("one");
+    let modes = site.shell("stat -c %a base/system.raw.clones base/system.raw.clones/*");
+    assert_eq!(modes, "2775\n640\n");
+    site.refuse("disk create base/tools.raw 1M --force", 2, &[IS_A_BASE]);
+    site.shell("mv base/system.raw base/moved.raw; ln base/tools.raw base/link.raw");
+    for name in ["moved", "link"] {
+        site.refuse(
+            &format!("disk grow base/{name}.raw --by 1M"),
+            2,
+            &[IS_A_BASE],
+        );
+    }
+}

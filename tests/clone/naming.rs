@@ -45,11 +45,11 @@ fn user_data_arrives_however_it_was_saved_and_a_clone_of_a_clone_gets_its_own_na
         site.write("user-data", saved);
         site.expect("clone base web --count 1 --cloud-init user-data", 0, &[]);
     }
-    site.expect("clone web-003 db_1 --linked", 0, &[]);
+    site.expect("clone web-003 db-1 --linked", 0, &[]);
     for (vm, name) in [
         ("web-001", "web-001"),
         ("web-002", "web-002"),
-        ("db_1", "db-1"),
+        ("db-1", "db-1"),
     ] {
         let (disc, uuid) = (
             format!("{vm}/cloud-init.iso"),
@@ -68,7 +68,7 @@ fn user_data_arrives_however_it_was_saved_and_a_clone_of_a_clone_gets_its_own_na
         );
         assert_eq!(site.get(vm, "cdrom.0.bus").unwrap(), "scsi");
     }
-    assert_eq!(site.shell("grep -c cdrom db_1/vm.toml"), "1\n");
+    assert_eq!(site.shell("grep -c cdrom db-1/vm.toml"), "1\n");
 }
 
 #[test]
@@ -84,11 +84,11 @@ fn anyones_nocloud_disc_is_made_anew() {
     assert_eq!(read(&site, "one/cloud-init.iso", "user-data"), USER_DATA);
     assert_has(read(&site, "one/cloud-init.iso", "meta-data"), &["\"one\""]);
 
-    site.write("user-data", format!("{USER_DATA}hostname: old\n"));
+    site.write("user-data", format!("{USER_DATA}\"hostname\": old\n"));
     site.shell(master);
     site.refuse("clone base two", 2, &["line 4", "`--cloud-init`"]);
     site.refuse(
-        "clone base two --count 2 --cloud-init user-data",
+        "clone base two --cloud-init user-data",
         2,
         &["one host name"],
     );
@@ -102,6 +102,7 @@ fn anyones_nocloud_disc_is_made_anew() {
         2,
         &["remove one"],
     );
+    site.write("user-data", USER_DATA);
     site.expect("clone base two --cloud-init user-data", 0, &[]);
 }
 
@@ -173,4 +174,29 @@ fn the_boot_order_follows_the_discs_that_stay() {
             .ends_with("tools.iso")
     );
     assert_eq!(site.get("one", "firmware").unwrap(), "bios");
+}
+
+#[test]
+fn a_seed_that_is_attached_as_a_disk_is_replaced_too() {
+    let seed = "[[disk]]\npath = 'seed.img'\nreadonly = true";
+    let (Some(site), Some(_)) = (site(seed), require_program("mformat", "mtools")) else {
+        return;
+    };
+    site.write("user-data", USER_DATA);
+    site.shell("genisoimage -J -V cidata -o base/seed.img user-data");
+    site.expect("clone base one", 0, &[]);
+    site.shell("rm base/seed.img; mformat -C -f 1440 -v CIDATA -i base/seed.img ::");
+    site.refuse("clone base two", 2, &["`--cloud-init`"]);
+    site.expect("clone base two --linked --cloud-init user-data", 0, &[]);
+    for vm in ["one", "two"] {
+        assert_eq!(
+            read(&site, &format!("{vm}/cloud-init.iso"), "user-data"),
+            USER_DATA
+        );
+        assert!(
+            !site
+                .shell(&format!("ls {vm}; cat {vm}/vm.toml"))
+                .contains("seed")
+        );
+    }
 }

@@ -77,12 +77,14 @@ pub(super) fn from_disc(disc: &Disc, report: &mut Report) -> Result<Files, Error
 fn check_names_no_host(user_data: &[u8], file: impl Display, remedy: &str) -> Result<(), Error> {
     let text = String::from_utf8_lossy(user_data);
     let is_fixed = |line: &str| {
-        let key = line.split_once(':').map(|(key, _)| key.trim_end());
+        let key = line
+            .split_once(':')
+            .map(|(key, _)| key.trim_end().trim_matches(['"', '\'']));
         matches!(key, Some("hostname" | "fqdn")) && !line.contains("{{")
     };
     match text.lines().position(is_fixed) {
         Some(index) => Err(Error::config(format_args!(
-            "line {} of {file} would give several VMs one host name; {remedy}",
+            "line {} of {file} would give every clone one host name; {remedy}",
             index + 1
         ))),
         None => Ok(()),

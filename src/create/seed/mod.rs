@@ -5,18 +5,21 @@ mod cloud_init;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use stent_block::Image;
 use stent_vmm::SEED_DISCS;
 use uuid::Uuid;
 
 use super::answers;
 use super::disc::{self, Disc, Files};
 use crate::Error;
-use crate::new_vm::{Directory, Draft, Report, names};
+use crate::new_vm::{Directory, Draft, Report, bytes, names};
 
 const WINDOWS_LABEL: &str = "STENT_NAME";
 /// After Sysprep, Setup looks at the top of each CD. Microsoft's pages differ on whether it takes
 /// both names, or only the first.
 const ANSWER_FILES: [&str; 2] = [answers::NAME, "unattend.xml"];
+/// Where FAT16, FAT32 and ISO 9660 have their labels.
+const LABEL_PLACES: [u64; 3] = [43, 71, 32808];
 const SIZE_LIMIT: usize = 8 << 20;
 /// Most of a small disc is zeros.
 const HOLE: usize = 4096;
@@ -29,7 +32,7 @@ pub(crate) enum Seed {
 }
 
 impl Seed {
-    /// `is_shared` says that several VMs are to get it.
+    /// `is_shared` says that it is for clones, which it must not name itself.
     pub fn cloud_init(user_data: &Path, is_shared: bool) -> Result<Self, Error> {
         cloud_init::from_file(user_data, is_shared).map(Self::CloudInit)
     }
@@ -42,6 +45,17 @@ impl Seed {
     pub fn is_on(disc: &Disc) -> Result<bool, Error> {
         let label = disc.label()?;
         Ok(label == WINDOWS_LABEL || label.eq_ignore_ascii_case(cloud_init::LABEL))
+    }
+
+    /// Whether a whole disk has NoCloud's label.
+    pub fn is_on_disk(image: &Image) -> Result<bool, Error> {
+        let wanted = format!("{:11}", cloud_init::LABEL);
+        for offset in LABEL_PLACES {
+            if bytes::read(image, offset, wanted.len())?.eq_ignore_ascii_case(wanted.as_bytes()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// What other VMs can share of one.

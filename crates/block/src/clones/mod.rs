@@ -8,10 +8,10 @@
 mod tests;
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,8 @@ struct Record {
     version: u32,
     id: String,
     base: PathBuf,
+    /// The base's inode and its time of last change, which outlast its name.
+    file: (u64, i64, i64),
     overlay: PathBuf,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     elsewhere: Option<Place>,
@@ -56,7 +58,8 @@ pub struct LinkedClone {
 impl LinkedClone {
     /// Those of the image at `base`, in the order of their paths.
     pub fn all(base: &Path) -> io::Result<Vec<Self>> {
-        Ok(survey(&base.canonicalize()?)?.0)
+        let base = base.canonicalize()?;
+        clones_of(&base, &base.metadata()?)
     }
 
     /// Removes the records of those that have been deleted, and tells where one was.
@@ -76,12 +79,12 @@ impl LinkedClone {
         let (records, link) = (records_of(base), link_of(overlay));
         let home = overlay.parent().unwrap_or(overlay);
         let owner = base.metadata()?;
-        // Root may clone a VM that its owner starts next.
-        let give = |file: &File| _ = fchown(file, Some(owner.uid()), Some(owner.gid()));
         match fs::create_dir(&records) {
             Ok(()) => {
-                give(&File::open(&records)?);
-                File::open(records.join(".."))?.sync_all()?;
+                let parent = File::open(records.join(".."))?;
+                let model = parent.metadata()?;
+                imitate(&File::open(&records)?, &model, model.mode());
+                parent.sync_all()?;
             }
             Err(_) if records.is_dir() => {}
             Err(error) => return Err(error),
@@ -90,6 +93,7 @@ impl LinkedClone {
             version: VERSION,
             id: Uuid::new_v4().to_string(),
             base: base.into(),
+            file: identity(&owner),
             overlay: overlay.into(),
             elsewhere: None,
         };
@@ -98,7 +102,7 @@ impl LinkedClone {
         let draft = |record: &Record, directory: &Path| {
             let file = builder.tempfile_in(directory)?;
             fs::write(&file, serde_json::to_string_pretty(record)? + "\n")?;
-            give(file.as_file());
+            imitate(file.as_file(), &owner, owner.mode() & 0o444 | 0o600);
             file.as_file().sync_all().map(|()| file)
         };
         let mut ours = draft(&record, &records)?;
@@ -123,13 +127,15 @@ impl LinkedClone {
 }
 
 impl Image {
-    /// For an image that a guest is about to write. It forgets the clones that are gone, and tells
+    /// For an image that a guest is about to use. It forgets the clones that are gone, and tells
     /// its own base if it is a clone that has been moved or copied.
     pub fn update_clone_records(&self) {
         let Ok(path) = real_path(self.raw().file()) else {
             return;
         };
-        if let Some(overlay) = LinkedClone::forget_the_gone(&path) {
+        if !self.is_read_only()
+            && let Some(overlay) = LinkedClone::forget_the_gone(&path)
+        {
             let (base, overlay) = (path.display(), overlay.display());
             tracing::info!(
                 "the linked clones of {base}, such as {overlay}, are gone, so it is written again; \
@@ -164,7 +170,7 @@ pub(crate) fn check_has_none(file: &File) -> Result<(), OpenErrorKind> {
     let Ok(path) = real_path(file) else {
         return Ok(());
     };
-    let (clones, _) = survey(&path)?;
+    let clones = clones_of(&path, &file.metadata()?)?;
     let Some(first) = clones.iter().find(|it| it.is_there).or(clones.first()) else {
         return Ok(());
     };
@@ -179,6 +185,36 @@ pub(crate) fn check_has_none(file: &File) -> Result<(), OpenErrorKind> {
     };
     let count = clones.len();
     Err(OpenErrorKind::HasClones { count, example })
+}
+
+/// Root may clone a VM that its owner starts next, and a group may share a base.
+fn imitate(file: &File, model: &Metadata, mode: u32) {
+    _ = fchown(file, None, Some(model.gid()));
+    _ = fchown(file, Some(model.uid()), None);
+    _ = file.set_permissions(Permissions::from_mode(mode));
+}
+
+fn identity(file: &Metadata) -> (u64, i64, i64) {
+    (file.ino(), file.mtime(), file.mtime_nsec())
+}
+
+/// With those that know the file by another name in its directory.
+fn clones_of(path: &Path, file: &Metadata) -> io::Result<Vec<LinkedClone>> {
+    let (mut clones, _) = survey(path)?;
+    let entries = |directory: &Path| {
+        (fs::read_dir(directory).into_iter().flatten().flatten()).map(|it| it.path())
+    };
+    let is_for_it = |records: &PathBuf| {
+        let record = entries(records).find_map(|it| Record::read(&it).ok());
+        record.is_some_and(|it| it.file == identity(file))
+    };
+    let siblings = entries(path.parent().unwrap_or(path));
+    let others =
+        siblings.filter(|it| it.extension() == Some(RECORDS.as_ref()) && *it != records_of(path));
+    for records in others.filter(is_for_it) {
+        clones.extend(survey(&records.with_extension(""))?.0);
+    }
+    Ok(clones)
 }
 
 /// The clones that are there or may be, and those that are gone.

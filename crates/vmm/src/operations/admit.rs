@@ -63,8 +63,8 @@ pub(super) fn arrive(
 }
 
 fn update_clone_records(instance: &Instance) {
-    let written = instance.resources.drives.written();
-    written.for_each(|image| image.update_clone_records());
+    let images = instance.resources.drives.images();
+    images.for_each(|(_, image)| image.update_clone_records());
 }
 
 fn commit(instance: &mut Instance, config: &Config) -> Result<(), Error> {
