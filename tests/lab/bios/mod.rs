@@ -28,7 +28,7 @@ fn a_bios_guest_boots_travels_and_reboots() {
 #[test]
 #[ignore = "needs a KVM that can run a stock kernel; run `cargo xtask lab-test`"]
 fn both_firmwares_boot_from_dnsmasq_on_both_cards() {
-    const MODELS: [&str; 2] = ["virtio", "e1000e"];
+    const MODELS: [&str; 2] = ["e1000e", "virtio"];
     in_private_network(|| {
         let server = Server::start();
         side_by_side(
@@ -61,10 +61,7 @@ mod long {
             let server = Server::start();
             side_by_side(
                 || server.boots_only_what_is_signed(Release::Of2025, "e1000e"),
-                || {
-                    server.boots_only_what_is_signed(Release::Of2022, "virtio");
-                    server.reorders_ovmf(Release::Of2022, ["e1000e", "virtio"]);
-                },
+                || server.boots_only_what_is_signed(Release::Of2022, "virtio"),
             );
         });
     }

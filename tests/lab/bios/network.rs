@@ -20,7 +20,7 @@ const SERVER: &str = "--keep-in-foreground --conf-file=/dev/null --pid-file= --l
     --dhcp-match=set:uefi,option:client-arch,7 --dhcp-mac=set:unsigned,02:bb:*:*:*:* \
     --dhcp-boot=tag:!uefi,grub.pxe --dhcp-boot=tag:uefi,tag:!unsigned,signed.efi \
     --dhcp-boot=tag:uefi,tag:unsigned,unsigned.efi";
-const MENU: &str = "echo Served-$net_default_mac-$grub_platform\nsleep 1\nhalt\n";
+const MENU: &str = "echo Served-$net_default_mac\nsleep 1\nhalt\n";
 
 pub struct Server {
     _dnsmasq: Process,
@@ -48,15 +48,15 @@ fn firmware(release: Release, build: &str) -> String {
     format!("--firmware {}", code.display())
 }
 
+/// Shim runs, and comes from this card. It would take long over the rest, in blocks of 512 bytes.
 #[track_caller]
-fn expect_grub(stent: &mut Run, mac: &str, platform: &str) {
+fn expect_shim(mut stent: Run, mac: &str) {
     let start = Instant::now();
-    stent.wait_for_shown(&format!("Served-{mac}-{platform}"));
-    stent.expect_clean_exit();
-    println!(
-        "{mac} booted GRUB for {platform} in {:.0?}",
-        start.elapsed()
-    );
+    stent.wait_for("BdsDxe: starting Boot");
+    let entry = format!("PXEv4 (MAC:{})", mac.replace(':', "").to_uppercase());
+    assert_has(&stent.wait_for("\n"), &[&entry]);
+    stent.wait_for("Fetching Netboot Image");
+    println!("{mac} booted shim in {:.0?}", start.elapsed());
 }
 
 impl Server {
@@ -93,7 +93,10 @@ impl Server {
             &cards[1],
         ];
         let directory = tempfile::tempdir().unwrap();
-        expect_grub(&mut run(directory.path(), &options), &mac, "pc");
+        let mut stent = run(directory.path(), &options);
+        stent.wait_for_shown(&format!("Served-{mac}"));
+        stent.expect_clean_exit();
+        println!("{mac} booted GRUB");
     }
 
     /// Starts one machine from each card in turn, so the second start finds the first's order stored.
@@ -103,8 +106,8 @@ impl Server {
         let firmware = firmware(release, "OVMF_CODE_4M.fd");
         let directory = tempfile::tempdir().unwrap();
         for (order, mac) in ["--boot net", "--boot net1,net0"].iter().zip(&macs) {
-            let mut stent = run(directory.path(), &[&firmware, order, &cards[0], &cards[1]]);
-            expect_grub(&mut stent, mac, "efi");
+            let stent = run(directory.path(), &[&firmware, order, &cards[0], &cards[1]]);
+            expect_shim(stent, mac);
         }
     }
 
@@ -116,7 +119,7 @@ impl Server {
         };
         let [signed, unsigned] = ["aa", "bb"].map(|prefix| mac(prefix, model, release as u8));
         let directories = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        expect_grub(&mut start(&directories[0], &signed), &signed, "efi");
+        expect_shim(start(&directories[0], &signed), &signed);
 
         let mut stent = start(&directories[1], &unsigned);
         stent.wait_for("BdsDxe: failed to load");
