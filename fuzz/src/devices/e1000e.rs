@@ -48,6 +48,7 @@ const GROUPS: [(u64, u64); 9] = [
 
 const SPLIT: u64 = 1 << 10;
 const LOOPBACK: u64 = 1 << 6;
+const SEGMENT: u64 = 1 << 26;
 const LAST: u64 = 1 << 24 | 1 << 27;
 const EXTENDED: u64 = 1 << 29;
 const DATA: u64 = EXTENDED | 1 << 20;
@@ -114,7 +115,7 @@ impl Driver {
             let size = input.pick(&[1400, 536, 9000, 1, 0xFFFF]) << 48;
             let sizes =
                 size | (transport + 20) << 40 | EXTENDED | u64::from(!input.one_in(8)) << 24;
-            let mut context = [offsets, sizes].map(u64::to_le_bytes);
+            let mut context = [offsets, sizes | command & SEGMENT].map(u64::to_le_bytes);
             input.damage(4, context.as_flattened_mut());
             push(machine, queue, context.map(u64::from_le_bytes));
             command |= DATA;
@@ -196,7 +197,7 @@ impl Guest for Driver {
                         [(); 2].map(|()| aim(input, self.0.take(4096))),
                     );
                 }
-                let has_received = read(machine, QUEUES[0] + HEAD) % SLOTS != 0;
+                let has_received = !read(machine, QUEUES[0] + HEAD).is_multiple_of(SLOTS);
                 input.reach_if(has_received, "a frame to the guest");
             }
             3..6 => {

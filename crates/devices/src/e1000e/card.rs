@@ -30,7 +30,10 @@ pub struct Chip {
     pub phy: Phy,
     pub nvm: Nvm,
     pub interrupts: Interrupts,
+    /// Each queue's last, and its last for segmentation.
     pub contexts: [Context; 2],
+    #[serde(default)]
+    pub segmentation_contexts: [Context; 2],
     /// The register that the I/O BAR's window shows.
     pub window: u32,
     /// What the driver was last told of the backend.
@@ -45,6 +48,7 @@ impl Chip {
             nvm: Nvm::new(mac),
             interrupts: Interrupts::default(),
             contexts: Default::default(),
+            segmentation_contexts: Default::default(),
             window: 0,
             has_carrier: true,
         };
@@ -55,7 +59,7 @@ impl Chip {
     fn reset(&mut self) {
         self.registers.reset();
         self.phy.reset();
-        (self.interrupts, self.contexts) = Default::default();
+        (self.interrupts, self.contexts, self.segmentation_contexts) = Default::default();
         let [a, b, c, d, e, f] = self.nvm.mac().0;
         self.registers[RA] = u32::from_le_bytes([a, b, c, d]);
         self.registers[RA + 4] = u32::from_le_bytes([e, f, 0, 0]) | ADDRESS_VALID;
@@ -119,6 +123,7 @@ impl State {
         Transmitter {
             registers: &mut self.chip.registers,
             context: &mut self.chip.contexts[queue],
+            segmentation_context: &mut self.chip.segmentation_contexts[queue],
             memory,
             queue,
             has_msix: self.has_msix,
@@ -309,7 +314,8 @@ impl Card {
                 self.kick();
             }
             // These start a ring, or may make room for a frame that waits.
-            RCTL | TCTL | PSRCTL..STATISTICS | RFCTL | MRQC => self.kick(),
+            RCTL | TCTL | PSRCTL | RFCTL | MRQC => self.kick(),
+            _ if is_of_ring(offset) || TX.iter().any(|queue| offset == queue + TARC) => self.kick(),
             _ => {}
         }
         self.settle(state);

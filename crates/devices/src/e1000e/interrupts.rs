@@ -21,6 +21,9 @@ pub struct Interrupts {
     signalled: u32,
     /// Those that have raised [`cause::OTHER`].
     summed_up: u32,
+    /// Those whose vector is throttled. It fires even if a read for another vector has cleared them.
+    #[serde(default)]
+    owed: u32,
     /// When each vector last fired, if it is throttled. Only the first counts without MSI-X.
     fired: [Option<Duration>; VECTORS],
 }
@@ -72,6 +75,7 @@ impl Interrupts {
         self.signalled &= registers[ICR] & registers[IMS];
         let fresh = registers[ICR] & registers[IMS] & !self.signalled;
         if has_msix {
+            let fresh = fresh | self.owed & registers[IMS];
             return self.deliver_vectors(registers, function, fresh, now);
         }
         let mut due = None;
@@ -92,7 +96,7 @@ impl Interrupts {
 
     /// The guest has changed the kind of interrupt, so what is pending must be signalled again.
     pub fn rewire(&mut self, function: &Function) {
-        self.signalled = 0;
+        (self.signalled, self.owed) = (0, 0);
         function.set_intx(false);
     }
 
@@ -113,7 +117,9 @@ impl Interrupts {
         }
         let send = |(vector, causes): (usize, u32)| {
             let due = self.throttle(vector, registers[EITR + 4 * vector as u32], &now);
+            self.owed |= causes;
             if due.is_none() {
+                self.owed &= !causes;
                 function.send_message(vector as u16);
                 let cleared = causes & registers[EIAC];
                 if registers.has(CTRL_EXT, ctrl_ext::MASK_ON_MESSAGE) {

@@ -298,6 +298,11 @@ pub fn resolve_alias(offset: u32) -> u32 {
     ALIASES.iter().find_map(resolve).unwrap_or(offset)
 }
 
+/// Whether it is a ring's base, length, head or tail.
+pub fn is_of_ring(offset: u32) -> bool {
+    (RX.iter().chain(&TX)).any(|&queue| (queue..=queue + TAIL).contains(&offset))
+}
+
 /// The bits that a write changes, if there is a register at `offset`.
 pub fn writable(offset: u32) -> Option<u32> {
     let runs_before = TABLE.partition_point(|&(start, ..)| start <= offset);
@@ -377,9 +382,8 @@ impl TryFrom<BTreeMap<u32, u32>> for Registers {
         let mut this = Self(vec![0; END as usize / 4]);
         for (offset, value) in values {
             // A ring's registers bound the work on it.
-            let is_of_ring = |&queue: &u32| (queue..=queue + TAIL).contains(&offset);
             match writable(offset) {
-                Some(bits) if value & !bits == 0 || !RX.iter().chain(&TX).any(is_of_ring) => {
+                Some(bits) if value & !bits == 0 || !is_of_ring(offset) => {
                     this[offset] = value;
                 }
                 _ => return Err("it has an impossible register"),

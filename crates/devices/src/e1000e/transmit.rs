@@ -1,7 +1,8 @@
 //! Taking packets from the driver (section 7.2).
 //!
 //! A packet is a run of legacy or data descriptors. Its offloads follow the queue's last context
-//! descriptor. It is copied and handed back as a whole, once its last descriptor is in the ring.
+//! descriptor, but a driver may count on the one for segmentation being kept apart, as the 8254x did.
+//! It is copied and handed back as a whole, once its last descriptor is in the ring.
 
 use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress};
@@ -10,7 +11,8 @@ use super::registers::*;
 use super::ring::Ring;
 use super::statistics::{NOT_SEGMENTED, SEGMENTED, SENT};
 use crate::memory::Memory;
-use crate::net::flow::Transport;
+use crate::net::checksum::layout;
+use crate::net::flow::{Flow, Transport};
 use crate::net::offload::{Packet, Segments};
 use crate::net::packet::ETHERNET_HEADER_SIZE;
 
@@ -56,6 +58,9 @@ impl Context {
             registers.count(if fits { SEGMENTED } else { NOT_SEGMENTED }, 1);
             return fits;
         }
+        // A context for segmentation may be of another protocol's packet.
+        let own = (sizes & SEGMENT != 0).then(|| offsets_in(packet.frame()));
+        let [network, transport, field] = own.flatten().unwrap_or([network, transport, field]);
         if options & IP_CHECKSUM != 0 {
             packet.sum_ipv4_header(network);
         }
@@ -67,6 +72,14 @@ impl Context {
     }
 }
 
+/// Where a frame of TCP or UDP has its two headers, and its checksum.
+fn offsets_in(frame: &[u8]) -> Option<[usize; 3]> {
+    let flow = Flow::of(frame)?;
+    let network = frame.len() - flow.packet.len();
+    let (transport, (_, field)) = (network + flow.header_size, layout(flow.ports?.0));
+    Some([network, transport, transport + field])
+}
+
 fn is_context(command: u64) -> bool {
     command & (EXTENDED | DATA) == EXTENDED
 }
@@ -74,6 +87,7 @@ fn is_context(command: u64) -> bool {
 pub struct Transmitter<'a> {
     pub registers: &'a mut Registers,
     pub context: &'a mut Context,
+    pub segmentation_context: &'a mut Context,
     pub memory: &'a Memory,
     pub queue: usize,
     pub has_msix: bool,
@@ -113,6 +127,9 @@ impl Transmitter<'_> {
             } as usize;
             if is_context(command) {
                 *self.context = Context(descriptor);
+                if command & SEGMENT != 0 {
+                    *self.segmentation_context = Context(descriptor);
+                }
             }
             if length == 0 && first.is_none() {
                 return Some(count);
@@ -139,7 +156,11 @@ impl Transmitter<'_> {
             return false;
         }
         if first & EXTENDED != 0 {
-            if !self.context.apply(packet, first, self.registers) {
+            let context = match first & SEGMENT {
+                0 => *self.context,
+                _ => *self.segmentation_context,
+            };
+            if !context.apply(packet, first, self.registers) {
                 return false;
             }
         } else if last & LEGACY_CHECKSUM != 0 {

@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering::SeqCst;
+
 use super::*;
 
 const THROTTLE: Duration = Duration::from_micros(256);
@@ -120,4 +122,39 @@ fn each_cause_has_its_vector_and_clears_and_masks_itself() {
     assert_eq!(rig.take_messages(), [0; 0]);
     rig.clock.advance(THROTTLE);
     assert_eq!((rig.take_messages(), driver.read(ICS)), (vec![1], 0));
+}
+
+#[test]
+fn a_read_of_the_causes_does_not_cancel_a_throttled_vector() {
+    let rig = Rig::new();
+    let driver = Driver::on_passt(&rig);
+    driver.pci.enable_msix();
+    for (offset, value) in [(IVAR, 0xA), (EITR + 8, 1000), (IMS, cause::RX_QUEUE)] {
+        driver.write(offset, value);
+    }
+    for messages in [1, 0] {
+        driver.write(ICS, cause::RX_QUEUE);
+        driver.read(ICR);
+        assert_eq!(rig.take_messages().len(), messages);
+    }
+    rig.clock.advance(THROTTLE);
+    assert_eq!(rig.take_messages(), [2]);
+    assert!(rig.clock.is_idle());
+}
+
+#[test]
+fn what_a_drivers_watchdog_does_leaves_the_thread_asleep() {
+    const DELAYS: [u32; 2] = [0x2820, 0x3820];
+    let rig = Rig::new();
+    let driver = Driver::on_passt(&rig).started();
+    let card = &driver.device.card;
+    // The thread can't get past this, and clears the flag at most once before it.
+    let _turn = card.turn.lock();
+    for _ in 0..3 {
+        card.has_news.store(false, SeqCst);
+        DELAYS.into_iter().for_each(|it| driver.write(it, 1 << 31));
+        driver.write(MDIC, 0x0821_0000);
+        driver.write(ICS, cause::RX_LOW);
+        assert!(!card.has_news.load(SeqCst));
+    }
 }

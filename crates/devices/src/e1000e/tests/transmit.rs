@@ -11,7 +11,8 @@ impl Driver<'_> {
     fn send_segment(&self, segment: Segment<'_>, size: u16, command: u64) {
         let transport = segment.transport() as u64;
         let sizes = u64::from(size) << 48 | (transport + 20) << 40 | segment.payload.len() as u64;
-        let kind = 1 << 29 | 1 << 24 | u64::from(!segment.is_ipv6) << 25;
+        let kind =
+            1 << 29 | 1 << 24 | u64::from(size != 0) << 26 | u64::from(!segment.is_ipv6) << 25;
         let offsets = 0x21_180E | transport << 32 | (transport + 16) << 40;
         self.push(TX[0], &[offsets, sizes | kind]);
         let mut frame = segment.frame(match size {
@@ -62,6 +63,27 @@ fn a_legacy_descriptor_gets_its_checksum() {
     let command = LAST | 1 << 26 | 50 << 16 | 34 << 40;
     driver.push_data(TX[0], &segment.frame(Field::PseudoHeader), command);
     assert_eq!(driver.peer.take(), segment.frame(Field::Checksum));
+}
+
+#[test]
+fn segmentation_and_checksums_keep_their_contexts_apart() {
+    let rig = Rig::new();
+    let (driver, payload) = (Driver::on_passt(&rig).started(), pattern(2000));
+    let (long, short) = (Segment::of(false, &payload), Segment::of(true, b"short"));
+    let expect = |frames: Vec<Vec<u8>>| {
+        (frames.iter()).for_each(|frame| assert_eq!(&driver.peer.take(), frame));
+    };
+    driver.send_segment(long, 1400, 0);
+    expect(long.cut(1400));
+    let command = DATA | CHECKSUMS | LAST;
+    driver.push_data(TX[0], &short.frame(Field::PseudoHeader), command);
+    expect(short.cut(1400));
+
+    driver.send_segment(short, 0, 0);
+    expect(short.cut(1400));
+    let frame = long.frame(Field::PseudoHeaderWithoutLength);
+    driver.push_data(TX[0], &frame, command | SEGMENT);
+    expect(long.cut(1400));
 }
 
 #[test]
