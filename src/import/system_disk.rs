@@ -6,15 +6,8 @@ use stent_import::Firmware;
 use crate::Error;
 use crate::create::Os;
 use crate::new_vm::fat::Fat;
-use crate::new_vm::partitions::{self, Layout, SystemPartition};
+use crate::new_vm::partitions::{self, Layout};
 
-// UEFI 2.10, sections 3.1.3 and 10.3.
-const ACTIVE: u32 = 1;
-const MEDIA: u8 = 4;
-const HARD_DRIVE: u8 = 1;
-const FILE_PATH: u8 = 4;
-const GPT_WITH_GUID: [u8; 2] = [2, 2];
-const END: [u8; 4] = [0x7F, 0xFF, 4, 0];
 const DESCRIPTION: &str = "Imported system";
 
 #[derive(Default)]
@@ -32,7 +25,9 @@ pub(super) fn examine(image: &Image) -> Result<SystemDisk, Error> {
         && partition.first_sector < image.size() / sector_size
         && let Some(fat) = Fat::open(image, partition.first_sector * sector_size)?
     {
-        boot_entry = fat.loader()?.map(|it| load_option(&partition, &it));
+        boot_entry = fat
+            .loader()?
+            .map(|it| partition.load_option(DESCRIPTION, &it));
     }
     Ok(SystemDisk {
         os: partitions::owner(image, sector_size)?,
@@ -42,34 +37,4 @@ pub(super) fn examine(image: &Image) -> Result<SystemDisk, Error> {
         },
         boot_entry,
     })
-}
-
-fn load_option(partition: &SystemPartition, loader: &str) -> Vec<u8> {
-    let utf16 =
-        |text: &str| Vec::from_iter(text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes));
-    let node = |kind: u8, body: &[u8]| {
-        let length = (END.len() + body.len()) as u16;
-        [&[MEDIA, kind], &length.to_le_bytes(), body].concat()
-    };
-    let drive = [
-        &partition.number.to_le_bytes()[..],
-        &partition.first_sector.to_le_bytes(),
-        &partition.sectors.to_le_bytes(),
-        &partition.guid,
-        &GPT_WITH_GUID,
-    ];
-    let path = [
-        node(HARD_DRIVE, &drive.concat()),
-        node(FILE_PATH, &utf16(loader)),
-        END.into(),
-    ]
-    .concat();
-    let length = (path.len() as u16).to_le_bytes();
-    [
-        &ACTIVE.to_le_bytes()[..],
-        &length,
-        &utf16(DESCRIPTION),
-        &path,
-    ]
-    .concat()
 }

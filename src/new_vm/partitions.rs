@@ -4,6 +4,7 @@
 //! other partitions. A hybrid disk has both.
 
 use stent_block::{Image, SECTOR_SIZE};
+use stent_host::GptPartition;
 
 use super::bytes::{self, number};
 use super::fat::Fat;
@@ -145,18 +146,10 @@ fn gpt_entries(image: &Image, sector_size: u64, header: &[u8]) -> Result<Vec<Vec
 }
 
 /// A GPT's EFI system partition.
-pub(crate) struct SystemPartition {
-    /// From 1.
-    pub number: u32,
-    pub first_sector: u64,
-    pub sectors: u64,
-    pub guid: Vec<u8>,
-}
-
 pub(crate) fn system_partition(
     image: &Image,
     sector_size: u64,
-) -> Result<Option<SystemPartition>, Error> {
+) -> Result<Option<GptPartition>, Error> {
     let Some(header) = gpt_header(image, sector_size)? else {
         return Ok(None);
     };
@@ -164,7 +157,7 @@ pub(crate) fn system_partition(
     let found = entries.find(|(_, entry)| entry.starts_with(&GPT_EFI_SYSTEM));
     Ok(found.map(|(position, entry)| {
         let [first, last] = [GPT_FIRST_SECTOR, GPT_LAST_SECTOR].map(|at| number(&entry, at, 8));
-        SystemPartition {
+        GptPartition {
             number: position,
             first_sector: first,
             sectors: last.saturating_sub(first).saturating_add(1),

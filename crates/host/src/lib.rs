@@ -27,9 +27,9 @@ pub use cpu::{adopt_cpu, cpu_dump, cpu_facts, feature_msr, has_virtual_ipis, pla
 pub use error::HostError;
 pub use files::{file_field, kvm_parameters, names_in, read_at_most};
 pub use firmware::{
-    BootedDisks, Certificate, CertificateUpdate, Firmware, FirmwareError, FirmwareRequest, Rom,
-    RomImage, Trusted, VariableStore, adopt_variables, descriptor_directories, finish_compaction,
-    with_boot_entry,
+    BootCard, BootedDisks, Certificate, CertificateUpdate, Firmware, FirmwareError,
+    FirmwareRequest, GptPartition, Rom, RomImage, Trusted, VariableStore, adopt_variables,
+    descriptor_directories, finish_compaction, with_boot_entry,
 };
 pub use ioctls::{
     apply_plan, disable_pit_reinjection, disable_pmu, leave_nested, set_cpuid, set_msrs,

@@ -6,7 +6,8 @@ use std::process::Command;
 
 use proptest::prelude::*;
 use stent_host::{
-    BootedDisks, Firmware, FirmwareError, FirmwareRequest, Rom, adopt_variables, with_boot_entry,
+    BootCard, BootedDisks, Firmware, FirmwareError, FirmwareRequest, Rom, adopt_variables,
+    with_boot_entry,
 };
 use stent_testkit::ovmf::{self, DESCRIPTORS, EMPTY, ENROLLED};
 use stent_testkit::{VirtFirmware, assert_has, output, require_program};
@@ -21,12 +22,20 @@ fn store_of(bytes: &[u8]) -> (TempDir, PathBuf) {
 
 /// The variables that a start gets.
 fn start(store: &Path, disks: BootedDisks) -> Result<Vec<u8>, FirmwareError> {
+    start_with(store, disks, Vec::new())
+}
+
+fn start_with(
+    store: &Path,
+    disks: BootedDisks,
+    cards: Vec<BootCard>,
+) -> Result<Vec<u8>, FirmwareError> {
     let mut firmware = Firmware::find(&FirmwareRequest {
         directories: &[DESCRIPTORS.into()],
         store: Some(store),
         ..FirmwareRequest::default()
     })?;
-    firmware.will_boot(disks);
+    firmware.will_boot(disks, cards);
     let _locked = firmware.claim_store()?;
     assert!(fs::read(store).unwrap().starts_with(firmware.variables()));
     Ok(firmware.variables().into())
@@ -185,4 +194,23 @@ proptest! {
         start(&store, BootedDisks::NotAll).unwrap();
         prop_assert!(start(&store, BootedDisks::All).unwrap() == before);
     }
+}
+
+#[test]
+fn a_card_has_one_entry_for_the_firmwares_own_pxe_while_it_boots() {
+    if ovmf::require().is_none() {
+        return;
+    }
+    let (_directory, store) = store_of(&fs::read(EMPTY).unwrap());
+    let start = |macs: &[[u8; 6]]| {
+        let cards = macs.iter().map(|&mac| BootCard { slot: 8, mac }).collect();
+        start_with(&store, BootedDisks::All, cards).unwrap()
+    };
+    let count = |bytes: &[u8], mac: [u8; 6]| bytes.windows(6).filter(|it| *it == mac).count();
+    let [old, new] = [*b"\x02older", *b"\x02newer"];
+    let first = start(&[old]);
+    assert!(count(&first, old) == 1 && start(&[old]) == first);
+    let changed = start(&[new]);
+    assert_eq!([old, new].map(|it| count(&changed, it)), [0, 1]);
+    assert_eq!(count(&start(&[]), new), 0);
 }

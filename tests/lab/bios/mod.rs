@@ -41,7 +41,6 @@ fn both_firmwares_boot_from_dnsmasq_on_both_cards() {
 /// `cargo xtask test` has no time for these.
 mod long {
     use super::*;
-    use crate::uefi::ticks::SlowTicks;
 
     #[test]
     #[ignore = "slow; run `cargo xtask lab-test bios::long::`"]
@@ -59,8 +58,11 @@ mod long {
     #[ignore = "slow; run `cargo xtask lab-test bios::long::`"]
     fn secure_boot_checks_what_comes_from_the_network() {
         in_private_network(|| {
-            let _ticks = SlowTicks::in_lab();
-            Server::start().boots_only_what_is_signed(Release::Of2022, "virtio");
+            let server = Server::start();
+            side_by_side(
+                || server.boots_only_what_is_signed(Release::Of2025, "e1000e"),
+                || server.boots_only_what_is_signed(Release::Of2022, "virtio"),
+            );
         });
     }
 }

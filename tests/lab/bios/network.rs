@@ -48,13 +48,14 @@ fn firmware(release: Release, build: &str) -> String {
     format!("--firmware {}", code.display())
 }
 
-/// Shim runs, and comes from this card. It would take long over the rest, in blocks of 512 bytes.
+/// Shim runs, and comes from this card by the firmware's own client. It would take long over the
+/// rest, in blocks of 512 bytes.
 #[track_caller]
-fn expect_shim(mut stent: Run, mac: &str) {
+fn expect_shim(stent: &mut Run, mac: &str) {
     let start = Instant::now();
     stent.wait_for("BdsDxe: starting Boot");
-    let entry = format!("PXEv4 (MAC:{})", mac.replace(':', "").to_uppercase());
-    assert_has(&stent.wait_for("\n"), &[&entry]);
+    let path = format!("/MAC({},0x1)/IPv4(", mac.replace(':', "").to_uppercase());
+    assert_has(&stent.wait_for("\n"), &[&path]);
     stent.wait_for("Fetching Netboot Image");
     println!("{mac} booted shim in {:.0?}", start.elapsed());
 }
@@ -106,8 +107,8 @@ impl Server {
         let firmware = firmware(release, "OVMF_CODE_4M.fd");
         let directory = tempfile::tempdir().unwrap();
         for (order, mac) in ["--boot net", "--boot net1,net0"].iter().zip(&macs) {
-            let stent = run(directory.path(), &[&firmware, order, &cards[0], &cards[1]]);
-            expect_shim(stent, mac);
+            let mut stent = run(directory.path(), &[&firmware, order, &cards[0], &cards[1]]);
+            expect_shim(&mut stent, mac);
         }
     }
 
@@ -119,7 +120,10 @@ impl Server {
         };
         let [signed, unsigned] = ["aa", "bb"].map(|prefix| mac(prefix, model, release as u8));
         let directories = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        expect_shim(start(&directories[0], &signed), &signed);
+        let mut stent = start(&directories[0], &signed);
+        expect_shim(&mut stent, &signed);
+        stent.wait_for_shown(&format!("Served-{signed}"));
+        drop(stent);
 
         let mut stent = start(&directories[1], &unsigned);
         stent.wait_for("BdsDxe: failed to load");

@@ -9,7 +9,7 @@ mod ring0;
 mod sata;
 mod screen;
 mod secure_boot;
-pub mod ticks;
+mod ticks;
 mod tpm;
 mod travel;
 mod vhost_user;

@@ -3,24 +3,19 @@
 //! OVMF deletes each entry for a drive that the boot order leaves out. One start from a rescue disc
 //! would thus cost a guest the entry that it needs to boot, so stent keeps copies meanwhile.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use super::FirmwareError;
+use super::load_option::{BootCard, is_for_a_card, names_a_file};
 use super::variables::{GLOBAL, Name, Variable, Variables};
-use super::volume::{Guid, field, guid};
+use super::volume::{Guid, guid};
 
 const ORDER: Name<'_> = ("BootOrder", GLOBAL);
 /// Each variable of this vendor is the copy of an entry, whatever its name.
 const COPIES: Guid = guid(0x3C0B7E52_91D4_4A6F_B8A3_5E27D1F04C69);
 const NON_VOLATILE_AT_BOOT: u32 = 0b011;
 const AT_RUNTIME: u32 = 0b100;
-
-/// In `EFI_LOAD_OPTION`, whose device path follows the description.
-const PATH_LENGTH: usize = 4;
-const DESCRIPTION: usize = 6;
-/// The type and subtype of a device path's node that names a file.
-const FILE_NODE: [u8; 2] = [4, 4];
 
 /// A store with one more entry, an `EFI_LOAD_OPTION`, which comes first in its order.
 pub fn with_boot_entry(store: Vec<u8>, load_option: &[u8]) -> Result<Vec<u8>, FirmwareError> {
@@ -64,6 +59,33 @@ pub(super) fn put_back(variables: &mut Variables) -> Result<bool, FirmwareError>
     variables.fill(all).map(|()| true)
 }
 
+/// Puts the firmware's own PXE client first for these cards, and for no others. Returns whether
+/// anything has changed.
+///
+/// Otherwise iPXE would be the client as well as the driver, and the loaders that it starts don't
+/// always get whole files from it.
+pub(super) fn choose_pxe(
+    variables: &mut Variables,
+    cards: &[BootCard],
+) -> Result<bool, FirmwareError> {
+    let mut all = variables.list();
+    let wanted = BTreeSet::from_iter(cards.iter().map(|it| it.load_option()));
+    if wanted
+        == entries(&all)
+            .into_iter()
+            .filter(|it| is_for_a_card(it))
+            .collect()
+    {
+        return Ok(false);
+    }
+    // Firmware drops a number from the order when it finds no such entry.
+    all.retain(|it| !(it.is_of(GLOBAL) && is_for_a_card(&it.data)));
+    wanted
+        .into_iter()
+        .for_each(|entry| add_first(&mut all, entry));
+    variables.fill(all).map(|()| true)
+}
+
 fn name_of(number: u16) -> String {
     format!("Boot{number:04X}")
 }
@@ -101,20 +123,4 @@ fn add_first(all: &mut Vec<Variable>, entry: Vec<u8>) {
     all.retain(|it| !it.is(ORDER));
     all.push(Variable::new((&name_of(number), GLOBAL), attributes, entry));
     all.push(Variable::new(ORDER, attributes, order));
-}
-
-/// The entries that firmware makes, and makes again, name only a device.
-fn names_a_file(entry: &[u8]) -> bool {
-    let search = || {
-        let length = usize::from(u16::from_le_bytes(field(entry, PATH_LENGTH)?));
-        let (characters, _) = entry.get(DESCRIPTION..)?.as_chunks();
-        let end = characters.iter().position(|&it| it == [0, 0])?;
-        let mut path = entry.get(DESCRIPTION + 2 * (end + 1)..)?.get(..length)?;
-        while field(path, 0)? != FILE_NODE {
-            let length = usize::from(u16::from_le_bytes(field(path, 2)?));
-            path = path.get(length.max(1)..)?;
-        }
-        Some(())
-    };
-    search().is_some()
 }

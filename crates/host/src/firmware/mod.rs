@@ -9,6 +9,7 @@ mod enrol;
 mod error;
 mod image;
 mod journal;
+mod load_option;
 mod rom;
 mod store;
 mod variables;
@@ -28,6 +29,7 @@ pub use descriptor::descriptor_directories;
 pub use enrol::CertificateUpdate;
 pub use error::FirmwareError;
 pub use journal::finish_compaction;
+pub use load_option::{BootCard, GptPartition};
 pub use rom::{Rom, RomImage};
 pub use store::VariableStore;
 use variables::Variables;
@@ -64,7 +66,7 @@ pub struct Firmware {
     secure_boot: bool,
     /// Whether the variables are the firmware's own template, and not a store or the user's.
     is_stock: bool,
-    booted_disks: Option<BootedDisks>,
+    booted: Option<(BootedDisks, Vec<BootCard>)>,
     directories: Vec<PathBuf>,
 }
 
@@ -90,7 +92,7 @@ impl Firmware {
             store: request.store.map(Path::to_owned),
             secure_boot: request.secure_boot,
             is_stock,
-            booted_disks: None,
+            booted: None,
             directories: request.directories.into(),
         };
         this.check_variables()?;
@@ -116,9 +118,10 @@ impl Firmware {
         Ok(())
     }
 
-    /// Has [`Self::claim_store`] keep the guest's boot entries through a boot that leaves out a disk.
-    pub fn will_boot(&mut self, disks: BootedDisks) {
-        self.booted_disks = Some(disks);
+    /// Has [`Self::claim_store`] keep the guest's boot entries through a boot that leaves out a disk,
+    /// and add entries for the `cards` that iPXE drives.
+    pub fn will_boot(&mut self, disks: BootedDisks, cards: Vec<BootCard>) {
+        self.booted = Some((disks, cards));
     }
 
     /// Makes the store if it is new, and opens it for writing.
@@ -129,6 +132,7 @@ impl Firmware {
             tracing::warn!("{error}. Then stop the VM and run `stent update-certificates`");
         }
         let Some(path) = &self.store else {
+            self.tend_boot_entries();
             return Ok(None);
         };
         let store = VariableStore::claim(path, self.variables.bytes())?;
@@ -146,13 +150,18 @@ impl Firmware {
 
     /// Returns whether the variables have changed.
     fn tend_boot_entries(&mut self) -> bool {
-        let changed = match self.booted_disks {
-            Some(BootedDisks::All) => boot_entries::put_back(&mut self.variables),
-            Some(BootedDisks::NotAll) => boot_entries::set_aside(&mut self.variables),
-            None => Ok(false),
+        let Some((disks, cards)) = &self.booted else {
+            return false;
         };
-        let warn = |error: &_| tracing::warn!("the guest may lose its boot entries: {error}");
-        changed.inspect_err(warn).unwrap_or(false)
+        let kept = match disks {
+            BootedDisks::All => boot_entries::put_back(&mut self.variables),
+            BootedDisks::NotAll => boot_entries::set_aside(&mut self.variables),
+        };
+        let outcomes = [kept, boot_entries::choose_pxe(&mut self.variables, cards)];
+        let warn = |error: &_| tracing::warn!("the guest may lack boot entries: {error}");
+        outcomes
+            .map(|it| it.inspect_err(warn).unwrap_or(false))
+            .contains(&true)
     }
 
     /// The code's file.

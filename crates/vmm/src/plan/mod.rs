@@ -16,8 +16,9 @@ mod tests;
 
 use stent_boot::acpi;
 use stent_boot::firmware::BootDevice;
+use stent_devices::pci::Address;
 use stent_devices::virtio::net::MacAddress;
-use stent_host::BootedDisks;
+use stent_host::{BootCard, BootedDisks, Rom};
 
 pub(crate) use blueprint::{Attachment, Blueprint, Carried, RegionOutline, unfit};
 pub(crate) use components::{Component, screen_size};
@@ -92,5 +93,16 @@ impl Plan {
             description,
             notes,
         })
+    }
+
+    /// The cards that firmware boots from with iPXE's driver.
+    pub fn cards_with_roms(&self) -> Vec<BootCard> {
+        let has_rom = |card: &BootCard| {
+            let rom = Component::ExpansionRom(Address::new(card.slot, 0), Rom::E1000e);
+            self.components.contains(&rom)
+        };
+        let cards = components::CARDS.zip(&self.macs);
+        let cards = cards.map(|(slot, mac)| BootCard { slot, mac: mac.0 });
+        cards.filter(has_rom).collect()
     }
 }

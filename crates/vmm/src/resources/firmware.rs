@@ -28,7 +28,7 @@ impl Uefi {
         is_awaited: bool,
     ) -> Result<Self, Error> {
         if let Some(disks) = plan.booted_disks {
-            firmware.will_boot(disks);
+            firmware.will_boot(disks, plan.cards_with_roms());
         }
         tracing::debug!("the firmware is {}", firmware.path().display());
         let store = match path {
