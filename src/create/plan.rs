@@ -20,7 +20,7 @@ use super::seed::Seed;
 use super::setup::Setup;
 use super::{Firmware, Os, Report, Request, host};
 use crate::new_vm::Directory;
-use crate::new_vm::host::{Uefi, choose_firmware, has_tpm};
+use crate::new_vm::host::{Uefi, check_bios, choose_firmware, has_tpm};
 use crate::{Error, Size, Topology};
 
 const MIB: u64 = 1 << 20;
@@ -148,7 +148,7 @@ impl Plan {
             sandbox: request.sandbox,
         };
         let uefi_vars = match is_bios {
-            true => None,
+            true => check_bios().map(|()| None)?,
             false => choose_firmware(&uefi, report)?,
         };
         let secure_boot = uefi_vars.is_some();

@@ -37,7 +37,7 @@ pub use cards::Bridge;
 pub use stent_import::Omission;
 
 use crate::create::Os;
-use crate::new_vm::{Directory, UEFI_VARS};
+use crate::new_vm::{Directory, UEFI_VARS, host};
 use crate::{Error, Progress, Sandbox};
 use medium::Media;
 
@@ -193,6 +193,7 @@ impl Request {
                 system.boot_entry.as_deref(),
             )?),
             Firmware::Bios => {
+                host::check_bios()?;
                 vm.secure_boot = false;
                 None
             }

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use stent_host::{
-    Certificate, CompanionCommand, Firmware, FirmwareError, FirmwareRequest, Trusted,
+    Certificate, CompanionCommand, Firmware, FirmwareError, FirmwareRequest, Rom, Trusted,
 };
 use stent_sandbox::{Rights, launch};
-use stent_vmm::confined;
+use stent_vmm::{Explain, confined};
 
 use super::Report;
 use crate::{Error, ErrorKind, Sandbox};
@@ -103,6 +103,10 @@ fn new_store(
         ));
     }
     Ok(firmware.variables().into())
+}
+
+pub(crate) fn check_bios() -> Result<(), Error> {
+    Rom::Bios.read().map(drop).map_err(Explain::explain)
 }
 
 pub(crate) fn has_tpm(report: &mut Report) -> bool {

@@ -68,7 +68,7 @@ pub enum Tpm {
     State(FileName),
 }
 
-/// A file as a definition names it, which [`Files`](crate::Files) may or may not allow.
+/// A file as a definition names it, which its [`Source`](crate::Source) may or may not allow.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FileName {
     pub name: String,

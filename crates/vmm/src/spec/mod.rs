@@ -2,6 +2,7 @@
 
 mod access;
 mod boot;
+mod booting;
 mod builder;
 mod choices;
 mod declare;

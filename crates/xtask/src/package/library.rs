@@ -20,7 +20,6 @@ const THE_COMMANDS: &[&str] = &[
     "stent-bench",
     "stent-control",
     "stent-guests",
-    "tar",
 ];
 
 /// The names and versions that a `cargo tree` command lists.
