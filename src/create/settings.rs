@@ -111,7 +111,7 @@ fn card(card: &Card) -> Result<String, Error> {
     values.push(("net.0.forward".into(), forwards.join(",")));
     let mut table = fill_settings(&format!("[[net]]\n{mac}forward = []\n"), &values)?;
     if card.disabled {
-        table = table.lines().map(|line| format!("# {line}\n")).collect();
+        table = template::commented_out(&table);
     }
     Ok(format!(
         "# User networking, through passt. A forward is HOST_PORT:GUEST_PORT, on loopback.\n\

@@ -7,7 +7,7 @@ use stent_import::{Card, CardModel, Definition, Vlan};
 use stent_vmm::fill_settings;
 
 use crate::create::Os;
-use crate::new_vm::new_mac;
+use crate::new_vm::{mac_text, new_mac, template};
 use crate::{Error, Net};
 
 const MAX_CARDS: usize = 16;
@@ -62,9 +62,6 @@ pub(super) fn tables(
         let bridge = [&card.network, &None]
             .into_iter()
             .find_map(|network| bridges.iter().find(|it| it.network == *network));
-        let mac = card
-            .mac
-            .map(|it| it.map(|byte| format!("{byte:02x}")).join(":"));
         let model = match (card.model, os) {
             (CardModel::Virtio, _) | (CardModel::Other, Some(Os::Linux)) => "virtio",
             _ => "e1000e",
@@ -74,7 +71,7 @@ pub(super) fn tables(
             _ => bridge.vlan,
         });
         let values = [
-            ("net.0.mac", Some(mac.unwrap_or_else(new_mac))),
+            ("net.0.mac", Some(card.mac.map_or_else(new_mac, mac_text))),
             ("net.0.model", Some(model.into())),
             ("net.0.bridge", bridge.map(|it| it.name.clone())),
             ("net.0.vlan", vlan.map(|it| it.to_string())),
@@ -93,7 +90,7 @@ pub(super) fn tables(
                 format_args!("card {index}, which {cause}"),
                 "its table in vm.toml is a comment",
             );
-            tables.push(table.lines().map(|line| format!("# {line}\n")).collect());
+            tables.push(template::commented_out(&table));
             positions.push(None);
             continue;
         }

@@ -35,6 +35,8 @@ pub(super) struct Medium {
     /// The definition's, which may be more than the image has.
     capacity: u64,
     sources: Vec<PathBuf>,
+    /// In all the pieces of its own file.
+    stored_bytes: u64,
     /// The source's, or else the copy's once that is made.
     pub image: Option<Image>,
     /// It is read once, from its start to its end.
@@ -109,13 +111,10 @@ impl Media {
         draft: &mut Draft,
         relay: &Relay,
     ) -> Result<(), Error> {
-        let mut total = 0;
-        for medium in self.all() {
-            total += medium.work(source)?;
-        }
+        let total = self.all().map(Medium::work).sum();
         let mut done = 0;
         for medium in self.disks.iter_mut().chain(self.discs.iter_mut().flatten()) {
-            let work = medium.work(source)?;
+            let work = medium.work();
             let tell = |part: u64| match relay.tell("copying the disks", done + part, total) {
                 Ok(()) => ControlFlow::Continue(()),
                 Err(_) => ControlFlow::Break(()),
@@ -153,6 +152,7 @@ impl Medium {
         let pieces = source
             .pieces(file)
             .map_err(|error| unreadable(&file.name, error))?;
+        self.stored_bytes = pieces.iter().map(|(_, length)| length).sum();
         self.sources = pieces.into_iter().map(|(path, _)| path).collect();
         if !taken.insert(self.sources[0].clone()) {
             return Err(unreadable(
@@ -182,15 +182,10 @@ impl Medium {
     }
 
     /// The bytes that its progress counts.
-    fn work(&self, source: &Source) -> Result<u64, Error> {
-        match &self.file {
-            Some(file) if self.is_streamed => {
-                let pieces = source
-                    .pieces(file)
-                    .map_err(|error| unreadable(&file.name, error))?;
-                Ok(pieces.iter().map(|(_, length)| length).sum())
-            }
-            _ => Ok(self.image.as_ref().map_or(0, Image::size)),
+    fn work(&self) -> u64 {
+        match self.is_streamed {
+            true => self.stored_bytes,
+            false => self.image.as_ref().map_or(0, Image::size),
         }
     }
 

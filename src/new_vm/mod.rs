@@ -43,7 +43,10 @@ pub(crate) fn new_serial() -> String {
 /// A locally administered address, with 40 random bits.
 pub(crate) fn new_mac() -> String {
     let [a, b, c, d, e, ..] = Uuid::new_v4().into_bytes();
-    let bytes = [0x52, a, b, c, d, e];
+    mac_text([0x52, a, b, c, d, e])
+}
+
+pub(crate) fn mac_text(bytes: [u8; 6]) -> String {
     bytes.map(|byte| format!("{byte:02x}")).join(":")
 }
 

@@ -107,3 +107,8 @@ pub(crate) fn bus(is_sata: bool) -> &'static str {
         false => "# virtio-scsi, the fast one. The other is \"sata\".\nbus = \"scsi\"",
     }
 }
+
+/// A table that the VM is not to have yet.
+pub(crate) fn commented_out(table: &str) -> String {
+    table.lines().map(|line| format!("# {line}\n")).collect()
+}
