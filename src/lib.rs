@@ -32,6 +32,8 @@
 
 #![warn(missing_docs)]
 
+pub mod backup;
+pub mod checkpoint;
 pub mod clone;
 pub mod cpu;
 pub mod create;

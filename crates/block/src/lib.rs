@@ -17,12 +17,14 @@ mod make;
 mod mapped;
 mod marks;
 mod memory;
+mod mirror;
 mod operation;
 mod qcow2;
 mod raw;
 mod sectors;
 #[cfg(test)]
 mod tests;
+mod tracking;
 mod vhd;
 mod vhdx;
 mod vmdk;
@@ -33,15 +35,14 @@ pub use error::{IoError, OpenError, OpenErrorKind};
 pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
 pub use host::is_zero;
-pub use image::{
-    BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, Lookup,
-    OpenOptions, Piece, Window, WriteCount,
-};
+pub use image::*;
 pub use make::{Converted, MakeError, NewImage, Stream};
 pub use mapped::BackingFile;
+pub use mirror::*;
 pub use operation::{Call, Operation, Segment};
 pub use raw::Direct;
 pub use sectors::Sectors;
+pub use tracking::*;
 
 /// Sizes and offsets in an image are multiples of this.
 pub const SECTOR_SIZE: u64 = 512;

@@ -19,6 +19,7 @@ mod resources;
 mod spec;
 mod stuck;
 mod supervisor;
+mod tracking;
 mod vcpu;
 mod vm;
 
@@ -29,10 +30,12 @@ pub use confined::confined;
 pub use directory::{FIRST_BOOT_MARKER, SEED_DISCS, directory_is_in_use};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
-pub use jobs::{Backup, Consistency, Dump, Job, JobKind, JobOutput, Migrated, Saved};
-pub use operations::backup::{Freeze, Verification, VerifiedFile};
+pub use jobs::*;
+pub use operations::backup::*;
 pub use operations::certificates::CertificateUpdate;
+pub use operations::checkpoint::public::*;
 pub use operations::clone::{Original, OriginalDisk, open_disk};
+pub use operations::disk_move::public::*;
 pub use operations::drives::{Locked, Persistence};
 pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,

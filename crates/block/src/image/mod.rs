@@ -35,7 +35,7 @@ pub use backing_stamp::BackingStamp;
 pub(crate) use chain::MAX_CHAIN;
 pub use describe::Description;
 pub use fingerprint::WriteCount;
-pub use instant::{Backlog, CopyHandle, InstantCopy, Piece};
+pub use instant::*;
 use lookup::Location;
 pub use lookup::{Lookup, Window};
 pub(crate) use open::Opener;

@@ -30,6 +30,14 @@ pub enum JobKind {
     Dump,
     /// See [`Vm::migrate`](crate::Vm::migrate).
     Migration,
+    /// A backup that is served over NBD.
+    Export,
+    /// Taking a checkpoint.
+    Checkpoint,
+    /// Deleting a checkpoint, which merges its disks.
+    Merge,
+    /// Moving a disk.
+    DiskMove,
 }
 
 impl JobKind {
@@ -39,6 +47,10 @@ impl JobKind {
             Self::Save => "a save",
             Self::Dump => "a dump",
             Self::Migration => "a migration",
+            Self::Export => "an export",
+            Self::Checkpoint => "a checkpoint",
+            Self::Merge => "a checkpoint's merge",
+            Self::DiskMove => "a disk's move",
         }
     }
 }

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 pub(crate) use job::Canceller;
 pub use job::{Job, JobKind};
-pub use output::{Backup, Consistency, Dump, JobOutput, Migrated, Saved};
+pub use output::*;
 
 use crate::error::{Error, ErrorKind};
 use crate::progress::Progress;

@@ -1,0 +1,1 @@
+//! Backups as they are stored: their chains, checksums and encryption.

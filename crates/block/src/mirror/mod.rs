@@ -1,0 +1,1 @@
+//! Copying a disk that is in use, until the copy keeps pace with it.

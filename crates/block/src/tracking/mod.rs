@@ -1,0 +1,1 @@
+//! Noting which blocks of a disk are written.

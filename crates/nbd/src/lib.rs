@@ -1,0 +1,1 @@
+//! A read-only NBD server, with block status.

@@ -1,0 +1,1 @@
+//! Which blocks of each disk have changed since each of its backups.

@@ -1,0 +1,1 @@
+//! Checks, restores and prunes backups.

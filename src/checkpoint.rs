@@ -1,0 +1,1 @@
+//! The checkpoints of a VM that is not running.
