@@ -13,6 +13,7 @@ mod devices;
 pub mod images;
 pub mod import;
 mod input;
+pub mod nbd;
 mod scratch;
 pub mod scsi;
 #[cfg(test)]

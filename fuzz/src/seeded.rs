@@ -152,3 +152,9 @@ fn import() {
     ];
     run(crate::import::run, 1000, &goals);
 }
+
+#[test]
+fn nbd() {
+    let goals = ["a read", "a map of holes", "a map of changes", "a hang-up"];
+    run(crate::nbd::run, 1000, &goals);
+}

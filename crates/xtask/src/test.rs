@@ -17,6 +17,7 @@ use crate::{
 /// The Debian packages that the checks need on this machine. A test's `require_program` goes here.
 const PACKAGES: &[&str] = &[
     "acpica-tools",
+    "age",
     "binutils",
     "btrfs-progs",
     "busybox-static",
@@ -33,6 +34,7 @@ const PACKAGES: &[&str] = &[
     "hdparm",
     "iproute2",
     "ipxe-qemu",
+    "libnbd-bin",
     "libvhdi-utils",
     "libvncserver-dev",
     "libxml2-utils",
