@@ -3,6 +3,8 @@
 mod backup;
 mod balloon;
 mod certificates;
+mod checkpoint;
+mod disk_move;
 mod drives;
 mod dump;
 mod events;

@@ -2,6 +2,7 @@
 
 pub mod acpica;
 mod bridges;
+pub mod faults;
 mod loop_device;
 mod network;
 pub mod ovmf;

@@ -1,0 +1,1 @@
+//! Moving a disk of the running VM.

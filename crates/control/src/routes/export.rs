@@ -1,0 +1,1 @@
+//! Serving a backup over NBD.

@@ -1,0 +1,1 @@
+//! Faults at the host writes of a real process.
