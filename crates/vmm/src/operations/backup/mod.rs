@@ -5,6 +5,7 @@ mod checksum;
 mod copy;
 mod files;
 mod first_start;
+mod last;
 mod manifest;
 mod settings;
 mod verify;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 use stent_block::CopyHandle;
 
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
+pub use last::{BackupKind, LastBackup};
 pub(crate) use settings::without_heading;
 pub use verify::{Verification, VerifiedFile};
 
