@@ -78,11 +78,14 @@ impl TryFrom<Stored> for LastBackup {
             let version = stored.version;
             return Err(format!("it has version {version}, and not {VERSION}"));
         }
-        let parse = |text: &str| text.parse::<Timestamp>().map_err(|it| it.to_string());
+        let parse = |text: &str| {
+            let time = text.parse::<Timestamp>().and_then(SystemTime::try_from);
+            time.map_err(|it| it.to_string())
+        };
         Ok(Self {
             id: stored.id,
-            time: parse(&stored.taken_at)?.into(),
-            finished: parse(&stored.finished_at)?.into(),
+            time: parse(&stored.taken_at)?,
+            finished: parse(&stored.finished_at)?,
             kind: stored.kind,
             bytes: stored.bytes,
         })
