@@ -64,8 +64,12 @@ impl Driver {
         )
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
     fn threads(&self) -> BTreeMap<i32, Thread> {
-        let tasks = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
         let read = |task: fs::DirEntry| {
             let text = |file| fs::read_to_string(task.path().join(file)).ok();
             let name = text("comm")?;

@@ -9,7 +9,7 @@ mod load;
 
 use alloc::vec::Vec;
 
-use load::{Disk, Load, Runner};
+use load::{Disk, Load, PAGE, Runner};
 use runtime::memory::{self, Buffer};
 use runtime::virtio::scsi::{BLOCK, Controller, Request};
 use runtime::{apic, console, interrupts, println};
@@ -22,6 +22,8 @@ struct Driver {
     halts: bool,
     must_kick: bool,
     kicks: u64,
+    /// If the host gives a count and a distance, every request goes to one of so many places.
+    places: Option<(u64, u64)>,
 }
 
 /// Sets up the load that the numbers describe, then runs it for each line of input.
@@ -40,8 +42,9 @@ pub fn serve(mut number: impl FnMut() -> u32) -> ! {
     loop {
         let line = console::read_line();
         let mut numbers = line.split(' ').map(|word| word.parse().expect("a number"));
-        let mut number = || numbers.next().expect("a missing argument");
-        let tally = runner.run(&mut driver, number(), number(), number() != 0);
+        let [cycles, seed, thorough] = [(); 3].map(|()| numbers.next().expect("an argument"));
+        driver.places = numbers.next().zip(numbers.next());
+        let tally = runner.run(&mut driver, cycles, seed, thorough != 0);
         let kicks = core::mem::take(&mut driver.kicks);
         let (requests, cycles) = (tally.requests, tally.cycles);
         println!("{requests} {cycles} {} {} {kicks}", tally.median, tally.p99);
@@ -70,12 +73,15 @@ impl Driver {
             halts,
             must_kick: false,
             kicks: 0,
+            places: None,
         }
     }
 }
 
 impl Disk for Driver {
     fn submit(&mut self, slot: usize, offset: u64) {
+        let spread = |(count, distance)| offset / PAGE % count * distance;
+        let offset = self.places.map_or(offset, spread);
         self.requests[slot].move_to((offset / u64::from(BLOCK)) as u32);
         self.must_kick |= self.controller.queues[0].offer(slot as u16);
     }
