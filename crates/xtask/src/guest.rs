@@ -91,13 +91,33 @@ pub fn with_cloud_init() -> Result<PathBuf> {
         "passwd",
         "util-linux",
     ];
-    let names = [PACKAGES, &more].concat();
-    let packages = Tree::unpack("cloud-packages", "cloud-init", &names)?;
-    let (kernel, script) = (Kernel::stock()?, script!("add-cloud-init.sh"));
-    let recipe = (&packages, build()?, script);
-    let entry = cache::entry("cloud-guest", recipe, "adding cloud-init", |entry| {
+    let packages = Tree::unpack("cloud-packages", "cloud-init", &[PACKAGES, &more].concat())?;
+    extend("cloud-guest", &packages, script!("add-cloud-init.sh"))
+}
+
+/// The same with PostgreSQL, whose programs are in `/usr/lib/stent/postgresql`.
+pub fn with_postgresql() -> Result<PathBuf> {
+    let more = [
+        "base-passwd",
+        "coreutils",
+        "dash",
+        "postgresql",
+        "util-linux",
+    ];
+    let packages = Tree::unpack(
+        "database-packages",
+        "PostgreSQL",
+        &[PACKAGES, &more].concat(),
+    )?;
+    extend("database-guest", &packages, script!("add-postgresql.sh"))
+}
+
+/// Makes a `root.img` of `packages`, within which `script` has run.
+fn extend(name: &str, packages: &Tree, script: &str) -> Result<PathBuf> {
+    let (kernel, recipe) = (Kernel::stock()?, (packages, build()?, script));
+    let entry = cache::entry(name, recipe, "adding to the guest's disk", |entry| {
         let (root, scratch) = (entry.join("root"), tempfile::tempdir()?);
-        assemble(&root, &packages, &kernel)?;
+        assemble(&root, packages, &kernel)?;
         Tree::at(root.clone()).run_script(script, scratch.path())?;
         make_ext4(&root, &entry.join("root.img"))?;
         Ok(fs::remove_dir_all(root)?)

@@ -153,6 +153,7 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
     use_the_lab_if_needed(&mut cargo)?;
     if !arguments.contains(&"--skip=long::".into()) {
         cargo.env("STENT_CLOUD_ROOT", guest::with_cloud_init()?);
+        cargo.env("STENT_DATABASE_ROOT", guest::with_postgresql()?);
     }
     transcript::run(
         cargo
