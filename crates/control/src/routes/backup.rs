@@ -109,14 +109,20 @@ impl From<Freeze> for stent_vmm::Freeze {
     }
 }
 
+impl From<stent_vmm::Consistency> for Consistency {
+    fn from(consistency: stent_vmm::Consistency) -> Self {
+        match consistency {
+            stent_vmm::Consistency::Frozen => Self::Frozen,
+            _ => Self::Crash,
+        }
+    }
+}
+
 impl From<stent_vmm::Backup> for BackedUp {
     fn from(backup: stent_vmm::Backup) -> Self {
         Self {
             taken_at: timestamp(backup.time, 3),
-            consistency: match backup.consistency {
-                stent_vmm::Consistency::Frozen => Consistency::Frozen,
-                _ => Consistency::Crash,
-            },
+            consistency: backup.consistency.into(),
             frozen_file_systems: backup.frozen_file_systems,
             frozen_milliseconds: backup.frozen_for.as_millis() as u64,
             disks: backup.disks,
