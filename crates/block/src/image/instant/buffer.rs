@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use crate::raw::PAGE_SIZE;
 
-pub(super) struct Buffer {
+pub(crate) struct Buffer {
     padded: Vec<u8>,
     range: Range<usize>,
 }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Image;
-use buffer::Buffer;
+pub(crate) use buffer::Buffer;
 use scratch::Scratch;
 use state::{CALLED_OFF, CopyState, Disk};
 pub(super) use watch::Watch;
