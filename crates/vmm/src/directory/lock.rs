@@ -16,6 +16,8 @@ use crate::{Error, ErrorKind};
 pub(super) const RUNNING: &str = ".lock";
 /// A migration's destination has it, so that the directory is never seen free in a handover.
 const ARRIVING: &str = ".arriving";
+/// Work on a stopped VM has it, and names itself there.
+const WORKING: &str = ".working";
 /// How long a start waits for those who only look at the lock.
 const PATIENCE: Duration = Duration::from_secs(5);
 const FLAGS: i32 = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
@@ -23,9 +25,14 @@ const FLAGS: i32 = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
 /// Whether a VM runs in `directory` or is arriving there, on any host. Asking doesn't keep one from
 /// starting.
 pub fn directory_is_in_use(directory: &Path) -> io::Result<bool> {
-    let is_held = |name| look(&directory.join(name)).is_ok_and(|file| is_locked(&file));
+    let is_held = |name| is_held(directory, name);
     // In this order, as a destination takes the second before it lets go of the first.
-    Ok(is_held(ARRIVING) || is_held(RUNNING) || is_locked(&File::open(directory)?))
+    let is_held = [ARRIVING, RUNNING, WORKING].into_iter().any(is_held);
+    Ok(is_held || is_locked(&File::open(directory)?))
+}
+
+fn is_held(directory: &Path, name: &str) -> bool {
+    look(&directory.join(name)).is_ok_and(|file| is_locked(&file))
 }
 
 fn look(path: &Path) -> io::Result<File> {
@@ -108,6 +115,29 @@ pub(super) struct Running {
 impl Running {
     /// Messages call the directory `name`.
     pub fn take(directory: &Path, name: &Path) -> Result<Self, Error> {
+        let this = Self::take_file(directory, name, RUNNING)?;
+        // Each side locks before it looks, so two hosts can't both win.
+        match is_held(directory, WORKING) {
+            true => Err(taken(directory, name)),
+            false => Ok(this),
+        }
+    }
+
+    /// The same for some `work` on a stopped VM. It leaves no sign that a VM has run.
+    pub fn borrow(directory: &Path, name: &Path, work: &str) -> Result<Self, Error> {
+        let mut this = Self::take_file(directory, name, WORKING)?;
+        if let Some(lock) = &mut this.file {
+            lock.is_temporary = true;
+            _ = (lock.file.set_len(0)).and(lock.file.write_all_at(work.as_bytes(), 0));
+        }
+        if is_held(directory, ARRIVING) || is_held(directory, RUNNING) {
+            drop(this);
+            return Err(taken(directory, name));
+        }
+        Ok(this)
+    }
+
+    fn take_file(directory: &Path, name: &Path, file: &str) -> Result<Self, Error> {
         let unreadable = |error| Error::unreadable("VM's directory", name, &error);
         let mut this = Self {
             file: None,
@@ -116,13 +146,11 @@ impl Running {
         if !take(&this.directory) {
             return Err(taken(directory, name));
         }
-        match LockFile::take(directory, RUNNING) {
+        match LockFile::take(directory, file) {
             Ok(None) => return Err(taken(directory, name)),
             Ok(file) => this.file = file,
             // This user can't write there, but the VM's owner may be running it.
-            Err(_) if look(&directory.join(RUNNING)).is_ok_and(|file| is_locked(&file)) => {
-                return Err(taken(directory, name));
-            }
+            Err(_) if is_held(directory, file) => return Err(taken(directory, name)),
             Err(_) => {}
         }
         Ok(this)
@@ -171,11 +199,21 @@ fn this_host() -> String {
 }
 
 fn taken(directory: &Path, name: &Path) -> Error {
-    let mut host = String::new();
-    _ = look(&directory.join(RUNNING)).and_then(|file| file.take(64).read_to_string(&mut host));
+    let text_of = |name| {
+        let mut text = String::new();
+        _ = look(&directory.join(name)).and_then(|file| file.take(64).read_to_string(&mut text));
+        stent_host::text::printable(&text)
+    };
+    if is_held(directory, WORKING) {
+        let work = Some(text_of(WORKING)).filter(|it| !it.is_empty());
+        let (work, name) = (work.unwrap_or("a change".into()), name.display());
+        let message = format_args!("{work} of the VM in {name} is under way; wait for it to end");
+        return Error::new(ErrorKind::Busy, message);
+    }
+    let host = text_of(RUNNING);
     let place = match host.is_empty() || host == this_host() {
         true => String::new(),
-        false => format!(" on {}", stent_host::text::printable(&host)),
+        false => format!(" on {host}"),
     };
     Error::new(
         ErrorKind::Busy,
@@ -200,6 +238,17 @@ mod tests {
         assert!(directory_is_in_use(directory.path()).unwrap());
         drop(held);
         assert!(!directory_is_in_use(directory.path()).unwrap());
+    }
+
+    #[test]
+    fn work_on_a_stopped_vm_keeps_it_from_starting_and_leaves_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path();
+        let work = Running::borrow(path, path, "a backup").unwrap();
+        let refusal = Running::take(path, path).err().unwrap().to_string();
+        assert!(refusal.starts_with("a backup of the VM"), "{refusal}");
+        drop(work);
+        assert_eq!(stent_testkit::names_in(path), [""; 0]);
     }
 
     /// On NFS, another host's lock on the directory itself is not seen.

@@ -36,18 +36,29 @@ pub(crate) struct VmDirectory {
 impl VmDirectory {
     /// Locks it, unless it `is_awaited` from another VM. If the start then fails, no file has changed.
     pub fn open(name: &Path, is_awaited: bool) -> Result<Self, Error> {
+        let mut this = Self::unlocked(name)?;
+        match is_awaited {
+            true => this.arriving = Arriving::mark(&this.path()),
+            false => this.acquire()?,
+        }
+        Ok(this)
+    }
+
+    fn unlocked(name: &Path) -> Result<Self, Error> {
         let handle = File::open(name);
-        let mut this = Self {
+        Ok(Self {
             handle: handle.map_err(|error| Error::unreadable("VM's directory", name, &error))?,
             name: name.into(),
             running: None,
             arriving: None,
             has_handed_over: false,
-        };
-        match is_awaited {
-            true => this.arriving = Arriving::mark(&this.path()),
-            false => this.acquire()?,
-        }
+        })
+    }
+
+    /// Keeps a stopped VM from starting during some `work`, which is as in "a backup".
+    pub fn borrow(name: &Path, work: &str) -> Result<Self, Error> {
+        let mut this = Self::unlocked(name)?;
+        this.running = Some(Running::borrow(&this.path(), name, work)?);
         Ok(this)
     }
 
