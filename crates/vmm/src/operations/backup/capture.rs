@@ -63,18 +63,8 @@ impl Capture {
             disks: Vec::new(),
             notes: Vec::new(),
             settings: instance.config().spec.to_table()?,
-            state_files: Vec::new(),
+            state_files: state_files(instance)?,
         };
-        // As the guest has them now, whatever has become of their file.
-        let variables = instance
-            .machine
-            .devices
-            .find::<Flash>()
-            .map(|it| it.variables());
-        (this.state_files).extend(variables.map(|bytes| (STORE_NAME.into(), bytes)));
-        if let Some(bytes) = read_tpm(instance)? {
-            this.state_files.push((tpm_file(), bytes));
-        }
         if let Some(Pause::Disk { serial, cause }) = instance.lifecycle.pause() {
             this.notes.push(format!(
                 "The VM is paused, as the disk {serial} failed ({cause}). The backup lacks the \
@@ -109,6 +99,16 @@ impl Capture {
     pub fn bytes(&self) -> u64 {
         self.disks.iter().map(|disk| disk.size).sum()
     }
+}
+
+/// The UEFI variables and the TPM's state of a machine that stands still, each with its name in a
+/// VM's directory.
+pub(crate) fn state_files(instance: &Instance) -> Result<Vec<(String, Vec<u8>)>, Error> {
+    // As the guest has them now, whatever has become of their file.
+    let flash = instance.machine.devices.find::<Flash>();
+    let variables = flash.map(|it| (STORE_NAME.into(), it.variables()));
+    let tpm = read_tpm(instance)?.map(|bytes| (tpm_file(), bytes));
+    Ok(variables.into_iter().chain(tpm).collect())
 }
 
 /// Its name in a backup.

@@ -5,6 +5,7 @@ mod checksum;
 mod copy;
 mod files;
 mod first_start;
+mod freeze;
 mod last;
 mod manifest;
 mod settings;
@@ -13,11 +14,13 @@ mod verify;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use stent_block::CopyHandle;
 
+pub(crate) use capture::state_files;
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
+pub use freeze::Freeze;
 pub use last::{BackupKind, LastBackup};
 pub(crate) use settings::without_heading;
 pub use verify::{Verification, VerifiedFile};
@@ -34,19 +37,6 @@ use copy::{Copier, FREEZING, source_failed};
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How long the guest's disks get to finish their requests. It may be frozen meanwhile.
 const INSTANT_PATIENCE: Duration = Duration::from_secs(30);
-
-/// Whether a backup has the guest's agent freeze its file systems.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Freeze {
-    /// If it can. [`Backup::consistency`] tells.
-    #[default]
-    Auto,
-    /// Without a freeze, the backup fails.
-    Required,
-    /// The guest is not asked.
-    Off,
-}
 
 impl Vm {
     /// Copies the disks, the UEFI variables and the TPM's state, as they were at one instant, while
@@ -122,7 +112,7 @@ impl Vm {
     }
 
     /// Like [`Vm::ask`], although a disk that hangs may hold the supervisor up. The step may run late.
-    fn ask_in_time<T: Send + 'static>(
+    pub(crate) fn ask_in_time<T: Send + 'static>(
         &self,
         progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
         step: impl FnOnce(&mut Instance) -> Result<T, Error> + Send + 'static,
@@ -133,85 +123,19 @@ impl Vm {
 
     /// Nothing between the freeze and the thaw can take long, so the caller's callback has no part.
     fn capture_frozen(&self, copy: CopyHandle, freeze: Freeze) -> Result<(Capture, Backup), Error> {
-        let mut warning = None;
-        let frozen = match freeze {
-            Freeze::Off => None,
-            Freeze::Auto => Some(self.freeze(&mut warning)),
-            Freeze::Required => Some(Ok(self.freeze(&mut warning).map_err(not_frozen)?)),
-        };
-        let start = Instant::now();
         let take = |it: &mut Instance| it.holding(Hold::Instant, |held| Capture::take(held?, copy));
-        let capture = self.ask_in_time(&mut |_| ControlFlow::Continue(()), take);
-        // Windows' freeze runs out after ten seconds, and only the thaw says so.
-        let held = frozen.map(|frozen| {
-            let count = frozen?;
-            check_held(self.agent()?.thaw_patiently()).map(|()| count)
-        });
-        let capture = capture?;
+        let take = || self.ask_in_time(&mut |_| ControlFlow::Continue(()), take);
+        let (capture, frozen) = self.while_frozen(freeze, "backup", take)?;
         let mut backup = Backup::of(&capture);
-        backup.notes.extend(warning);
-        match (held, freeze) {
-            (Some(Ok(count)), _) => backup.was_frozen(count, start.elapsed()),
-            (Some(Err(error)), Freeze::Required) => return Err(not_frozen(error)),
-            (Some(Err(error)), _) => backup.notes.push(format!("It is not frozen: {error}.")),
-            (None, _) => {}
+        backup.notes.extend(frozen.notes);
+        if frozen.consistency == crate::Consistency::Frozen {
+            backup.was_frozen(frozen.file_systems, frozen.duration);
         }
         Ok((capture, backup))
     }
-
-    fn freeze(&self, warning: &mut Option<String>) -> Result<u32, Error> {
-        let agent = self.agent()?;
-        if self.paused().is_some() {
-            let message = "the VM is paused, so its agent can't answer; resume it first";
-            return Err(Error::new(ErrorKind::Busy, message));
-        }
-        match agent.freeze_and_warn(|text| *warning = Some(text))? {
-            0 => {
-                _ = agent.thaw();
-                let message = "the guest agent found no file system to freeze; check its mounts";
-                Err(Error::new(ErrorKind::Guest, message))
-            }
-            count => Ok(count),
-        }
-    }
-}
-
-/// Tells from the thaw's answer whether the freeze lasted until then.
-fn check_held(thawed: Result<u32, Error>) -> Result<(), Error> {
-    let message = match thawed {
-        Ok(1..) => return Ok(()),
-        Ok(0) => "the freeze ended early, as the guest rebooted or something else thawed it; back \
-                  it up again"
-            .into(),
-        Err(error) => format!(
-            "{error}. The freeze may not have held; if the guest still can't write, run \
-             `stent agent thaw`"
-        ),
-    };
-    Err(Error::new(ErrorKind::Guest, message))
 }
 
 fn ended() -> Error {
     let message = "the VM ended during the backup, so none was made; copy its files instead";
     Error::new(ErrorKind::Ended, message)
-}
-
-fn not_frozen(error: Error) -> Error {
-    Error::new(
-        error.kind(),
-        format_args!("no backup was made without a freeze: {error}"),
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_freeze_has_held_only_if_the_thaw_found_something_frozen() {
-        assert_eq!(check_held(Ok(2)), Ok(()));
-        let says = |thawed| check_held(thawed).unwrap_err().to_string();
-        assert!(says(Ok(0)).contains("ended early"));
-        assert!(says(Err(Error::ended())).contains("stent agent thaw"));
-    }
 }
