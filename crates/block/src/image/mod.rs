@@ -15,8 +15,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -27,7 +27,7 @@ use crate::raw::RawFile;
 use crate::vmdk::Vmdk;
 use crate::{
     Direct, Fencing, Format, IoError, OpenError, OpenErrorKind, Operation, SECTOR_SIZE, Sectors,
-    disc,
+    Tracker, disc,
 };
 pub use access::Extent;
 pub(crate) use access::Route;
@@ -83,6 +83,7 @@ struct OpenImage {
     /// Held to grow, release or acquire the image.
     changing: Mutex<()>,
     watch: instant::Watch,
+    tracker: OnceLock<Tracker>,
 }
 
 #[derive(Debug)]
@@ -287,7 +288,26 @@ impl Image {
         &self.0.host
     }
 
-    /// Refuses an operation that would reach outside the disk or change a read-only one.
+    /// Notes every change that is submitted from now on, for as long as the image is open.
+    pub fn track(&self) -> io::Result<&Tracker> {
+        match self.0.tracker.get() {
+            Some(tracker) => Ok(tracker),
+            None => Tracker::new().map(|new| self.0.tracker.get_or_init(|| new)),
+        }
+    }
+
+    /// Whether `other` is a clone of this one.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether a flush has failed, so that what was read from the host's cache may not last.
+    pub fn has_lost_writes(&self) -> bool {
+        self.raw().has_lost_writes()
+    }
+
+    /// Refuses an operation that would reach outside the disk or change a read-only one. Every
+    /// request passes here before it has any effect, and again if it is retried.
     pub(crate) fn check(&self, operation: &Operation, data_length: u64) -> io::Result<()> {
         if operation.writes() {
             self.check_writable()?;
@@ -300,6 +320,9 @@ impl Image {
                 io::ErrorKind::InvalidInput,
                 "the range is not whole sectors within the disk",
             ));
+        }
+        if let Some(tracker) = self.0.tracker.get() {
+            tracker.note(operation, data_length);
         }
         Ok(())
     }

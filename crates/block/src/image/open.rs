@@ -175,6 +175,7 @@ impl Opener<'_> {
             dormant: options.dormant.into(),
             changing: Mutex::default(),
             watch: Default::default(),
+            tracker: Default::default(),
         })))
     }
 

@@ -18,6 +18,10 @@ pub(super) struct Durability {
 }
 
 impl Durability {
+    pub fn has_failed(&self) -> bool {
+        self.first_failure.get().is_some()
+    }
+
     /// Runs a durable write, and fails if it or any concurrent one did. Each of those can be tried
     /// again, so nothing is lost and later ones may succeed.
     pub fn write_through<T>(&self, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {

@@ -115,6 +115,10 @@ impl RawFile {
         &self.file
     }
 
+    pub fn has_lost_writes(&self) -> bool {
+        self.durability.has_failed()
+    }
+
     pub fn is_device(&self) -> bool {
         self.is_device
     }

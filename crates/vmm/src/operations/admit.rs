@@ -8,7 +8,7 @@ use crate::directory::leftovers;
 use crate::instance::{Context, Instance};
 use crate::lifecycle::Request;
 use crate::plan::Blueprint;
-use crate::resources::{Circumstances, SourceNetwork};
+use crate::resources::{Circumstances, EarlierPort, SourceNetwork};
 use crate::supervisor::unconfined;
 use crate::{Config, Error};
 
@@ -41,8 +41,19 @@ pub(super) fn arrive(
     context: &Context,
     fill: impl FnOnce(&mut Instance) -> Result<(), Error>,
 ) -> Result<Instance, Error> {
+    let shaped = carry::shape(blueprint, config, source.is_some())?;
+    arrive_as(shaped, blueprint, source, context, fill)
+}
+
+/// Like [`arrive`], with settings that [`carry::shape`] has made.
+pub(super) fn arrive_as(
+    (config, earlier_ports): (Config, Vec<Option<EarlierPort>>),
+    blueprint: &Blueprint,
+    source: Option<SourceNetwork>,
+    context: &Context,
+    fill: impl FnOnce(&mut Instance) -> Result<(), Error>,
+) -> Result<Instance, Error> {
     let is_awaited = source.is_some();
-    let (config, earlier_ports) = carry::shape(blueprint, config, is_awaited)?;
     let circumstances = Circumstances {
         source,
         earlier_ports,

@@ -2,7 +2,7 @@
 //!
 //! Whatever can fail comes before the guest is told, so a refusal changes nothing.
 
-mod saving;
+pub(crate) mod saving;
 
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
