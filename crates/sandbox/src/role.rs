@@ -149,6 +149,7 @@ fn use_files(list: &mut AllowList) {
     list.allow(&[SYS_access, SYS_faccessat, SYS_faccessat2]);
     list.allow(&[SYS_readlink, SYS_readlinkat, SYS_linkat]);
     list.allow(&[SYS_unlink, SYS_unlinkat]);
+    list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir]);
     list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);
     list.allow(&[SYS_fchmod, SYS_fchown]);
     let commands = [F_GETFL, F_SETFL, F_SETFD, F_DUPFD_CLOEXEC];
@@ -247,7 +248,7 @@ fn supervise(list: &mut AllowList) {
     list.allow_if(SYS_arch_prctl, &[Is(0, ARCH_REQ_XCOMP_GUEST_PERM)]);
 
     list.allow(&[SYS_fcntl, SYS_dup3, SYS_symlink, SYS_symlinkat]);
-    list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_chmod, SYS_fchmodat]);
+    list.allow(&[SYS_chmod, SYS_fchmodat]);
     list.allow(&[SYS_utimensat]);
 
     // Netlink takes a tap off its bridge, and the C library's resolver uses it too.

@@ -157,26 +157,7 @@ impl Opener<'_> {
                 Body::Mapped(Box::new(mapped))
             }
         };
-        let host_block_size = if host.raw.is_device() {
-            rustix::fs::ioctl_blkpbszget(host.raw.file()).map_err(io::Error::from)?
-        } else {
-            // The page cache and most file systems work in pages, whatever the disk below.
-            raw::PAGE_SIZE as u32
-        };
-        Ok(Image(Arc::new(OpenImage {
-            path: path.into(),
-            options: *options,
-            format,
-            host_block_size,
-            host,
-            body,
-            fence,
-            has_conflict: false.into(),
-            dormant: options.dormant.into(),
-            changing: Mutex::default(),
-            watch: Default::default(),
-            tracker: Default::default(),
-        })))
+        Image::assemble(path, options, format, host, body, fence)
     }
 
     fn choose_format(
@@ -213,6 +194,38 @@ impl Opener<'_> {
             Format::Vmdk if self.purpose == Purpose::Guest => Err(OpenErrorKind::Vmdk),
             format => Err(OpenErrorKind::AmbiguousFormat(format)),
         }
+    }
+}
+
+impl Image {
+    pub(super) fn assemble(
+        path: &Path,
+        options: &OpenOptions,
+        format: Format,
+        host: Arc<Host>,
+        body: Body,
+        fence: Fence,
+    ) -> Result<Self, OpenErrorKind> {
+        let host_block_size = if host.raw.is_device() {
+            rustix::fs::ioctl_blkpbszget(host.raw.file()).map_err(io::Error::from)?
+        } else {
+            // The page cache and most file systems work in pages, whatever the disk below.
+            raw::PAGE_SIZE as u32
+        };
+        Ok(Image(Arc::new(OpenImage {
+            path: path.into(),
+            options: *options,
+            format,
+            host_block_size,
+            host,
+            body,
+            fence,
+            has_conflict: false.into(),
+            dormant: options.dormant.into(),
+            changing: Mutex::default(),
+            watch: Default::default(),
+            tracker: Default::default(),
+        })))
     }
 }
 
