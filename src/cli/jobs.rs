@@ -12,7 +12,7 @@ use crate::failure::{Failure, Status, bail};
 use crate::status::row;
 use crate::{backup, migrate, output, progress};
 
-/// List, follow or cancel a VM's backups, saves, dumps and migrations
+/// List, follow or cancel a VM's backups, migrations and other long work
 ///
 /// It has the latest 32, whoever began them, even after the VM has ended or started again.
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     match (job.state, job.problem) {
         _ if !waits => Ok(()),
         (JobState::Cancelled, _) if arguments.cancel => Ok(()),
-        (JobState::Succeeded, _) if arguments.cancel => bail!(
+        (JobState::Succeeded, _) if arguments.cancel && job.export.is_none() => bail!(
             Usage,
             "the job was at its last step, and succeeded; undo it by hand if you need to"
         ),

@@ -13,7 +13,9 @@ mod survey;
 
 pub use directory::{own_directory, visible_directories};
 pub use registration::Registration;
-pub use snapshot::{Description, KvmCounters, Life, Snapshot, VERSION};
+pub use snapshot::{
+    Description, KvmCounters, LastBackup, Life, RunningJob, Snapshot, VERSION, Work,
+};
 pub use stent_devices::activity::{
     Card, Disk, DiskQueue, LATENCY_BUCKETS, Requests, Scheduling, Thread, latency_bucket,
 };

@@ -22,6 +22,7 @@ pub struct Snapshot {
     pub uptime_ns: u64,
     pub description: Description,
     pub life: Life,
+    pub work: Work,
     /// The vCPUs' threads, and those that serve queues.
     pub threads: Vec<Thread>,
     pub vm: KvmCounters,
@@ -102,4 +103,34 @@ pub struct Life {
     pub stuck_ns: u64,
     pub reboots: u64,
     pub crashes: u64,
+}
+
+/// The VM's long work.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Work {
+    pub running: Option<RunningJob>,
+    /// Those that were called off don't count.
+    pub failed_jobs: u64,
+    /// All zeros, if the VM has never had a good one.
+    pub last_backup: LastBackup,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunningJob {
+    /// The control API's word.
+    pub kind: String,
+    pub elapsed_ns: u64,
+    pub done_bytes: u64,
+    pub total_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LastBackup {
+    /// The instant that it shows, since 1970.
+    pub taken_ns: u64,
+    pub duration_ns: u64,
+    pub bytes: u64,
 }

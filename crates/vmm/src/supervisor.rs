@@ -18,7 +18,7 @@ use crate::resources::serial::Pty;
 use crate::spec::Spec;
 use crate::stuck::StallDetector;
 use crate::vcpu::Halter;
-use crate::{Config, Error, ErrorKind, Event, Exit};
+use crate::{Config, Error, ErrorKind, Event, Exit, LastBackup};
 
 /// A request, or a step of an operation. They run in order, while the guest runs on.
 type Step = Box<dyn FnOnce(&mut Instance) + Send>;
@@ -122,6 +122,11 @@ fn supervise(
         note,
     };
     let instance = start(config, &context)?;
+    match instance.overview.directory.as_ref().map(LastBackup::read) {
+        Some(Ok(Some(last))) => stalls.jobs.note_backup(&last),
+        Some(Err(error)) => tracing::warn!("{error}"),
+        _ => {}
+    }
     if let Some(Pty { name, .. }) = &pty {
         tracing::info!("the serial port is on {name}; to use it, run `screen {name}`");
     }

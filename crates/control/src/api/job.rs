@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use stent_vmm::{ErrorKind, JobOutput};
 
 use super::convert::timestamp;
-use super::{BackedUp, Dumped, Migrated, Problem, Progress, Saved};
+use super::{BackedUp, Dumped, Exported, Migrated, Problem, Progress, Saved};
 
-/// A backup, a save, a dump or a migration. Times are RFC 3339, in UTC.
+/// Long work, such as a backup or a migration. Times are RFC 3339, in UTC.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Job {
@@ -25,6 +25,8 @@ pub struct Job {
     pub ended_at: Option<String>,
     /// How far it has come, once it has said.
     pub progress: Option<Progress>,
+    /// What an export serves, once it is ready. Cancelling the job then ends it well.
+    pub export: Option<Exported>,
     /// With `succeeded`: the answer of the route that waits for such work.
     pub result: Option<JobResult>,
     /// With `failed` and `cancelled`.
@@ -44,6 +46,14 @@ pub enum JobKind {
     Dump,
     /// It moves the guest to another VM.
     Migration,
+    /// It serves a backup over NBD.
+    Export,
+    /// It takes a checkpoint.
+    Checkpoint,
+    /// It deletes a checkpoint, and merges its disks.
+    Merge,
+    /// It moves a disk.
+    DiskMove,
     /// A client takes a word that it doesn't know for this one.
     #[serde(other)]
     Other,
@@ -108,6 +118,10 @@ impl From<&stent_vmm::Job> for Job {
                 stent_vmm::JobKind::Save => JobKind::Save,
                 stent_vmm::JobKind::Dump => JobKind::Dump,
                 stent_vmm::JobKind::Migration => JobKind::Migration,
+                stent_vmm::JobKind::Export => JobKind::Export,
+                stent_vmm::JobKind::Checkpoint => JobKind::Checkpoint,
+                stent_vmm::JobKind::Merge => JobKind::Merge,
+                stent_vmm::JobKind::DiskMove => JobKind::DiskMove,
                 _ => JobKind::Other,
             },
             target: job.target().into(),
@@ -120,6 +134,7 @@ impl From<&stent_vmm::Job> for Job {
             started_at: timestamp(job.started(), 3),
             ended_at: ended.map(|time| timestamp(time, 3)),
             progress: job.progress().map(Into::into),
+            export: job.export().map(Into::into),
             result: outcome.clone().and_then(Result::ok).map(result),
             problem: outcome.and_then(Result::err).map(Into::into),
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use stent_registry::{Card, Disk, LATENCY_BUCKETS, Requests, Running, Snapshot, Survey};
+use stent_registry::{Card, Disk, LATENCY_BUCKETS, Requests, Running, Snapshot, Survey, Work};
 
 use super::exposition::{Exposition, Labels};
 use Family::*;
@@ -33,6 +33,22 @@ pub enum Family {
     VmCrashesTotal,
     /// KVM's mask of reasons for APICv to be off. It needs the patches.
     VmApicvInhibits,
+    /// The instant that the last good backup shows, or 0 if there is none.
+    VmLastBackupTimestampSeconds,
+    /// How long that backup took.
+    VmLastBackupDurationSeconds,
+    /// What it copied.
+    VmLastBackupBytes,
+    /// Backups, migrations and other jobs that are under way.
+    VmJobsRunning,
+    /// Jobs that failed.
+    VmJobFailuresTotal,
+    /// How long the job has run.
+    JobElapsedSeconds,
+    /// What it has done.
+    JobDoneBytes,
+    /// What it has to do in all, as far as is known.
+    JobExpectedBytes,
     /// Host CPU time of the vCPUs' or the queues' threads.
     CpuSecondsTotal,
     /// Time that those threads were ready and had no CPU.
@@ -92,6 +108,7 @@ pub fn render(survey: &Survey) -> String {
             .with("vm", &vm.snapshot.description.name)
             .with("id", id);
         add_machine(&mut metrics, &labels, vm);
+        add_work(&mut metrics, &labels, &vm.snapshot.work);
         add_processors(&mut metrics, &labels, &vm.snapshot);
         for disk in &vm.snapshot.disks {
             add_disk(&mut metrics, &labels.with("disk", &disk.serial), disk);
@@ -141,6 +158,25 @@ fn add_machine(metrics: &mut Exposition, labels: &Labels, vm: &Running) {
     }
     if let Some(mask) = vm.snapshot.vm.get("apicv_inhibits") {
         metrics.add(VmApicvInhibits, labels, mask);
+    }
+}
+
+fn add_work(metrics: &mut Exposition, labels: &Labels, work: &Work) {
+    let last = work.last_backup;
+    metrics.add(VmLastBackupTimestampSeconds, labels, seconds(last.taken_ns));
+    metrics.add(
+        VmLastBackupDurationSeconds,
+        labels,
+        seconds(last.duration_ns),
+    );
+    metrics.add(VmLastBackupBytes, labels, last.bytes);
+    metrics.add(VmJobsRunning, labels, u8::from(work.running.is_some()));
+    metrics.add(VmJobFailuresTotal, labels, work.failed_jobs);
+    if let Some(job) = &work.running {
+        let labels = &labels.with("kind", &job.kind);
+        metrics.add(JobElapsedSeconds, labels, seconds(job.elapsed_ns));
+        metrics.add(JobDoneBytes, labels, job.done_bytes);
+        metrics.add(JobExpectedBytes, labels, job.total_bytes);
     }
 }
 

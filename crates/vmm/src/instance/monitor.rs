@@ -70,6 +70,7 @@ impl Monitor {
                 reboots: self.events.reboots(),
                 crashes: self.events.crashes(),
             },
+            work: self.stalls.jobs.describe(),
             vm: read(&self.vm),
             vcpus: self.of_vcpus(),
             threads: self.activity.threads(),

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use stent_block::OVERDUE;
 use uuid::Uuid;
 
-use super::JobOutput;
+use super::{Export, JobOutput};
 use crate::error::Error;
 use crate::progress::Progress;
 
@@ -41,6 +41,20 @@ pub enum JobKind {
 }
 
 impl JobKind {
+    /// The control API's word for it.
+    pub(super) fn word(self) -> &'static str {
+        match self {
+            Self::Backup => "backup",
+            Self::Save => "save",
+            Self::Dump => "dump",
+            Self::Migration => "migration",
+            Self::Export => "export",
+            Self::Checkpoint => "checkpoint",
+            Self::Merge => "merge",
+            Self::DiskMove => "disk_move",
+        }
+    }
+
     pub(super) fn noun(self) -> &'static str {
         match self {
             Self::Backup => "a backup",
@@ -77,6 +91,8 @@ struct JobState {
     has_logged_stall: bool,
     is_cancelled: bool,
     canceller: Option<Canceller>,
+    /// From then on, it waits for its clients and is not stuck.
+    export: Option<Export>,
     end: Option<(SystemTime, Result<JobOutput, Error>)>,
 }
 
@@ -131,6 +147,15 @@ impl Job {
         self.0.state.lock().progress.map(|(progress, _)| progress)
     }
 
+    /// What a [`JobKind::Export`] serves, once it is ready. Cancelling the job then ends it well.
+    pub fn export(&self) -> Option<Export> {
+        self.0.state.lock().export.clone()
+    }
+
+    pub(crate) fn set_export(&self, export: Export) {
+        self.0.state.lock().export = Some(export);
+    }
+
     /// How it ended, if it has.
     pub fn outcome(&self) -> Option<Result<JobOutput, Error>> {
         self.wait_timeout(Duration::ZERO).transpose()
@@ -176,7 +201,8 @@ impl Job {
 
     /// What it is doing, as in "a backup, while copying,", and when that last moved.
     pub(crate) fn last_move(&self) -> Option<(String, Instant)> {
-        let (progress, since) = self.0.state.lock().progress?;
+        let state = self.0.state.lock();
+        let (progress, since) = state.progress.filter(|_| state.export.is_none())?;
         let work = format!("{}, while {},", self.0.kind.noun(), progress.step);
         Some((work, since))
     }
@@ -190,6 +216,7 @@ impl Job {
                 state.progress = Some((progress, Instant::now()));
                 state.has_logged_stall = false;
             }
+            Some(_) if state.export.is_some() => {}
             Some((_, since)) if since.elapsed() >= OVERDUE && !state.has_logged_stall => {
                 state.has_logged_stall = true;
                 drop(state);

@@ -13,13 +13,16 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use stent_registry::{RunningJob, Work};
 
 pub(crate) use job::Canceller;
 pub use job::{Job, JobKind};
 pub use output::*;
 
+use crate::LastBackup;
 use crate::error::{Error, ErrorKind};
 use crate::progress::Progress;
 
@@ -40,6 +43,8 @@ struct JobList {
     /// What is under way, as in "a backup".
     busy_with: Option<&'static str>,
     wakers: Vec<Waker>,
+    failures: u64,
+    last_backup: stent_registry::LastBackup,
 }
 
 impl JobList {
@@ -89,6 +94,33 @@ impl Jobs {
         last.filter(|job| job.ended().is_none()).cloned()
     }
 
+    /// For the metrics, whose thread can't read the VM's directory.
+    pub fn note_backup(&self, last: &LastBackup) {
+        self.list.lock().last_backup = stent_registry::LastBackup {
+            taken_ns: nanoseconds(SystemTime::UNIX_EPOCH, last.time),
+            duration_ns: nanoseconds(last.time, last.finished),
+            bytes: last.bytes,
+        };
+    }
+
+    pub fn describe(&self) -> Work {
+        let running = self.running().map(|job| {
+            let (done_bytes, total_bytes) = job.progress().map_or((0, 0), |it| (it.done, it.total));
+            RunningJob {
+                kind: job.kind().word().into(),
+                elapsed_ns: nanoseconds(job.started(), SystemTime::now()),
+                done_bytes,
+                total_bytes,
+            }
+        });
+        let list = self.list.lock();
+        Work {
+            running,
+            failed_jobs: list.failures,
+            last_backup: list.last_backup,
+        }
+    }
+
     pub fn wake_on_change(&self, waker: &Waker) {
         let wakers = &mut self.list.lock().wakers;
         if !wakers.iter().any(|it| it.will_wake(waker)) {
@@ -114,6 +146,10 @@ impl Jobs {
     }
 }
 
+fn nanoseconds(from: SystemTime, to: SystemTime) -> u64 {
+    to.duration_since(from).unwrap_or_default().as_nanos() as u64
+}
+
 /// A waker runs on a job's thread, and may start the next job from there.
 fn join(thread: Option<JoinHandle<()>>) {
     if let Some(thread) = thread.filter(|it| it.thread().id() != thread::current().id()) {
@@ -136,6 +172,10 @@ pub(crate) struct PendingJob {
 }
 
 impl PendingJob {
+    pub fn job(&self) -> Job {
+        self.job.clone()
+    }
+
     /// Does the `work` on this thread. It is called off by `callback` or by [`Job::cancel`].
     pub fn run<T: Clone + Into<JobOutput>>(
         self,
@@ -174,6 +214,10 @@ impl PendingJob {
     /// Whoever sees the outcome can begin the next job.
     fn end(&self, outcome: Result<JobOutput, Error>) {
         self.jobs.change(|list| {
+            let has_failed = outcome
+                .as_ref()
+                .is_err_and(|it| it.kind() != ErrorKind::Cancelled);
+            list.failures += u64::from(has_failed);
             self.job.end(outcome);
             list.busy_with = None;
         });
