@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use proptest::prelude::*;
-use stent_block::{Backlog, InstantCopy, NewImage};
+use stent_block::{Backlog, DirtyMap, GRANULE, InstantCopy, InstantView, NewImage};
 use stent_testkit::{in_private_network, output, wait_until};
 
 use super::*;
@@ -13,6 +13,8 @@ use super::*;
 /// It ends within a chunk.
 const SECTORS: u64 = 6200;
 const MIB: usize = 1 << 20;
+/// What a [`Target`] starts with.
+const UNGIVEN: u8 = 0xee;
 
 fn change() -> impl Strategy<Value = (u8, std::ops::Range<u64>)> {
     let range = |(start, count): (u64, u64)| start * 512..SECTORS.min(start + count) * 512;
@@ -83,15 +85,18 @@ struct Target(Vec<u8>, Vec<bool>);
 
 impl Target {
     fn new(size: usize) -> Self {
-        Self(vec![0; size], vec![false; size / 512])
+        Self(vec![UNGIVEN; size], vec![false; size / 512])
     }
 
     fn step(&mut self, copy: &mut InstantCopy) -> io::Result<bool> {
         let Some(piece) = copy.step()? else {
             return Ok(false);
         };
-        let (start, length) = (piece.offset as usize, piece.bytes.len());
-        self.0[start..][..length].copy_from_slice(piece.bytes);
+        let (start, zeros) = (piece.offset as usize, piece.zeros as usize);
+        let length = piece.bytes.len() + zeros;
+        assert!(length == 0 || piece.offset.is_multiple_of(GRANULE));
+        self.0[start..][..zeros].fill(0);
+        self.0[start..][..piece.bytes.len()].copy_from_slice(piece.bytes);
         for seen in &mut self.1[start / 512..][..length / 512] {
             assert!(!std::mem::replace(seen, true));
         }
@@ -100,6 +105,8 @@ impl Target {
 
     fn finish(mut self, copy: &mut InstantCopy) -> io::Result<Vec<u8>> {
         while self.step(copy)? {}
+        let (done, total) = copy.progress();
+        assert_eq!(done, total);
         Ok(self.0)
     }
 }
@@ -123,6 +130,7 @@ proptest! {
         before in prop::collection::vec(change(), 0..8),
         after in prop::collection::vec((change(), any::<bool>()), 1..24),
         beside: bool,
+        changes in prop::option::of(prop::collection::vec(change(), 0..12)),
         name in prop::sample::select(&["a.raw", "a.qcow2"][..]),
     ) {
         for mut engine in engines() {
@@ -131,11 +139,21 @@ proptest! {
             for (kind, range) in before.clone() {
                 apply(&mut engine, &image, kind, range);
             }
-            let expected = contents(&image);
+            let mut expected = contents(&image);
             let mut copy = begin(&image, backlog(scratch.0.path()));
             let mut target = Target::new(expected.len());
             image.grow(2 * SECTORS * 512).unwrap();
             apply(&mut engine, &image, 0, (SECTORS - 1) * 512..2 * SECTORS * 512);
+            if let Some(changes) = changes.clone() {
+                let mut map = DirtyMap::new(SECTORS * 512);
+                changes.into_iter().for_each(|(_, range)| map.insert(range));
+                for (granule, at) in expected.chunks_mut(GRANULE as usize).zip(0..) {
+                    if !map.contains(at * GRANULE) {
+                        granule.fill(UNGIVEN);
+                    }
+                }
+                copy.narrow(0, map.into());
+            }
             for ((kind, range), steps) in after.clone() {
                 std::thread::scope(|scope| {
                     let step = scope.spawn(|| steps && target.step(&mut copy).unwrap());
@@ -148,6 +166,77 @@ proptest! {
             prop_assert!(target.finish(&mut copy).unwrap() == expected);
         }
     }
+
+    #[test]
+    fn a_view_shows_the_instant_wherever_and_however_often_it_is_read(
+        before in prop::collection::vec(change(), 0..8),
+        after in prop::collection::vec((change(), 0..SECTORS * 512), 1..12),
+        name in prop::sample::select(&["a.raw", "a.qcow2"][..]),
+    ) {
+        let (scratch, mut engine) = (Scratch::new(), engines().remove(0));
+        let image = blank(&scratch, name, SECTORS * 512);
+        for (kind, range) in before {
+            apply(&mut engine, &image, kind, range);
+        }
+        let expected = contents(&image);
+        let view = InstantView::new(backlog(scratch.0.path())).unwrap();
+        view.handle().add(&image);
+        image.grow(2 * SECTORS * 512).unwrap();
+        let check_from = |mut offset: u64| {
+            let mut found = vec![UNGIVEN; expected.len() - offset as usize];
+            view.read_at(0, offset, &mut found).unwrap();
+            assert!(found == expected[offset as usize..]);
+            while offset < SECTORS * 512 {
+                let extent = view.extent_at(0, offset).unwrap();
+                let bytes = &expected[offset as usize..][..extent.length as usize];
+                assert!(!bytes.is_empty() && (extent.allocated || stent_block::is_zero(bytes)));
+                offset += extent.length;
+            }
+        };
+        for ((kind, range), offset) in after {
+            std::thread::scope(|scope| {
+                scope.spawn(|| check_from(offset));
+                apply(&mut engine, &image, kind, range);
+            });
+        }
+        check_from(0);
+        view.check().unwrap();
+    }
+}
+
+#[test]
+fn a_narrowed_copy_costs_what_changed_and_writes_elsewhere_keep_nothing() {
+    let scratch = Scratch::new();
+    let image = blank(&scratch, "a.raw", 2 << 40);
+    image.write_at(0, &pattern(8 * MIB, 1)).unwrap();
+    image.write_at(9 << 30, &[7; 512]).unwrap();
+    let mut changes = DirtyMap::new(image.size());
+    changes.insert(9 << 30..(9 << 30) + 1);
+    changes.insert(1 << 40..2 << 40);
+    // Old data would overflow into a scratch file that can't be made.
+    let mut copy = begin(&image, backlog(&scratch.path("missing")));
+    copy.narrow(0, changes.into());
+    image.write_at(0, &pattern(8 * MIB, 2)).unwrap();
+    let (mut read, mut zeros) = (0, 0);
+    for _ in 0..4 {
+        let piece = copy.step().unwrap().unwrap();
+        (read, zeros) = (read + piece.bytes.len(), zeros + piece.zeros);
+    }
+    assert!(copy.step().unwrap().is_none());
+    assert!(read < MIB && read as u64 + zeros == GRANULE + (1 << 40));
+}
+
+#[test]
+fn a_view_whose_backlog_has_no_room_gives_errors_and_never_new_data() {
+    let scratch = Scratch::new();
+    let (image, mut backlog) = (full(&scratch, 4 * MIB), backlog(scratch.0.path()));
+    backlog.scratch = 1 << 20;
+    let view = InstantView::new(backlog).unwrap();
+    view.handle().add(&image);
+    overwrite(&image);
+    let failure = view.read_at(0, 3 << 20, &mut [0; 512]).unwrap_err();
+    stent_testkit::assert_has(failure.to_string(), &["it is full"]);
+    assert!(view.extent_at(0, 0).is_err() && view.check().is_err());
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use super::state::{CopyState, InMemory, InScratch, State};
+use super::state::{CopyState, InMemory, State};
 use super::{Backlog, CHUNK};
 
 /// How often it looks whether others need the space that it has.
@@ -35,27 +35,34 @@ impl Scratch {
         Ok(this)
     }
 
-    pub fn read(&self, slot: u64, bytes: &mut [u8], backlog: &Backlog) -> io::Result<()> {
+    /// Reads from the chunk in `slot`, starting at the disk's `offset`.
+    pub fn read(
+        &self,
+        slot: u32,
+        offset: u64,
+        bytes: &mut [u8],
+        backlog: &Backlog,
+    ) -> io::Result<()> {
         let file = self.0.get().expect("the slot has been written");
-        (file.read_exact_at(bytes, slot * CHUNK))
+        (file.read_exact_at(bytes, u64::from(slot) * CHUNK + offset % CHUNK))
             .map_err(|error| io::Error::other(explain(&error, backlog)))
     }
 
     fn serve(&self, shared: &CopyState) -> io::Result<()> {
         let backlog = &shared.backlog;
-        let overflows = |state: &State| state.memory_used() > backlog.memory / 2;
+        let overflows = |state: &State| state.overflows(backlog);
         let is_idle = |state: &mut State| state.failure.is_none() && !overflows(state);
-        let mut slots = 0;
+        let mut slots = 0u32;
         loop {
             let mut state = shared.state.lock();
             match slots {
-                0 => shared.changed.wait_while(&mut state, is_idle),
-                _ => _ = (shared.changed).wait_while_for(&mut state, is_idle, WATCH_INTERVAL),
+                0 => shared.overflowed.wait_while(&mut state, is_idle),
+                _ => _ = (shared.overflowed).wait_while_for(&mut state, is_idle, WATCH_INTERVAL),
             }
             if state.failure.is_some() {
                 return Ok(());
             }
-            let is_unused = state.free_slots.len() as u64 == slots;
+            let is_unused = state.free_slots.len() == slots as usize;
             let old = (state.in_memory.front().cloned()).filter(|_| overflows(&state));
             let Some(old) = old else {
                 if is_unused {
@@ -74,7 +81,7 @@ impl Scratch {
             slots = slots.max(slot + 1);
             let file = self.file(backlog)?;
             check_room(file, slots, backlog)?;
-            file.write_all_at(&old.bytes, slot * CHUNK)?;
+            file.write_all_at(&old.bytes, u64::from(slot) * CHUNK)?;
             settle(shared, &old, slot);
         }
     }
@@ -89,22 +96,18 @@ impl Scratch {
 }
 
 /// Moves a chunk that has been written, unless the copy has taken it from memory meanwhile.
-fn settle(shared: &CopyState, old: &Arc<InMemory>, slot: u64) {
+fn settle(shared: &CopyState, old: &Arc<InMemory>, slot: u32) {
     let mut state = shared.state.lock();
     match state.in_memory.pop_front_if(|it| Arc::ptr_eq(it, old)) {
-        Some(_) => state.in_scratch.push_back(InScratch {
-            disk: old.disk,
-            range: old.range(),
-            slot,
-        }),
+        Some(_) => _ = state.disks[old.disk].in_scratch.insert(old.offset, slot),
         None => state.free_slots.push(slot),
     }
     shared.changed.notify_all();
 }
 
 /// The guest's own disks may be on this file system, and it would pause if they couldn't grow.
-fn check_room(file: &File, slots: u64, backlog: &Backlog) -> io::Result<()> {
-    let (used, figures) = (slots * CHUNK, rustix::fs::fstatvfs(file)?);
+fn check_room(file: &File, slots: u32, backlog: &Backlog) -> io::Result<()> {
+    let (used, figures) = (u64::from(slots) * CHUNK, rustix::fs::fstatvfs(file)?);
     let free = figures.f_bavail.saturating_mul(figures.f_frsize);
     let [used_mib, free_mib] = [used, free].map(|bytes| bytes >> 20);
     if used > backlog.scratch {
@@ -120,9 +123,9 @@ fn check_room(file: &File, slots: u64, backlog: &Backlog) -> io::Result<()> {
 
 fn explain(error: &io::Error, backlog: &Backlog) -> String {
     format!(
-        "the guest overwrote data faster than the destination took it, and the scratch file in {} \
-         could not keep that: {error}; check the destination, make room there, or try when the \
-         guest writes less",
+        "the guest overwrote data that the backup still needed, and the scratch file in {} could \
+         not keep that: {error}; check the destination, make room there, or try when the guest \
+         writes less",
         backlog.directory.display()
     )
 }

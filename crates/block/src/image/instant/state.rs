@@ -9,19 +9,17 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Backlog, Buffer, CHUNK, Image};
+use super::chunks::ChunkSet;
+use super::{Backlog, Buffer, CHUNK, DirtyMap, Image};
 
 pub(super) const CALLED_OFF: &str = "the copy was called off";
-const TURNS: usize = 64;
-/// What one word of [`Disk::taken`] covers.
-const WORD: u64 = CHUNK * u64::BITS as u64;
 
 pub(super) struct CopyState {
     pub backlog: Backlog,
     pub state: Mutex<State>,
     pub changed: Condvar,
-    /// Only requests take these, so that those for one chunk read it once.
-    pub turns: [Mutex<()>; TURNS],
+    /// The scratch file's thread has this to itself, so that a request seldom has to wake it.
+    pub overflowed: Condvar,
 }
 
 #[derive(Default)]
@@ -29,11 +27,12 @@ pub(super) struct State {
     pub disks: Vec<Disk>,
     /// The first stays here while it is being written to the scratch file.
     pub in_memory: VecDeque<Arc<InMemory>>,
-    pub in_scratch: VecDeque<InScratch>,
     /// Places in the scratch file that have been read back.
-    pub free_slots: Vec<u64>,
-    /// Whether the sweep holds an image.
-    pub is_reading: bool,
+    pub free_slots: Vec<u32>,
+    /// For requests to read into. New memory would cost each of them its page faults.
+    pub buffers: Vec<Buffer>,
+    /// How many hold an image to read the instant.
+    pub readers: usize,
     /// Whether the disks' owner has taken them back.
     pub is_closed: bool,
     pub failure: Option<String>,
@@ -44,28 +43,34 @@ pub(super) struct Disk {
     pub image: Option<Image>,
     /// At the instant.
     pub size: u64,
+    /// What is to be copied, if not all.
+    pub scope: Option<Arc<DirtyMap>>,
     /// All before this has been taken.
     pub passed: u64,
-    /// A bit for each later chunk that a request has taken. Words of zeros are left out.
-    taken: BTreeMap<u64, u64>,
+    /// The later chunks that a request has put in the backlog, and those that it found all zeros.
+    pub saved: ChunkSet,
+    pub blank: ChunkSet,
+    /// What requests are reading now. Another for the same chunk waits, rather than read it too.
+    pub claims: Vec<Range<u64>>,
+    /// Each chunk's slot, by its offset.
+    pub in_scratch: BTreeMap<u64, u32>,
 }
 
 /// A chunk's old data.
 pub(super) struct InMemory {
     pub disk: usize,
     pub offset: u64,
-    pub bytes: Buffer,
-}
-
-pub(super) struct InScratch {
-    pub disk: usize,
-    pub range: Range<u64>,
-    pub slot: u64,
+    pub bytes: Box<[u8]>,
 }
 
 impl InMemory {
-    pub fn range(&self) -> Range<u64> {
-        self.offset..self.offset + self.bytes.len() as u64
+    pub fn new(disk: usize, offset: u64, bytes: &[u8]) -> Self {
+        let bytes = bytes.into();
+        Self {
+            disk,
+            offset,
+            bytes,
+        }
     }
 }
 
@@ -74,33 +79,53 @@ impl Disk {
         Self {
             image: Some(image),
             size,
+            scope: None,
             passed: 0,
-            taken: BTreeMap::new(),
+            saved: ChunkSet::default(),
+            blank: ChunkSet::default(),
+            claims: Vec::new(),
+            in_scratch: BTreeMap::new(),
         }
+    }
+
+    pub fn is_in_scope(&self, offset: u64) -> bool {
+        self.scope
+            .as_ref()
+            .is_none_or(|it| it.contains(offset - offset % CHUNK))
     }
 
     /// Whether the chunk that has this byte has yet to be taken.
     pub fn wants(&self, offset: u64) -> bool {
-        let word = self.taken.get(&(offset / WORD)).unwrap_or(&0);
-        (self.passed..self.size).contains(&offset) && word >> (offset % WORD / CHUNK) & 1 == 0
+        (self.passed..self.size).contains(&offset)
+            && self.is_in_scope(offset)
+            && !self.saved.contains(offset)
+            && !self.blank.contains(offset)
+    }
+
+    pub fn is_claimed(&self, offset: u64) -> bool {
+        self.claims.iter().any(|it| it.contains(&offset))
     }
 
     /// The first chunk in `range` that has yet to be taken. The disk may have grown since.
     pub fn first_wanted(&self, range: &Range<u64>) -> Option<u64> {
-        let (start, end) = (range.start.max(self.passed), range.end.min(self.size));
-        let mut chunks = (start - start % CHUNK..end).step_by(CHUNK as usize);
-        (start < end).then(|| chunks.find(|&offset| self.wants(offset)))?
-    }
-
-    pub fn take(&mut self, offset: u64) {
-        *self.taken.entry(offset / WORD).or_default() |= 1 << (offset % WORD / CHUNK);
+        let (mut at, end) = (range.start.max(self.passed), range.end.min(self.size));
+        while at < end {
+            at -= at % CHUNK;
+            if self.wants(at) {
+                return Some(at);
+            }
+            at += CHUNK;
+            if let Some(scope) = self.scope.as_ref().filter(|_| at < end) {
+                at = scope.next_within(at..end)?.start;
+            }
+        }
+        None
     }
 
     pub fn pass(&mut self, offset: u64) {
         self.passed = offset.clamp(self.passed, self.size);
-        while let Some(word) = (self.taken.first_entry()).filter(|it| *it.key() < offset / WORD) {
-            word.remove();
-        }
+        self.saved.forget_before(offset);
+        self.blank.forget_before(offset);
     }
 }
 
@@ -116,9 +141,8 @@ impl State {
         self.in_memory.len() * CHUNK as usize
     }
 
-    /// The newest, so as not to waste the write of the oldest to the scratch file.
-    pub fn take_from_memory(&mut self) -> Option<Arc<InMemory>> {
-        self.in_memory.pop_back()
+    pub fn overflows(&self, backlog: &Backlog) -> bool {
+        self.memory_used() > backlog.memory / 2
     }
 }
 
@@ -128,19 +152,40 @@ impl CopyState {
             backlog,
             state: Mutex::default(),
             changed: Condvar::new(),
-            turns: [const { Mutex::new(()) }; TURNS],
+            overflowed: Condvar::new(),
         }
+    }
+
+    /// Lends a disk's image, which [`CopyHandle::close`](super::CopyHandle::close) waits for.
+    pub fn with_image<T>(
+        &self,
+        disk: usize,
+        work: impl FnOnce(&Image) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let mut state = self.state.lock();
+        state.check()?;
+        let image = state.disks[disk].image.clone();
+        let image = image.expect("only a failure takes it early");
+        state.readers += 1;
+        drop(state);
+        let outcome = work(&image);
+        drop(image);
+        self.state.lock().readers -= 1;
+        self.changed.notify_all();
+        outcome
     }
 
     /// The first failure is the one that is told.
     pub fn fail(&self, failure: impl Display) {
         let mut state = self.state.lock();
         state.failure.get_or_insert_with(|| failure.to_string());
-        (state.in_memory, state.in_scratch) = Default::default();
+        (state.in_memory, state.buffers) = Default::default();
         for disk in &mut state.disks {
             disk.pass(disk.size);
+            (disk.scope, disk.in_scratch) = Default::default();
         }
         self.changed.notify_all();
+        self.overflowed.notify_all();
     }
 
     /// Like [`Self::fail`], and lets go of the images. That may close one, which is no work for a

@@ -6,16 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::RwLock;
+use parking_lot::{MutexGuard, RwLock};
 
-use super::state::{CopyState, InMemory};
+use super::state::{CopyState, InMemory, State};
 use super::{Buffer, CHUNK, Image};
 use crate::host::is_zero;
 use crate::operation::total_length;
 use crate::{Operation, Segment};
 
 /// A discard is a hint, and one of more uncopied chunks than this is not worth their copying.
-const MOST_CHUNKS_DISCARDED: usize = 64;
+const MOST_CHUNKS_DISCARDED: usize = (8 << 20) / CHUNK as usize;
+/// What a large write reads at a time.
+const LONGEST_READ: u64 = 4 * CHUNK;
 
 /// An image's copy in progress, if any.
 #[derive(Debug, Default)]
@@ -37,34 +39,37 @@ impl Watch {
         self.is_on.store(true, Ordering::Release);
     }
 
-    fn current(&self, operation: &Operation) -> Option<Watched> {
+    /// The copy, if it has yet to take something that the request would change.
+    fn concerned(&self, operation: &Operation, length: impl FnOnce() -> u64) -> Option<Watched> {
         if !self.is_on.load(Ordering::Acquire) || !operation.writes() {
             return None;
         }
-        let (shared, disk) = self.copy.read().clone();
-        let is_needed = |shared: &Arc<CopyState>| {
-            let disk = &shared.state.lock().disks[disk];
-            disk.passed < disk.size
+        let (shared, index) = {
+            let (shared, index) = &*self.copy.read();
+            (shared.upgrade(), *index)
         };
-        let shared = shared.upgrade().filter(is_needed);
-        if shared.is_none() {
+        let is_wanted = shared.as_ref().and_then(|shared| {
+            let disk = &shared.state.lock().disks[index];
+            let mut ranges = changed_by(operation, length());
+            (disk.passed < disk.size).then(|| ranges.any(|it| disk.first_wanted(&it).is_some()))
+        });
+        if is_wanted.is_none() {
             // The next copy can't begin while this request is in flight.
             self.is_on.store(false, Ordering::Release);
         }
-        shared.map(|shared| Watched { shared, disk })
+        let (shared, disk) = (shared?, index);
+        is_wanted?.then_some(Watched { shared, disk })
     }
 
-    /// Whether the request has to go through [`Self::preserve`]. This never waits for I/O.
+    /// Whether the request has to go through [`Self::preserve`]. This neither waits for I/O nor
+    /// allocates.
     pub fn holds_back(&self, operation: &Operation, length: u64) -> bool {
-        self.current(operation).is_some_and(|copy| {
-            let ranges = changed_by(operation, length);
-            ranges.iter().any(|it| copy.first_wanted(it).is_some())
-        })
+        self.concerned(operation, || length).is_some()
     }
 
     /// Takes whatever the request would change. Returns whether it is still to be carried out.
     pub fn preserve(&self, image: &Image, operation: &Operation, segments: &[Segment]) -> bool {
-        let Some(copy) = self.current(operation) else {
+        let Some(copy) = self.concerned(operation, || total_length(segments)) else {
             return true;
         };
         let preserved = copy.preserve(image, operation, total_length(segments));
@@ -75,15 +80,16 @@ impl Watch {
     }
 }
 
-fn changed_by(operation: &Operation, length: u64) -> Vec<Range<u64>> {
-    match operation {
-        Operation::Write { offset, .. } => Vec::from([*offset..offset + length; 1]),
-        Operation::Discard { ranges } => ranges.clone(),
+fn changed_by(operation: &Operation, length: u64) -> impl Iterator<Item = Range<u64>> {
+    let (one, many) = match operation {
+        Operation::Write { offset, .. } => (Some(*offset..offset + length), &[][..]),
+        Operation::Discard { ranges } => (None, &ranges[..]),
         Operation::WriteZeroes { range, .. } | Operation::Fill { range, .. } => {
-            Vec::from([range.clone()])
+            (Some(range.clone()), &[][..])
         }
-        Operation::Read { .. } | Operation::Flush | Operation::Call(_) => Vec::new(),
-    }
+        Operation::Read { .. } | Operation::Flush | Operation::Call(_) => (None, &[][..]),
+    };
+    one.into_iter().chain(many.iter().cloned())
 }
 
 impl Watched {
@@ -95,16 +101,18 @@ impl Watched {
         let is_discard = matches!(operation, Operation::Discard { .. });
         let keeps_holes = is_discard || matches!(operation, Operation::WriteZeroes { .. });
         let deadline = Instant::now() + self.shared.backlog.patience;
-        let chunks = changed_by(operation, length).into_iter();
-        let mut chunks = chunks.flat_map(|range| self.wanted(image, range, keeps_holes));
-        let first = chunks.by_ref().take(MOST_CHUNKS_DISCARDED + 1);
-        let first = first.collect::<io::Result<Vec<_>>>()?;
-        if is_discard && first.len() > MOST_CHUNKS_DISCARDED {
-            return Ok(false);
+        let wanted = |range| self.wanted(image, range, keeps_holes);
+        if is_discard {
+            let chunks = changed_by(operation, length).flat_map(wanted);
+            let mut chunks = chunks.take(MOST_CHUNKS_DISCARDED + 1);
+            if chunks.try_fold(0, |count, it| it.map(|_| count + 1))? > MOST_CHUNKS_DISCARDED {
+                return Ok(false);
+            }
         }
-        for offset in first.into_iter().map(Ok).chain(chunks) {
-            self.wait_for_room(deadline)?;
-            self.take(image, offset?)?;
+        for range in changed_by(operation, length) {
+            for offset in wanted(range.clone()) {
+                self.take(image, offset?..range.end, deadline)?;
+            }
         }
         Ok(true)
     }
@@ -134,12 +142,15 @@ impl Watched {
         })
     }
 
-    /// Each worker may overshoot the limit by a chunk.
-    fn wait_for_room(&self, deadline: Instant) -> io::Result<()> {
+    /// Each worker may overshoot the limit by one read.
+    fn wait_for_room(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        deadline: Instant,
+    ) -> io::Result<()> {
         let CopyState {
             backlog, changed, ..
         } = &*self.shared;
-        let state = &mut self.shared.state.lock();
         changed.wait_while_until(state, |it| it.memory_used() >= backlog.memory, deadline);
         if Instant::now() < deadline {
             return state.check();
@@ -152,26 +163,56 @@ impl Watched {
         )))
     }
 
-    fn take(&self, image: &Image, offset: u64) -> io::Result<()> {
-        let (shared, disk) = (&*self.shared, self.disk);
-        let _turn = shared.turns[(offset / CHUNK) as usize % shared.turns.len()].lock();
-        let length = match &shared.state.lock().disks[disk] {
-            disk if disk.wants(offset) => CHUNK.min(disk.size - offset),
-            _ => return Ok(()),
-        };
-        let mut bytes = Buffer::new(length as usize);
-        (image.read_at(offset, &mut bytes)).map_err(io::Error::other)?;
-        let old = (!is_zero(&bytes)).then_some(InMemory {
-            disk,
-            offset,
-            bytes,
-        });
+    /// Takes the chunk at the start of `range`, and maybe some that follow.
+    fn take(&self, image: &Image, range: Range<u64>, deadline: Instant) -> io::Result<()> {
+        let (shared, index, start) = (&*self.shared, self.disk, range.start);
         let mut state = shared.state.lock();
-        if state.disks[disk].wants(offset) {
-            state.disks[disk].take(offset);
-            state.in_memory.extend(old.map(Arc::new));
-            shared.changed.notify_all();
+        self.wait_for_room(&mut state, deadline)?;
+        (shared.changed).wait_while(&mut state, |it| it.disks[index].is_claimed(start));
+        let disk = &mut state.disks[index];
+        let limit = (range.end.next_multiple_of(CHUNK)).min(start + LONGEST_READ);
+        let mut chunks = (start..limit).step_by(CHUNK as usize);
+        let end = chunks.find(|&at| !disk.wants(at) || disk.is_claimed(at));
+        let end = end.unwrap_or(limit).min(disk.size);
+        if start == end {
+            return Ok(());
         }
-        Ok(())
+        disk.claims.push(start..end);
+        let buffer = state.buffers.pop();
+        drop(state);
+
+        let mut buffer = buffer.unwrap_or_else(|| Buffer::new(LONGEST_READ as usize));
+        let bytes = &mut buffer[..(end - start) as usize];
+        let read = image.read_at(start, bytes).map_err(io::Error::other);
+        let mut olds = [const { None }; (LONGEST_READ / CHUNK) as usize];
+        let chunks = (start..)
+            .step_by(CHUNK as usize)
+            .zip(bytes.chunks(CHUNK as usize));
+        for ((offset, bytes), old) in chunks.zip(&mut olds) {
+            let keep = || Arc::new(InMemory::new(index, offset, bytes));
+            *old = (!is_zero(bytes)).then(keep);
+        }
+
+        let mut state = shared.state.lock();
+        state.buffers.push(buffer);
+        state.disks[index].claims.retain(|it| it.start != start);
+        for (offset, old) in (start..end).step_by(CHUNK as usize).zip(olds) {
+            let disk = &mut state.disks[index];
+            match old {
+                _ if read.is_err() || !disk.wants(offset) => {}
+                None => disk.blank.insert(offset),
+                Some(old) => {
+                    disk.saved.insert(offset);
+                    state.in_memory.push_back(old);
+                }
+            }
+        }
+        let overflows = state.overflows(&shared.backlog);
+        drop(state);
+        shared.changed.notify_all();
+        if overflows {
+            shared.overflowed.notify_one();
+        }
+        read
     }
 }
