@@ -73,6 +73,12 @@ impl Unit {
         Ok(std::mem::replace(&mut inner.medium, medium).map(Departure::of))
     }
 
+    /// Gives a disk that is not shared another image with the same contents, and tells the guest
+    /// nothing. No command may be in flight. Those that wait will run on the new one.
+    pub fn switch(&self, image: Image) {
+        self.0.inner.lock().medium = Some(Medium::new(image, None));
+    }
+
     /// Gives a disk the size that its image has grown to, and returns whether that is news.
     pub fn adopt_size(&self) -> bool {
         let mut inner = self.0.inner.lock();
