@@ -11,12 +11,14 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::memory::{Sink, Source, run_bare};
+use crate::mirror::Tap;
 use crate::raw::RawFile;
 use crate::{Extent, OpenErrorKind, Operation, SECTOR_SIZE};
 
 #[derive(Debug)]
 pub(crate) struct Host {
     pub raw: RawFile,
+    pub tap: Tap,
     /// What a log says that the file holds, until that has been written in place.
     patches: RwLock<Arc<[Patch]>>,
     /// Held to change the recorded length.
@@ -36,6 +38,7 @@ impl Host {
     pub fn new(raw: RawFile) -> Self {
         Self {
             raw,
+            tap: Tap::default(),
             patches: RwLock::default(),
             resizing: Mutex::default(),
             #[cfg(test)]
@@ -231,4 +234,19 @@ impl Host {
 pub fn is_zero(bytes: &[u8]) -> bool {
     const ZEROS: &[u8] = &[0; 4096];
     (bytes.chunks(ZEROS.len())).all(|chunk| chunk == &ZEROS[..chunk.len()])
+}
+
+/// The parts of `bytes` that are not zeros.
+pub(crate) fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
+    /// The shortest run of zeros that is left out: a host's page.
+    const GRAIN: usize = 4096;
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for (start, grain) in (0..).step_by(GRAIN).zip(bytes.chunks(GRAIN)) {
+        match runs.last_mut() {
+            _ if is_zero(grain) => {}
+            Some(run) if run.end == start => run.end += grain.len(),
+            _ => runs.push(start..start + grain.len()),
+        }
+    }
+    runs
 }

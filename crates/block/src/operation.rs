@@ -71,6 +71,19 @@ impl Operation {
         !matches!(self, Self::Read { .. } | Self::Flush | Self::Call(_))
     }
 
+    /// The ranges that it may change, if it has this much data.
+    pub(crate) fn changes(&self, data_length: u64) -> impl Iterator<Item = Range<u64>> {
+        let (one, several) = match self {
+            Self::Write { offset, .. } => (Some(*offset..offset + data_length), &[][..]),
+            Self::WriteZeroes { range, .. } | Self::Fill { range, .. } => {
+                (Some(range.clone()), &[][..])
+            }
+            Self::Discard { ranges } => (None, &ranges[..]),
+            Self::Read { .. } | Self::Flush | Self::Call(_) => (None, &[][..]),
+        };
+        one.into_iter().chain(several.iter().cloned())
+    }
+
     pub(crate) fn verb(&self) -> &'static str {
         match self {
             Self::Read { .. } => "read",

@@ -7,7 +7,6 @@ use std::io;
 use std::os::fd::RawFd;
 
 use super::Job;
-use crate::operation::total_length;
 use crate::{Operation, Segment};
 
 /// The first write's answer waits for the last, so this is about a millisecond of copying.
@@ -32,7 +31,7 @@ pub(super) struct Write {
 impl Write {
     /// Hands the job back, unless it is a plain copy into the page cache.
     pub fn of(job: Job) -> Result<Self, Job> {
-        let (raw, length) = (job.image.raw(), total_length(&job.segments));
+        let (raw, length) = (job.image.raw(), job.length);
         let is_plain = matches!(job.operation, Operation::Write { fua: false, .. });
         if is_plain
             && raw.batches_writes()

@@ -60,6 +60,8 @@ struct Job {
     image: Image,
     operation: Operation,
     segments: Vec<Segment>,
+    /// That of the segments, which running the job may use up.
+    length: u64,
 }
 
 /// What a [`Waiter`] woke for.
@@ -181,13 +183,15 @@ impl Engine {
                 _ => list.push(segment),
             }
         }
-        let checked = image.check(&operation, total_length(&list));
+        let length = total_length(&list);
+        let checked = image.check(&operation, length);
         let job = Job {
             token,
             period: self.watchdog.begin(),
             image: image.clone(),
             operation,
             segments: list,
+            length,
         };
         self.in_flight += 1;
         if let Err(error) = checked {
@@ -247,6 +251,10 @@ impl Engine {
         for (job, error) in self.refused.drain(..) {
             events.push(finish(job, Err(error)));
         }
+        let mut finish = |job: Job, result| {
+            job.image.host().tap.note(&job.operation, job.length);
+            finish(job, result)
+        };
         for wake in self.wakes.drain(..) {
             match wake {
                 Wake::Done(job, result) => events.push(finish(job, result)),

@@ -32,7 +32,7 @@ impl Image {
     /// Where a checked read or write of `length` bytes can go with no more ado. Without a route,
     /// it needs [`Self::execute`]. This never waits.
     pub(crate) fn route(&self, operation: &Operation, length: u64) -> Option<Route<'_>> {
-        if self.0.watch.holds_back(operation, length) {
+        if self.0.watch.holds_back(operation, length) || self.host().tap.holds_back(operation) {
             return None;
         }
         let (Operation::Read { offset } | Operation::Write { offset, .. }) = *operation else {
@@ -60,6 +60,9 @@ impl Image {
     ) -> io::Result<()> {
         if let Operation::Call(call) = operation {
             call.run(self);
+            return Ok(());
+        }
+        if !self.host().tap.admit(operation) {
             return Ok(());
         }
         if !self.0.watch.preserve(self, operation, segments) {
@@ -131,13 +134,14 @@ impl Image {
     /// The segment must be valid memory, and writable for a read.
     unsafe fn run(&self, operation: &Operation, segment: Option<Segment>) -> Result<(), IoError> {
         let mut segment = segment.filter(|segment| segment.length != 0);
-        self.check(
-            operation,
-            segment.map_or(0, |segment| segment.length as u64),
-        )
-        // SAFETY: the caller's promise.
-        .and_then(|()| unsafe { self.execute(operation, segment.as_mut_slice()) })
-        .map_err(|cause| self.error(operation, cause))
+        let length = segment.map_or(0, |segment| segment.length as u64);
+        let result = self.check(operation, length).and_then(|()| {
+            // SAFETY: the caller's promise.
+            let result = unsafe { self.execute(operation, segment.as_mut_slice()) };
+            self.host().tap.note(operation, length);
+            result
+        });
+        result.map_err(|cause| self.error(operation, cause))
     }
 
     /// How the disk is stored from `offset` on. This may read the image's tables.
@@ -146,6 +150,20 @@ impl Image {
         self.check(&operation, 1)
             .and_then(|()| self.extent(offset))
             .map_err(|cause| self.error(&operation, cause))
+    }
+
+    /// Like [`Self::extent_at`], but a run is `allocated` if the image hides its backing file
+    /// there, even with zeros.
+    pub fn own_extent_at(&self, offset: u64) -> Result<Extent, IoError> {
+        let operation = Operation::Read { offset };
+        let found = self.check(&operation, 1).and_then(|()| match &self.0.body {
+            Body::Mapped(mapped) => mapped.own_extent(offset),
+            Body::Raw | Body::Vmdk(_) => Ok(Extent {
+                length: self.size() - offset,
+                allocated: true,
+            }),
+        });
+        found.map_err(|cause| self.error(&operation, cause))
     }
 
     pub(crate) fn extent(&self, offset: u64) -> io::Result<Extent> {

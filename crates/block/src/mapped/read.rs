@@ -100,11 +100,29 @@ impl Mapped {
         Ok(cluster)
     }
 
-    /// As [`Image::extent_at`]. Its callers go through whole disks, so what it loads doesn't stay.
-    pub fn extent(&self, offset: u64) -> io::Result<Extent> {
+    /// The run at `offset`, and the end of its slice. Callers go through whole disks, so what it
+    /// loads doesn't stay.
+    fn passing_run(&self, offset: u64) -> io::Result<(Run, u64)> {
         let slice_size = self.layout.slice_length * self.layout.cluster_size;
         let end = (offset + 1).next_multiple_of(slice_size).min(self.size());
-        let run = self.run_for(Retention::Short, &(offset..end))?;
+        Ok((self.run_for(Retention::Short, &(offset..end))?, end))
+    }
+
+    /// As [`Image::own_extent_at`].
+    pub fn own_extent(&self, offset: u64) -> io::Result<Extent> {
+        let (run, slice_end) = self.passing_run(offset)?;
+        let allocated = run.entry.place() != Place::Absent;
+        let end = match !allocated && run.range.end == slice_end {
+            true => self.skip_absent(slice_end..self.size())?,
+            false => run.range.end,
+        };
+        let length = end - offset;
+        Ok(Extent { length, allocated })
+    }
+
+    /// As [`Image::extent_at`].
+    pub fn extent(&self, offset: u64) -> io::Result<Extent> {
+        let (run, end) = self.passing_run(offset)?;
         let length = run.length();
         let mut extent = match (run.entry.place(), self.backed_part(&run)) {
             (_, Some((backing, range))) => backing

@@ -9,6 +9,7 @@ mod engine;
 mod formats;
 mod instant;
 mod locks;
+mod mirror;
 mod model;
 mod opening;
 
