@@ -11,7 +11,7 @@ use crate::plan::{Layout, Place};
 use crate::spec::{DiskSpec, SpecFile, Target, unsaved, unwritten};
 use crate::{Bus, Error};
 
-pub(super) struct SettingsFile {
+pub(crate) struct SettingsFile {
     path: PathBuf,
     file: SpecFile,
     /// Where the drives are to be once the file has been changed.
@@ -19,7 +19,7 @@ pub(super) struct SettingsFile {
 }
 
 /// A change that only has to be put in place.
-pub(super) struct Draft(Replacement, PathBuf);
+pub(crate) struct Draft(Replacement, PathBuf);
 
 impl SettingsFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
@@ -54,6 +54,30 @@ impl SettingsFile {
                 self.file.spec.disks.push(disk.clone());
                 self.layout.disks.push(place);
             }
+        }
+        self.draft()
+    }
+
+    /// Gives the disk that has each image the file and the sectors of the settings beside it. It
+    /// keeps its other keys, its target and its serial.
+    pub fn with_images(mut self, changes: &[(&Path, &DiskSpec)]) -> Result<Draft, Error> {
+        let before = self.file.spec.disks.clone();
+        for (old, new) in changes {
+            let mut disks = before.iter();
+            let index = disks.position(|disk| is_same_file((&disk.path, old)));
+            let index = index.ok_or_else(|| {
+                let old = old.display();
+                unsaved(&self.path, format_args!("it has no disk {old}; add that"))
+            })?;
+            self.file.spec.disks[index] = DiskSpec {
+                path: new.path.clone(),
+                format: new.format,
+                backing: new.backing,
+                direct: new.direct,
+                fencing: new.fencing,
+                sector_size: new.sector_size,
+                ..before[index].clone()
+            };
         }
         self.draft()
     }

@@ -47,7 +47,7 @@ impl Drive {
         }
     }
 
-    fn disk(&self) -> Option<&DiskSpec> {
+    pub fn disk(&self) -> Option<&DiskSpec> {
         match &self.spec {
             DriveSpec::Disk(disk) => Some(disk),
             DriveSpec::Cdrom(_) => None,
@@ -136,9 +136,44 @@ impl Drives {
         (self.written_by_serial()).find_map(|(name, image)| (name == serial).then_some(image))
     }
 
+    /// Whether [`Self::switch`] would work. It gives the disk's position and its image.
+    pub fn check_switch(&self, serial: &str, new: &Image) -> Result<(usize, Image), Error> {
+        let mut disks = self.iter().enumerate().filter(|it| !it.1.unit.is_cdrom());
+        let found = disks.find(|(_, drive)| drive.unit.serial() == serial);
+        let Some((index, old)) = found.and_then(|(index, it)| Some((index, it.unit.image()?)))
+        else {
+            return Err(Error::config(format_args!(
+                "the VM has no disk with the serial {serial:?}; `stent disk list` shows them"
+            )));
+        };
+        let objection = if old.is_shared() || new.is_shared() {
+            "other VMs may be writing to it".into()
+        } else if old.is_read_only() != new.is_read_only() {
+            "only one of them is read-only".into()
+        } else if old.size() != new.size() {
+            format!("it has {} bytes, not {}", new.size(), old.size())
+        } else {
+            return Ok((index, old));
+        };
+        let [old, new] = [&old, new].map(|it| it.path().display());
+        Err(Error::config(format_args!(
+            "{new} can't take the place of {old}: {objection}"
+        )))
+    }
+
+    /// Gives a disk another image with the same contents, and returns the old one. The guest must
+    /// be held, and sees no change. This does no I/O. Follow it with `Instance::note_change`.
+    pub fn switch(&mut self, serial: &str, new: Image, spec: DiskSpec) -> Result<Image, Error> {
+        let (index, old) = self.check_switch(serial, &new)?;
+        let drive = &mut self.list[index];
+        drive.unit.switch(new);
+        drive.spec = DriveSpec::Disk(spec);
+        Ok(old)
+    }
+
     /// Gives `spec` the drives as they are now, each with its place and its sectors.
     pub fn spell_out(&self, spec: &mut Spec) {
-        let before = std::mem::take(&mut spec.disks);
+        let mut before = std::mem::take(&mut spec.disks);
         spec.cdroms.clear();
         for drive in self.iter() {
             let (bus, serial) = (Some(drive.bus), Some(drive.unit.serial().into()));
@@ -158,6 +193,12 @@ impl Drives {
                     serial,
                     ..it.clone()
                 }),
+            }
+        }
+        // A disk that has been given another image is still the same disk.
+        for was in &mut before {
+            if let Some(now) = spec.disks.iter().find(|now| now.serial == was.serial) {
+                was.path.clone_from(&now.path);
             }
         }
         spec.follow_disks(&before);
