@@ -54,6 +54,18 @@ impl Verification {
     }
 }
 
+impl From<stent_backup::Error> for Error {
+    fn from(error: stent_backup::Error) -> Self {
+        let kind = match error.kind {
+            stent_backup::ErrorKind::Config => crate::ErrorKind::Config,
+            stent_backup::ErrorKind::Host => crate::ErrorKind::Host,
+            stent_backup::ErrorKind::Busy => crate::ErrorKind::Busy,
+            stent_backup::ErrorKind::Cancelled => crate::ErrorKind::Cancelled,
+        };
+        Self::new(kind, error)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Fault {
     #[error("is missing")]

@@ -1,0 +1,201 @@
+//! The backups in a folder, and the chains that they form.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use stent_host::text::printable;
+use uuid::Uuid;
+
+use crate::{Disk, Error, ListedFile, MAX_CHAIN, Manifest};
+
+/// A backup, and where it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stored {
+    /// Absolute, and without links.
+    pub directory: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl Stored {
+    pub fn open(directory: &Path) -> Result<Self, Error> {
+        let manifest = Manifest::of(directory)?;
+        let found = directory.canonicalize();
+        Ok(Self {
+            directory: found.map_err(|error| Error::unreadable(directory, &error))?,
+            manifest,
+        })
+    }
+
+    /// Its name in its folder.
+    pub fn name(&self) -> String {
+        let name = self.directory.file_name().unwrap_or_default();
+        name.to_string_lossy().into()
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.directory.parent().unwrap_or(&self.directory)
+    }
+
+    /// Where its base must be.
+    pub(crate) fn base_directory(&self) -> Option<PathBuf> {
+        Some(self.folder().join(&self.manifest.base.as_ref()?.directory))
+    }
+
+    /// Its base, if it has one.
+    pub(crate) fn base(&self) -> Result<Option<Self>, Error> {
+        let Some(directory) = self.base_directory() else {
+            return Ok(None);
+        };
+        let found = match directory.is_symlink() {
+            true => Err("is a link"),
+            false if !directory.exists() => Err("is missing"),
+            false => Manifest::of_unstarted(&directory)?.ok_or("has been started or emptied"),
+        };
+        let found = found.map(|manifest| Self {
+            directory: directory.clone(),
+            manifest,
+        });
+        let found = found.and_then(|base| self.check_base(&base).map(|()| Some(base)));
+        found.map_err(|why| {
+            Error::config(format_args!(
+                "{} builds on {}, which {why}; put that backup back, or use another",
+                self.directory.display(),
+                printable(&directory.to_string_lossy())
+            ))
+        })
+    }
+
+    pub(crate) fn check_base(&self, base: &Self) -> Result<(), &'static str> {
+        let (own, base) = (&self.manifest, &base.manifest);
+        let fits = |disk: &Disk| (base.disk(&disk.serial)).is_some_and(|it| it.bytes <= disk.bytes);
+        let is_base = own.base.as_ref().is_some_and(|it| it.id == base.id)
+            && (own.vm, &own.recipients) == (base.vm, &base.recipients)
+            && own.disks.iter().filter(|it| it.increment).all(fits);
+        is_base.then_some(()).ok_or("is another backup now")
+    }
+
+    /// Itself and those that it builds on, as far as they are found, and why there are no more.
+    /// `before` is called with each base's directory before that is read.
+    pub(crate) fn chain(
+        self,
+        mut before: impl FnMut(&Path) -> Result<(), Error>,
+    ) -> (Vec<Self>, Result<(), Error>) {
+        let mut chain = vec![self];
+        loop {
+            let last = &chain[chain.len() - 1];
+            let told = last.base_directory().map_or(Ok(()), |it| before(&it));
+            match told.and_then(|()| last.base()) {
+                Ok(Some(_)) if chain.len() == MAX_CHAIN => {
+                    let error = Error::config(format_args!(
+                        "the chain of {} has a loop, or more than {MAX_CHAIN} backups; use another",
+                        chain[0].directory.display()
+                    ));
+                    return (chain, Err(error));
+                }
+                Ok(Some(base)) => chain.push(base),
+                end => return (chain, end.map(drop)),
+            }
+        }
+    }
+
+    /// What a prune calls a new file until the manifest lists it, and for a moment afterwards.
+    pub(crate) fn staged_path(&self, file: &ListedFile) -> PathBuf {
+        let mark = file.checksum.as_deref().and_then(|it| it.get(..16));
+        let name = format!(".{}.{}{STAGED}", file.file, mark.unwrap_or_default());
+        self.directory.join(name)
+    }
+
+    pub(crate) fn path(&self, file: &ListedFile) -> PathBuf {
+        let staged = Some(self.staged_path(file)).filter(|it| it.exists());
+        staged.unwrap_or_else(|| self.directory.join(&file.file))
+    }
+
+    /// The backups beside it that build on it.
+    pub fn dependents(&self) -> Vec<Self> {
+        let mut others = backups_in(self.folder()).unwrap_or_default();
+        others.retain(|it| {
+            it.base_directory().as_ref() == Some(&self.directory) && it.check_base(self).is_ok()
+        });
+        others
+    }
+}
+
+/// How the name of each file that a prune is making ends.
+pub(crate) const STAGED: &str = ".merging";
+/// And that of a directory that it is removing.
+pub(crate) const DROPPED: &str = ".pruned";
+
+/// Each directory of the folder that is or may be a backup, in no order. Links are not followed.
+pub(crate) fn scan(folder: &Path) -> Result<Vec<Result<Stored, Error>>, Error> {
+    let scan = || {
+        let mut found = Vec::new();
+        for entry in fs::read_dir(folder.canonicalize()?)? {
+            let entry = entry?;
+            let (name, directory) = (entry.file_name(), entry.path());
+            let name = name.to_string_lossy();
+            let is_passing =
+                name.starts_with('.') && (name.contains(".partial-") || name.ends_with(DROPPED));
+            if !is_passing && entry.file_type()?.is_dir() {
+                let manifest = Manifest::of_unstarted(&directory).transpose();
+                found.extend(manifest.map(|manifest| {
+                    manifest.map(|manifest| Stored {
+                        directory,
+                        manifest,
+                    })
+                }));
+            }
+        }
+        io::Result::Ok(found)
+    };
+    scan().map_err(|error| Error::unreadable(folder, &error))
+}
+
+/// By their times, but each after its base, whatever the host's clock did between them.
+pub(crate) fn oldest_first(backups: Vec<Stored>) -> Vec<Stored> {
+    let by_id = BTreeMap::from_iter(backups.iter().map(|it| (it.manifest.id, &it.manifest)));
+    let order = |backup: &Stored| {
+        let base = |it: &&Manifest| by_id.get(&it.base.as_ref()?.id).copied();
+        let chain = std::iter::successors(Some(&backup.manifest), base).take(MAX_CHAIN);
+        let times = Vec::from_iter(chain.map(|it| it.taken_at.clone()));
+        (times.iter().max().cloned(), times.len(), backup.name())
+    };
+    let order = Vec::from_iter(backups.iter().map(order));
+    let mut backups = Vec::from_iter(order.into_iter().zip(backups));
+    backups.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    backups.into_iter().map(|(_, backup)| backup).collect()
+}
+
+/// Oldest first. It leaves out any whose manifest is damaged.
+pub fn backups_in(folder: &Path) -> Result<Vec<Stored>, Error> {
+    Ok(oldest_first(scan(folder)?.into_iter().flatten().collect()))
+}
+
+/// The VM's last backup in the folder.
+pub fn newest(folder: &Path, vm: Uuid) -> Result<Option<Stored>, Error> {
+    let mut backups = backups_in(folder)?.into_iter();
+    Ok(backups.rfind(|it| it.manifest.vm == Some(vm)))
+}
+
+/// The files that make up a disk of the chain's first backup, from the top down. Each comes with
+/// the index of its backup. It stops where the chain does.
+pub(crate) fn layers<'a>(
+    chain: &'a [Stored],
+    top: &'a Disk,
+) -> Vec<(usize, &'a Disk, &'a ListedFile)> {
+    let mut layers = Vec::new();
+    for (index, Stored { manifest, .. }) in chain.iter().enumerate() {
+        let Some(disk) = Some(top)
+            .filter(|_| index == 0)
+            .or(manifest.disk(&top.serial))
+        else {
+            break;
+        };
+        let names = [&disk.file].into_iter().chain(&disk.over);
+        layers.extend(names.map(|name| (index, disk, manifest.listed(name))));
+        if !disk.increment {
+            break;
+        }
+    }
+    layers
+}

@@ -1,0 +1,190 @@
+//! Writing a backup's files: private, sparse, checksummed and durable.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::Advice;
+use stent_block::is_zero;
+
+use crate::checksum::{BLOCK, Checksum};
+use crate::encryption::Chunks;
+use crate::{CLUSTER, ListedFile, Recipients};
+
+/// Dirty pages are written out at this interval, so that the progress is true, and a slow
+/// destination is not taken for one that hangs.
+const SYNC_INTERVAL: usize = 32 << 20;
+/// Runs of zeros of this size become holes.
+const HOLE: usize = 4096;
+/// Appended bytes are written this many at a time.
+const BATCH: usize = 1 << 20;
+
+pub(crate) fn sync_directory(directory: &Path) -> io::Result<()> {
+    File::open(directory)?.sync_all()
+}
+
+/// A new file, which is written in whole blocks, each of them once.
+pub(crate) struct NewFile {
+    file: File,
+    checksum: Checksum,
+    unsynced: usize,
+}
+
+impl NewFile {
+    pub fn create(path: &Path, length: u64) -> io::Result<Self> {
+        let mut options = File::options();
+        options.read(true).write(true).create_new(true).mode(0o600);
+        let file = options.open(path)?;
+        if length > 0 {
+            file.set_len(length)?;
+        }
+        Ok(Self {
+            file,
+            checksum: Checksum::default(),
+            unsynced: 0,
+        })
+    }
+
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.checksum.add(offset, bytes);
+        let are_zero = Vec::from_iter(bytes.chunks(HOLE).map(is_zero));
+        let mut start = 0;
+        for run in are_zero.chunk_by(bool::eq) {
+            let end = bytes.len().min(start + run.len() * HOLE);
+            if !run[0] {
+                (self.file).write_all_at(&bytes[start..end], offset + start as u64)?;
+                self.unsynced += end - start;
+            }
+            start = end;
+        }
+        match self.unsynced >= SYNC_INTERVAL {
+            true => self.sync(),
+            false => Ok(()),
+        }
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.file.sync_data()?;
+        self.unsynced = 0;
+        // Nobody is about to read it, and others need the host's memory.
+        _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+        Ok(())
+    }
+
+    /// Makes it durable, and gives its entry in a manifest.
+    pub fn finish(mut self, name: &str, length: u64) -> io::Result<ListedFile> {
+        if self.file.metadata()?.len() < length {
+            self.file.set_len(length)?;
+        }
+        self.sync()?;
+        Ok(ListedFile::new(name, length, self.checksum))
+    }
+}
+
+/// A new file of clusters, plain or encrypted. The first is written last, and the others in order.
+pub(crate) struct ClusterFile {
+    file: NewFile,
+    chunks: Option<Chunks>,
+    /// The bytes from `written` on.
+    pending: Vec<u8>,
+    written: u64,
+    /// The blocks that the first cluster lies in, which wait for it.
+    head: Vec<u8>,
+    count: u64,
+    cluster: Vec<u8>,
+}
+
+impl ClusterFile {
+    const HEAD: usize = 2 * BLOCK;
+
+    pub fn create(path: &Path, recipients: Option<&Recipients>) -> io::Result<Self> {
+        let (chunks, header) = recipients.map(Chunks::new).transpose()?.unzip();
+        let mut this = Self {
+            file: NewFile::create(path, 0)?,
+            chunks,
+            pending: header.unwrap_or_default(),
+            written: 0,
+            head: Vec::new(),
+            count: 1,
+            cluster: Vec::new(),
+        };
+        this.pending.resize(this.offset(1) as usize, 0);
+        Ok(this)
+    }
+
+    fn offset(&self, index: u64) -> u64 {
+        (self.chunks.as_ref()).map_or(index * CLUSTER, |it| it.offset(index))
+    }
+
+    /// The index that the next cluster gets.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    fn prepare(&mut self, index: u64, is_last: bool, bytes: &[u8]) {
+        self.cluster.clear();
+        self.cluster.extend_from_slice(bytes);
+        self.cluster.extend_from_slice(&[0; BLOCK][bytes.len()..]);
+        if let Some(chunks) = &self.chunks {
+            chunks.seal(index, is_last, &mut self.cluster);
+        }
+    }
+
+    /// Pads `bytes` to a cluster, and returns its index.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<u64> {
+        self.add(bytes, false);
+        if self.pending.len() >= BATCH {
+            self.write_pending(self.pending.len() / BLOCK * BLOCK)?;
+        }
+        Ok(self.count - 1)
+    }
+
+    fn add(&mut self, bytes: &[u8], is_last: bool) {
+        self.prepare(self.count, is_last, bytes);
+        self.pending.extend_from_slice(&self.cluster);
+        self.count += 1;
+    }
+
+    fn write_pending(&mut self, length: usize) -> io::Result<()> {
+        let kept = if self.written == 0 { Self::HEAD } else { 0 };
+        self.head.extend_from_slice(&self.pending[..kept]);
+        (self.file).write(self.written + kept as u64, &self.pending[kept..length])?;
+        self.pending.drain(..length);
+        self.written += length as u64;
+        Ok(())
+    }
+
+    /// A cluster that was appended.
+    pub fn read(&self, index: u64) -> io::Result<Vec<u8>> {
+        let size = (self.chunks.as_ref()).map_or(BLOCK, |_| Chunks::SEALED_SIZE);
+        let (start, mut bytes) = (self.offset(index), vec![0; size]);
+        let mut done = 0;
+        // The file ends early if its last bytes are zeros.
+        while let count @ 1.. = (self.file.file).read_at(&mut bytes[done..], start + done as u64)? {
+            done += count;
+        }
+        for (offset, held) in [(0, &self.head), (self.written, &self.pending)] {
+            let from = start.max(offset);
+            let to = (start + size as u64).min(offset + held.len() as u64);
+            if from < to {
+                bytes[(from - start) as usize..(to - start) as usize]
+                    .copy_from_slice(&held[(from - offset) as usize..(to - offset) as usize]);
+            }
+        }
+        if let Some(chunks) = &self.chunks {
+            chunks.open(index, &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    pub fn finish(mut self, name: &str, first: &[u8], last: &[u8]) -> io::Result<ListedFile> {
+        self.add(last, true);
+        self.write_pending(self.pending.len())?;
+        self.prepare(0, false, first);
+        let start = self.offset(0) as usize;
+        self.head[start..][..self.cluster.len()].copy_from_slice(&self.cluster);
+        self.file.write(0, &self.head)?;
+        self.file.finish(name, self.written)
+    }
+}
