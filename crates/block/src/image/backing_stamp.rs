@@ -18,6 +18,8 @@ use crate::mapped::Access;
 use crate::{Format, IoError, OpenError, OpenErrorKind, qcow2};
 
 const VERSION: u32 = 1;
+/// It has the partition table, and the first file system's superblock.
+const DEVICE_HEAD: u64 = 4 << 20;
 
 /// Checksums over a chain of backing files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -66,6 +68,13 @@ impl Image {
             add(&mut stamp.name, named.name.as_os_str().as_bytes());
         }
         for image in self.layers_below() {
+            // It may be extended, for the overlay's sake, so only its start can speak for it.
+            if image.is_device() && std::ptr::eq(image, self.checkpoint_base()) {
+                let mut head = vec![0; image.size().min(DEVICE_HEAD) as usize];
+                image.read_at(0, &mut head)?;
+                add(&mut stamp.contents, &head);
+                continue;
+            }
             add(&mut stamp.contents, &image.size().to_be_bytes());
             let file = image
                 .metadata()
@@ -127,18 +136,28 @@ impl Image {
         Ok(own.is_file() && files.any(has_changed) && qcow2::stamp::holds_data(self.host())?)
     }
 
-    /// Takes the backing files as they are now to be the right ones. Nothing may have used the image
-    /// yet.
+    /// Takes the backing files as they are now to be the right ones. Unless the image has a stamp
+    /// already, nothing may have used it yet.
     pub fn record_backing(&self) -> Result<(), IoError> {
+        self.write_stamp(|_| ())
+    }
+
+    /// Lets the backing files change until the next [`Self::record_backing`], as they do in a merge.
+    pub fn waive_backing(&self) -> Result<(), IoError> {
+        self.write_stamp(|stamp| stamp.name.set(!stamp.name.get()))
+    }
+
+    fn write_stamp(&self, change: impl FnOnce(&mut BackingStamp)) -> Result<(), IoError> {
         let Body::Mapped(mapped) = &self.0.body else {
             return Ok(());
         };
         if self.is_read_only() || self.is_dormant() {
             return Ok(());
         }
-        let Some(stamp) = self.backing_stamp()? else {
+        let Some(mut stamp) = self.backing_stamp()? else {
             return Ok(());
         };
+        change(&mut stamp);
         let record = || {
             if qcow2::stamp::write(self.host(), stamp.to_bytes())? {
                 let access = Access {

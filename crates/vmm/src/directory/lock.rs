@@ -31,6 +31,11 @@ pub fn directory_is_in_use(directory: &Path) -> io::Result<bool> {
     Ok(is_held || is_locked(&File::open(directory)?))
 }
 
+/// Whether what has `directory` is work on a stopped VM.
+pub fn directory_is_borrowed(directory: &Path) -> bool {
+    is_held(directory, WORKING)
+}
+
 fn is_held(directory: &Path, name: &str) -> bool {
     look(&directory.join(name)).is_ok_and(|file| is_locked(&file))
 }

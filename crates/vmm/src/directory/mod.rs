@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 pub(crate) use generation::Generation;
-pub use lock::directory_is_in_use;
+pub use lock::{directory_is_borrowed, directory_is_in_use};
 pub(crate) use whereabouts::{Absence, SavedGuest, absence};
 
 use crate::Error;

@@ -70,11 +70,11 @@ impl Descriptors {
         Self(ids.into_iter().filter_map(entry).collect())
     }
 
-    pub(super) fn add_streams(&mut self, streams: Streams) -> DescriptorId {
+    pub fn add_streams(&mut self, streams: Streams) -> DescriptorId {
         self.insert(Slot::Streams(streams))
     }
 
-    pub(super) fn add(&mut self, descriptors: Vec<OwnedFd>) -> Option<DescriptorId> {
+    pub fn add(&mut self, descriptors: Vec<OwnedFd>) -> Option<DescriptorId> {
         Some(self.insert(Slot::Once(Arc::new(Mutex::new(Some(descriptors))))))
     }
 

@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind};
 impl Drives {
     pub fn check_reservations(&self) -> Result<(), Loss> {
         for (drive, image) in self.images() {
-            let Err(error) = image.check_reservation() else {
+            let Err(error) = image.checkpoint_base().check_reservation() else {
                 continue;
             };
             check_fenced(&error)?;

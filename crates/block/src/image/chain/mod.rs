@@ -1,5 +1,7 @@
 //! Opening what an image is made of: its parts, and the images below it.
 
+mod checkpoint;
+
 use std::path::{Path, PathBuf};
 
 use super::lookup::{Location, spellings};
@@ -120,7 +122,7 @@ impl Opener<'_> {
             return Err(OpenErrorKind::ChainTooLong);
         }
         let options = OpenOptions {
-            read_only: true,
+            read_only: options.read_only || !Image::is_checkpoint_overlay(overlay),
             format: backing.format,
             ..*options
         };
