@@ -27,7 +27,7 @@ mod vm;
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
 pub use confined::confined;
-pub use directory::{FIRST_BOOT_MARKER, SEED_DISCS, directory_is_in_use};
+pub use directory::{FIRST_BOOT_MARKER, SEED_DISCS, directory_is_borrowed, directory_is_in_use};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
 pub use jobs::*;
