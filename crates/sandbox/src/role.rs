@@ -167,6 +167,12 @@ pub(crate) fn fence(list: &mut AllowList) {
     list.allow(&[SYS_connect]);
 }
 
+pub(crate) fn serve_clients(list: &mut AllowList) {
+    accept(list);
+    converse(list);
+    gather_and_scatter(list);
+}
+
 /// The ring has its own list of operations, and a thread can't make another.
 fn enter_ring(list: &mut AllowList) {
     list.allow(&[SYS_io_uring_enter]);
@@ -235,8 +241,7 @@ fn supervise(list: &mut AllowList) {
     serve_disks(list);
     use_files(list);
     fence(list);
-    accept(list);
-    gather_and_scatter(list);
+    serve_clients(list);
     share_doorbells(list);
     steer_tap(list);
     start_threads(list);
@@ -250,6 +255,12 @@ fn supervise(list: &mut AllowList) {
     list.allow(&[SYS_fcntl, SYS_dup3, SYS_symlink, SYS_symlinkat]);
     list.allow(&[SYS_chmod, SYS_fchmodat]);
     list.allow(&[SYS_utimensat]);
+    // To notice other programs at the disks that are tracked.
+    list.allow(&[
+        SYS_inotify_init1,
+        SYS_inotify_add_watch,
+        SYS_inotify_rm_watch,
+    ]);
 
     // Netlink takes a tap off its bridge, and the C library's resolver uses it too.
     list.allow_requests(SYS_socket, 0, &[AF_INET, AF_INET6].map(number));

@@ -16,6 +16,8 @@ pub struct Rights<'a> {
     pub writable: &'a [&'a Path],
     /// Reserve a LUN, and ask lvmlockd over a Unix socket.
     pub fencing: bool,
+    /// Talk to the clients of a socket that listens already.
+    pub serving: bool,
     /// Have an unconfined thread to [`launch`](crate::launch) programs on.
     pub launcher: bool,
 }
@@ -39,6 +41,9 @@ impl Policy {
             let mut list = Role::Files.allow_list();
             if rights.fencing {
                 role::fence(&mut list);
+            }
+            if rights.serving {
+                role::serve_clients(&mut list);
             }
             filter::install(&list, self).map(|()| launcher)
         };

@@ -31,12 +31,13 @@ impl Image {
     /// A checksum of the disk's ends, of places all over it, and of what lies at and just after
     /// `recent_writes`. Snapshots and overlays store it, so its recipe never changes.
     pub fn sample(&self, recent_writes: &[u64]) -> Result<u32, IoError> {
-        let count = self.size().div_ceil(WINDOW);
-        let head = if self.size() <= SMALL {
-            count
-        } else {
-            HEAD / WINDOW
-        };
+        self.sample_of_first(self.size(), recent_writes)
+    }
+
+    /// The [sample](Self::sample) that the disk gave before it grew from `size`.
+    pub fn sample_of_first(&self, size: u64, recent_writes: &[u64]) -> Result<u32, IoError> {
+        let count = size.div_ceil(WINDOW);
+        let head = if size <= SMALL { count } else { HEAD / WINDOW };
         let mut windows = BTreeSet::from_iter(0..head);
         windows.extend(count.saturating_sub(TAIL / WINDOW)..count);
         windows.extend((0..SPREAD).map(|index| index * count / SPREAD));
@@ -45,7 +46,7 @@ impl Image {
 
         let (mut checksum, mut buffer) = (0, vec![0; WINDOW as usize]);
         for offset in windows.range(..count).map(|window| window * WINDOW) {
-            let bytes = &mut buffer[..WINDOW.min(self.size() - offset) as usize];
+            let bytes = &mut buffer[..WINDOW.min(size - offset) as usize];
             self.read_at(offset, bytes)?;
             checksum = crc32c::crc32c_append(checksum, bytes);
         }

@@ -61,6 +61,9 @@ pub(super) fn arrive_as(
     };
     let instance = Instance::build(&config, Some(blueprint), &circumstances, context);
     let mut instance = instance.map_err(|error| config.locate(error))?;
+    if is_awaited {
+        instance.resources.await_guest()?;
+    }
     fill(&mut instance)?;
     match instance.resources.occupy(is_awaited) {
         // A guest that has been handed over must run, at once and whatever fails.

@@ -50,8 +50,8 @@ impl CertificateUpdate {
         let writable = Vec::from_iter(store.as_deref().into_iter().chain(config.directory()));
         let rights = Rights {
             writable: &writable,
-            fencing: false,
             launcher: true,
+            ..Rights::default()
         };
         let sandbox = config.sandbox().unwrap_or(Sandbox::Off);
         confined(sandbox, rights, || Self::read(config))

@@ -17,6 +17,7 @@ impl Resources {
 
     /// The machine must be paused. After an error it may still hold some of them.
     pub fn release(&mut self) -> Result<(), Error> {
+        self.tracking.set_handed_over(true);
         (self.drives.written()).try_for_each(|image| image.release().map_err(unwritten))?;
         self.stamps = self.stamp_all().map(|(_, stamp)| stamp).collect();
         self.store.iter().for_each(Store::release);
@@ -51,6 +52,7 @@ impl Resources {
         self.store.iter().try_for_each(Store::acquire)?;
         self.directory.iter_mut().for_each(VmDirectory::take_back);
         self.stamps.clear();
+        self.tracking.set_handed_over(false);
         Ok(())
     }
 

@@ -24,6 +24,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use kvm_ioctls::Kvm;
+use stent_block::Image;
 use stent_devices::memory::Memory;
 use stent_devices::storage::Unit;
 use stent_devices::virtio::scsi::Targets;
@@ -44,6 +45,7 @@ use crate::error::Explain;
 use crate::lifecycle::Inbox;
 use crate::plan::Plan;
 use crate::spec::Config;
+use crate::tracking::Tracking;
 use crate::{Bus, Error, ErrorKind, FIRST_BOOT_MARKER};
 use store::Store;
 use twins::Identities;
@@ -53,6 +55,7 @@ use unused::Unused;
 /// machine.
 pub(crate) struct Resources {
     pub drives: Drives,
+    pub tracking: Tracking,
     pub network: Network,
     pub tpm: Option<Tpm>,
     new_store: Unused,
@@ -117,6 +120,7 @@ impl Resources {
         let (spec, is_awaited) = (&config.spec, circumstances.source.is_some());
         let mut this = Self {
             drives: Drives::default(),
+            tracking: Tracking::new(directory.as_ref().map(VmDirectory::path).as_deref()),
             network: Network::default(),
             tpm: None,
             new_store: Unused::default(),
@@ -187,10 +191,39 @@ impl Resources {
 
     /// Notes in the files that a guest is about to run on them.
     pub fn occupy(&mut self, was_awaited: bool) -> Result<(), Error> {
+        for (serial, image) in self.trackable() {
+            match was_awaited {
+                true => self.tracking.adopt(serial, &image),
+                false => self.tracking.attach(serial, &image)?,
+            }
+        }
         if !was_awaited {
             let recorded = self.drives.written().try_for_each(|it| it.record_backing());
             recorded.map_err(|error| Error::new(ErrorKind::Host, error))?;
         }
         self.directory.iter_mut().try_for_each(VmDirectory::admit)
+    }
+
+    /// Comes before the guest of another VM is received.
+    pub fn await_guest(&self) -> Result<(), Error> {
+        (self.trackable()).try_for_each(|(serial, image)| self.tracking.await_disk(serial, &image))
+    }
+
+    /// Takes a part of the source's record of changed blocks.
+    pub fn receive_tracking(&self, part: &[u8]) {
+        let find = |wanted: &str| self.trackable().find(|(serial, _)| *serial == wanted);
+        (self.tracking).receive(part, |serial| Some(find(serial)?.1));
+    }
+
+    fn trackable(&self) -> impl Iterator<Item = (&str, Image)> {
+        let images = self.drives.images();
+        let disks = images.filter(|(drive, image)| !drive.unit.is_cdrom() && !image.is_shared());
+        disks.map(|(drive, image)| (drive.unit.serial(), image))
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        self.tracking.end();
     }
 }

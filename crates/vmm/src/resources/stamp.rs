@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
+use rustix::fs::{AtFlags, FileType, StatxFlags, Timespec, Timestamps, UTIME_NOW};
 use serde::{Deserialize, Serialize};
 use stent_block::Image;
 
@@ -41,10 +40,17 @@ impl Stamp {
         })
     }
 
-    /// A disk that came as a descriptor has no path.
+    /// This asks NFS's server too. It opens nothing, which tracking would take for another program.
     pub fn of_disk(image: &Image) -> Option<Self> {
-        let open = format!("/proc/self/fd/{}", image.lock_file()?.as_raw_fd());
-        Self::of(open.as_ref())
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+        let file =
+            rustix::fs::statx(image.lock_file()?, "", flags, StatxFlags::BASIC_STATS).ok()?;
+        Some(Self {
+            inode: file.stx_ino,
+            size: file.stx_size,
+            time: (file.stx_mtime.tv_sec, file.stx_mtime.tv_nsec.into()),
+            is_of_device: FileType::from_raw_mode(file.stx_mode.into()) == FileType::BlockDevice,
+        })
     }
 
     /// Whether its file system keeps times finely enough for [`Self::touch`] to be sure of.

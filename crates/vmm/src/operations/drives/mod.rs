@@ -12,9 +12,11 @@ use stent_devices::storage::{Departure, Sectors};
 use stent_sandbox::Rights;
 
 use crate::confined::confined;
+use crate::directory::VmDirectory;
 use crate::plan::{Place, Wish, check_disk};
 use crate::resources::{Drive, DriveSpec, Drives, open};
 use crate::spec::{CdromSpec, Target};
+use crate::tracking::{StoppedChange, Tracking};
 use crate::{Bus, Config, Disk, DriveInfo, Error, ErrorKind, Sandbox, Size, Vm};
 use saving::{Draft, SettingsFile};
 
@@ -56,9 +58,13 @@ impl Vm {
     /// Detaches a disk from virtio-scsi, whether or not the guest is using it. It returns once the
     /// disk's requests have ended, and its image is flushed and unlocked.
     pub fn remove_disk(&self, serial: &str, persistence: Persistence) -> Result<(), Error> {
-        let serial = serial.to_owned();
+        let name = serial.to_owned();
         let _no_jobs = self.jobs.exclude(CHANGE)?;
-        drain(self.change(move |mut it| it.remove(&serial, persistence))?)
+        let (departure, tracking) =
+            self.change(move |mut it| Ok((it.remove(&name, persistence)?, it.tracking)))?;
+        let drained = drain(departure);
+        tracking.detach(serial, drained.is_ok());
+        drained
     }
 
     /// Makes a disk on virtio-scsi larger, and tells the guest. Without a `size`, it takes that
@@ -96,8 +102,11 @@ impl Vm {
     ) -> Result<T, Error> {
         self.ask(move |instance| {
             instance.lifecycle.check_settled()?;
-            let (config, drives) = (instance.config(), &mut instance.resources.drives);
-            let outcome = change(Hotplug { config, drives });
+            let outcome = change(Hotplug {
+                config: instance.config(),
+                tracking: instance.resources.tracking.clone(),
+                drives: &mut instance.resources.drives,
+            });
             instance.note_change();
             outcome
         })
@@ -117,14 +126,46 @@ impl Disk {
         let rights = Rights {
             writable: &[&self.0.path],
             fencing: true,
-            launcher: false,
+            ..Rights::default()
         };
         confined(sandbox, rights, || self.grow(size))
     }
 }
 
+impl Config {
+    /// Like [`Disk::grow_confined`], for a disk of this VM, which is stopped. The disk's next backup
+    /// can still be an increment.
+    pub fn grow_disk(
+        &self,
+        serial: &str,
+        size: Option<Size>,
+        sandbox: Sandbox,
+    ) -> Result<Size, Error> {
+        let mut disks = self.drives()?.into_iter().zip(self.disks());
+        let found = disks.find(|(it, _)| it.serial.as_deref() == Some(serial));
+        let (_, disk) = found.ok_or_else(|| no_such_drive(serial))?;
+        let Some(directory) = self.directory() else {
+            return disk.grow_confined(size, sandbox);
+        };
+        let rights = Rights {
+            writable: &[&disk.0.path, directory],
+            fencing: true,
+            ..Rights::default()
+        };
+        confined(sandbox, rights, || {
+            let image = open::image(&disk.1, &disk.0, false, Fencing::Auto)?;
+            let _lock = VmDirectory::open(directory, false)?;
+            let change = StoppedChange::begin(directory, serial, &image);
+            grow(&image, open::sectors(&disk.0, &image), size)?;
+            change.finish(&image);
+            Ok(Size::from_bytes(image.size()))
+        })
+    }
+}
+
 struct Hotplug<'a> {
     config: Config,
+    tracking: Tracking,
     drives: &'a mut Drives,
 }
 
@@ -162,16 +203,16 @@ impl Hotplug<'_> {
         let unit = open::disk(&self.config, &descriptors, &disk, &place, false)?;
         let drive = Drive::new(unit, &place, DriveSpec::Disk(disk.clone()));
         self.drives.check_unique(&drive)?;
-        (drive
-            .unit
-            .image()
-            .iter()
-            .try_for_each(Image::record_backing))
-        .map_err(explain)?;
         (disk.target, disk.serial) = (Some(Target(place.number)), place.serial);
-        if let Some(file) = file {
-            file.with_disk(&disk)?.commit()?;
+        let (serial, image) = (drive.unit.serial(), drive.unit.image());
+        if let Some(image) = image.as_ref().filter(|it| !it.is_shared()) {
+            self.tracking.attach(serial, image)?;
         }
+        let record = || {
+            (image.iter().try_for_each(Image::record_backing)).map_err(explain)?;
+            file.map_or(Ok(()), |file| file.with_disk(&disk)?.commit())
+        };
+        record().inspect_err(|_| self.tracking.detach(serial, true))?;
         self.drives.targets.insert(drive.number, drive.unit.clone());
         let info = drive.info();
         self.drives.list.push(drive);
@@ -250,11 +291,7 @@ impl Hotplug<'_> {
 
     fn find(&self, serial: &str) -> Result<usize, Error> {
         let index = self.drives.iter().position(|it| it.unit.serial() == serial);
-        index.ok_or_else(|| {
-            Error::config(format_args!(
-                "the VM has no drive with the serial {serial:?}; `stent disk list` shows them"
-            ))
-        })
+        index.ok_or_else(|| no_such_drive(serial))
     }
 
     fn find_scsi_disk(&self, serial: &str, change: &str) -> Result<usize, Error> {
@@ -267,6 +304,12 @@ impl Hotplug<'_> {
             _ => Ok(index),
         }
     }
+}
+
+fn no_such_drive(serial: &str) -> Error {
+    Error::config(format_args!(
+        "the VM has no drive with the serial {serial:?}; `stent disk list` shows them"
+    ))
 }
 
 fn not_on_sata(change: &str) -> Error {

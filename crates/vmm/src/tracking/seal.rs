@@ -1,0 +1,144 @@
+//! The `state` file: a disk's history, and proof that nothing has changed the disk since.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::thread;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use stent_block::Image;
+
+use super::history::{History, unreadable};
+use super::layer::{self, Layer, Time, chain};
+use super::store::Store;
+
+/// Every run of any version writes to this file of the VM's directory.
+const LOCK: &str = ".lock";
+
+/// A disk that no guest is writing.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Seal {
+    format: String,
+    /// From the top down.
+    layers: Vec<Layer>,
+    /// For a device, which may not show that a guest has run on it.
+    last_run: Option<Time>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct State<H = History> {
+    file: Original,
+    seal: Seal,
+    history: H,
+}
+
+/// What no copy of the state's file shares with it.
+#[derive(Debug, Serialize, Deserialize)]
+struct Original {
+    inode: u64,
+    made: Option<Time>,
+}
+
+impl Original {
+    fn of(file: &Metadata) -> Self {
+        let made = file.created().ok().and_then(since_1970);
+        let inode = file.ino();
+        Self { inode, made }
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        self.inode == other.inode && self.made.zip(other.made).is_none_or(|(a, b)| a == b)
+    }
+}
+
+fn since_1970(time: SystemTime) -> Option<Time> {
+    let age = time.duration_since(SystemTime::UNIX_EPOCH).ok()?;
+    Some((age.as_secs().cast_signed(), age.subsec_nanos()))
+}
+
+fn last_run(directory: &Path, image: &Image) -> Option<Time> {
+    let lock = image
+        .is_device()
+        .then(|| fs::metadata(directory.join(LOCK)))?;
+    since_1970(lock.ok()?.modified().ok()?)
+}
+
+impl Seal {
+    /// It returns once any later write would break the seal.
+    pub fn new(directory: &Path, image: &Image, earlier: Option<&Self>) -> io::Result<Self> {
+        let mut earlier = earlier.into_iter().flat_map(|it| &it.layers);
+        let layers = chain(image).map(|it| Layer::of(it, earlier.next()));
+        let layers = layers.collect::<io::Result<Vec<_>>>()?;
+        // A server's clock may differ from ours, so the file's age doesn't shorten this.
+        thread::sleep(layers.iter().map(Layer::tick).max().unwrap_or_default());
+        Ok(Self {
+            format: image.format().to_string(),
+            layers,
+            last_run: last_run(directory, image),
+        })
+    }
+
+    fn check(&self, directory: &Path, image: &Image) -> Result<(), String> {
+        layer::check_all(&self.layers, chain(image))?;
+        let path = image.path().display();
+        if self.format != image.format().to_string() {
+            return Err(format!("{path} is used in another format than it was"));
+        }
+        match self.last_run == last_run(directory, image) {
+            true => Ok(()),
+            false => Err(format!(
+                "the VM has run without tracking {path}, as an older stent does"
+            )),
+        }
+    }
+
+    /// The history must have been saved.
+    pub fn write(self, history: &History, store: &mut Store) -> io::Result<()> {
+        store.write_state(|file| {
+            let state = State {
+                file: Original::of(file),
+                seal: self,
+                history,
+            };
+            serde_json::to_vec(&state).unwrap_or_default()
+        })?;
+        store.sweep(history.files());
+        Ok(())
+    }
+}
+
+impl State {
+    pub fn read(store: &Store) -> Result<Self, String> {
+        let (body, file) = store.read_state().map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => "the VM did not stop cleanly, or has run without its \
+                                        record of changes since"
+                .into(),
+            _ => unreadable(error),
+        })?;
+        let state = Self::parse(&body).map_err(unreadable)?;
+        match state.file.is(&Original::of(&file)) {
+            true => Ok(state),
+            false => Err("the VM's directory has been copied, or restored from a copy".into()),
+        }
+    }
+
+    pub fn parse(body: &[u8]) -> io::Result<Self> {
+        let state: Self = serde_json::from_slice(body)?;
+        let history = state.history.checked()?;
+        Ok(Self { history, ..state })
+    }
+
+    pub fn seal(&self) -> &Seal {
+        &self.seal
+    }
+
+    /// Gives as much of the history as holds for `image`.
+    pub fn open(mut self, directory: &Path, image: &Image) -> History {
+        if let Err(reason) = self.seal.check(directory, image) {
+            self.history.lose(reason);
+        }
+        self.history
+    }
+}
