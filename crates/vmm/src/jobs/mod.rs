@@ -73,7 +73,7 @@ impl Jobs {
                 list.recent.pop_front();
             }
             list.recent.push_back(job.clone());
-            Ok(())
+            Ok::<_, Error>(())
         })?;
         let jobs = self.clone();
         Ok(PendingJob { jobs, job })
