@@ -1,7 +1,10 @@
 //! `stent backup`, without an agent. The lab has one.
 
+mod export;
+mod increments;
 mod restore;
 mod settings;
+mod stopped;
 mod storage;
 
 use std::fs;
@@ -92,7 +95,7 @@ fn a_backup_is_a_private_vm_directory_that_runs() {
     assert_eq!(fs::read(backup.file("disk1.raw")).unwrap(), [2; 8192]);
     assert_eq!(fs::read(backup.file("tpm/tpm2-00.permall")).unwrap(), tpm);
     let manifest = json(&fs::read(backup.file("backup.json")).unwrap());
-    assert_eq!(manifest["version"], 2);
+    assert_eq!(manifest["version"], 3);
     let serial = manifest["disks"][0]["serial"].to_string();
     assert_has(
         fs::read(backup.file("vm.toml")).unwrap(),

@@ -32,7 +32,7 @@ fn copier(second: &Path, keys: &str, bytes: usize) -> (Site, Running) {
     (site, vm)
 }
 
-fn copy(vm: &mut Running) {
+pub(super) fn copy(vm: &mut Running) {
     vm.console.send("");
     vm.console.until("copied");
 }

@@ -3,7 +3,9 @@
 use std::path::{self, Path, PathBuf};
 use std::task::Waker;
 
-use crate::{AfterSave, Error, Freeze, Job, Migration, Vm};
+use crate::{
+    AfterSave, BackupOptions, Error, ExportBase, ExportOptions, Freeze, Job, Migration, Vm,
+};
 
 impl Vm {
     /// Starts a [`Vm::backup`] on a thread of its own. It fails at once if other long work is under
@@ -17,9 +19,38 @@ impl Vm {
     /// # Ok::<(), stent::Error>(())
     /// ```
     pub fn start_backup(&self, directory: impl AsRef<Path>, freeze: Freeze) -> Result<Job, Error> {
+        self.start_backup_with(directory, &freeze.into())
+    }
+
+    /// Like [`Vm::start_backup`], for a [`Vm::backup_with`].
+    pub fn start_backup_with(
+        &self,
+        directory: impl AsRef<Path>,
+        options: &BackupOptions,
+    ) -> Result<Job, Error> {
         let (vm, directory) = (self.share()?, absolute(directory.as_ref()));
+        let mut options = options.clone();
+        options.base = options.base.as_deref().map(absolute);
         let job = self.begin_backup(&directory)?;
-        job.spawn(move |progress| vm.run_backup(&directory, freeze, progress))
+        job.spawn(move |progress| vm.run_backup(&directory, &options, progress))
+    }
+
+    /// Like [`Vm::start_backup`], for a [`Vm::export`]. [`Job::export`] tells when it is ready, and
+    /// [`Job::cancel`] ends it.
+    pub fn start_export(
+        &self,
+        socket: impl AsRef<Path>,
+        options: &ExportOptions,
+    ) -> Result<Job, Error> {
+        let (vm, socket) = (self.share()?, absolute(socket.as_ref()));
+        let mut options = options.clone();
+        if let Some(ExportBase::Backup(base)) = &mut options.base {
+            *base = absolute(base);
+        }
+        let pending = self.begin_export(&socket)?;
+        let job = pending.job();
+        let ready = move |export: &_| job.set_export(Clone::clone(export));
+        pending.spawn(move |progress| vm.run_export(&socket, &options, ready, progress))
     }
 
     /// Like [`Vm::start_backup`], for a [`Vm::save`].

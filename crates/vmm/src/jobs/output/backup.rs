@@ -7,6 +7,10 @@ use std::time::{Duration, SystemTime};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Backup {
+    /// No other backup has it. An export can name it as its base.
+    pub id: String,
+    /// The id of the backup that it builds on, if any of its disks does.
+    pub base: Option<String>,
     /// The instant that it shows.
     pub time: SystemTime,
     /// What state the guest's data is in.
@@ -19,8 +23,27 @@ pub struct Backup {
     pub disks: usize,
     /// Their size in all. Zeros take no space.
     pub bytes: u64,
+    /// What was done for each of them.
+    pub per_disk: Vec<BackedUpDisk>,
     /// Why it is not frozen, and what it leaves out, a sentence each.
     pub notes: Vec<String>,
+}
+
+/// One disk of a [`Backup`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BackedUpDisk {
+    /// What the guest knows it by.
+    pub serial: String,
+    /// Its size.
+    pub bytes: u64,
+    /// The bytes that were copied, in blocks of 64 KiB that are not all zeros. For an export, those
+    /// that its clients read.
+    pub copied_bytes: u64,
+    /// Whether it has only what changed since the base.
+    pub is_incremental: bool,
+    /// Why it is full, although a base was named.
+    pub full_because: Option<String>,
 }
 
 /// What state a [`Backup`] has the guest's data in.
@@ -32,6 +55,8 @@ pub enum Consistency {
     /// The guest had written out and frozen its file systems. On Windows, VSS had also readied the
     /// applications that have a writer.
     Frozen,
+    /// The guest had shut down.
+    Stopped,
 }
 
 /// An instant that is being served over NBD.
@@ -52,6 +77,11 @@ pub struct Export {
     pub exports: Vec<ExportedFile>,
     /// Why it is not frozen, and what it leaves out, a sentence each.
     pub notes: Vec<String>,
+}
+
+impl Export {
+    /// The [step](crate::Progress::step) of an export that is ready.
+    pub const STEP: &str = "serving";
 }
 
 /// One of the things that an [`Export`] serves.

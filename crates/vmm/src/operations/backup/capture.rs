@@ -2,19 +2,21 @@
 
 use std::fs;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use stent_block::CopyHandle;
+use stent_block::{CopyHandle, Image};
 use stent_devices::flash::Flash;
-use stent_devices::storage::Sectors;
 use stent_host::Swtpm;
 use toml::Table;
+use uuid::Uuid;
 
+use super::freeze::{Freeze, Frozen};
 use crate::instance::Instance;
 use crate::progress::detached;
-use crate::resources::{STORE_NAME, TPM_DIRECTORY, Tpm};
-use crate::{Error, Pause};
+use crate::resources::{Resources, STORE_NAME, TPM_DIRECTORY, Tpm};
+use crate::tracking::{Interval, Tracking};
+use crate::{BackedUpDisk, Backup, Consistency, DriveInfo, Error, Pause};
 
 /// The guest stands still while its TPM's state is read.
 const TPM_PATIENCE: Duration = Duration::from_secs(5);
@@ -38,66 +40,138 @@ impl Home {
 
 /// It holds no image, so a thread that hangs may have it.
 pub(super) struct Capture {
+    /// Its point in the tracking of changes.
+    pub id: Uuid,
     pub time: SystemTime,
+    pub frozen: Frozen,
     /// As they were added to the copy.
     pub disks: Vec<CapturedDisk>,
+    /// A disk was not chosen.
+    pub is_partial: bool,
     pub notes: Vec<String>,
+    /// With each drive's place spelled out.
     pub settings: Table,
     /// Each with its name in a backup.
     pub state_files: Vec<(String, Vec<u8>)>,
 }
 
 pub(super) struct CapturedDisk {
-    pub name: String,
     pub source: PathBuf,
     pub serial: String,
     pub size: u64,
-    pub sectors: Option<Sectors>,
+    pub interval: Interval,
+}
+
+/// What is asked of the VM.
+pub(super) struct BackupRequest<'a> {
+    /// As in "a backup".
+    pub noun: &'static str,
+    /// What the work writes to, for the error if that hangs.
+    pub place: &'a Path,
+    pub freeze: Freeze,
+    pub choice: DiskChoice,
+}
+
+/// The serials of the disks that are wanted. With none, all are.
+#[derive(Clone)]
+pub(super) struct DiskChoice(pub Vec<String>);
+
+impl DiskChoice {
+    pub fn check(&self, drives: &[DriveInfo]) -> Result<(), Error> {
+        let disks = drives.iter().filter(|it| !it.is_cdrom && !it.is_shared);
+        let serials = Vec::from_iter(disks.filter_map(|it| it.serial.as_deref()));
+        let Some(unknown) = self.0.iter().find(|it| !serials.contains(&it.as_str())) else {
+            return Ok(());
+        };
+        let remedy = match serials.join(", ") {
+            all if all.is_empty() => "it has none that can be backed up".into(),
+            all => format!("choose among {all}"),
+        };
+        Err(Error::config(format_args!(
+            "the VM has no disk of its own with the serial {unknown:?}; {remedy}"
+        )))
+    }
+
+    pub fn takes(&self, disk: &DriveInfo) -> bool {
+        !disk.is_shared && (self.0.is_empty() || disk.serial.iter().any(|it| self.0.contains(it)))
+    }
 }
 
 impl Capture {
-    /// The machine must stand still. This reads no disk, and doesn't touch the destination.
-    pub fn take(instance: &mut Instance, copy: CopyHandle) -> Result<Self, Error> {
-        let mut this = Self {
+    /// One of no disk yet.
+    pub fn new(settings: Table, state_files: Vec<(String, Vec<u8>)>) -> Self {
+        Self {
+            id: Uuid::new_v4(),
             time: SystemTime::now(),
+            frozen: Frozen::not(Consistency::Crash),
             disks: Vec::new(),
+            is_partial: false,
             notes: Vec::new(),
-            settings: instance.config().spec.to_table()?,
-            state_files: state_files(instance)?,
-        };
+            settings,
+            state_files,
+        }
+    }
+
+    /// The machine must stand still. This reads no disk, and doesn't touch the destination.
+    pub fn take(
+        instance: &mut Instance,
+        choice: &DiskChoice,
+        copy: CopyHandle,
+    ) -> Result<Self, Error> {
+        let mut this = Self::new(instance.config().spec.to_table()?, state_files(instance)?);
         if let Some(Pause::Disk { serial, cause }) = instance.lifecycle.pause() {
             this.notes.push(format!(
                 "The VM is paused, as the disk {serial} failed ({cause}). The backup lacks the \
                  writes that are waiting for that."
             ));
         }
-        for drive in instance
-            .resources
-            .drives
-            .iter()
-            .filter(|it| !it.unit.is_cdrom())
-        {
-            match drive.unit.image() {
-                Some(image) if image.is_shared() => this.notes.push(format!(
-                    "It leaves out {}, which other VMs write to; back that up from its cluster.",
-                    image.path().display()
-                )),
-                Some(image) => this.disks.push(CapturedDisk {
-                    name: format!("disk{}.raw", this.disks.len()),
-                    source: image.path().into(),
-                    serial: drive.unit.serial().into(),
-                    size: copy.add(&image),
-                    sectors: drive.unit.sectors(),
-                }),
-                None => {}
+        let Resources {
+            drives, tracking, ..
+        } = &instance.resources;
+        for (drive, image) in drives.images().filter(|(it, _)| !it.unit.is_cdrom()) {
+            match choice.takes(&drive.info()) {
+                true => this.add(drive.unit.serial(), &image, tracking, &copy),
+                false => this.leave_out(&drive.info()),
             }
         }
         instance.backup_copy.0 = Some(copy);
         Ok(this)
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.disks.iter().map(|disk| disk.size).sum()
+    pub fn add(&mut self, serial: &str, image: &Image, tracking: &Tracking, copy: &CopyHandle) {
+        self.disks.push(CapturedDisk {
+            source: image.path().into(),
+            serial: serial.into(),
+            size: copy.add(image),
+            interval: tracking.begin(self.id, serial, image),
+        });
+    }
+
+    pub fn leave_out(&mut self, disk: &DriveInfo) {
+        let why = match disk.is_shared {
+            true => "other VMs write to; back that up from its cluster",
+            false => "was not chosen",
+        };
+        let path = disk.path.clone().unwrap_or_default();
+        (self.notes).push(format!("It leaves out {}, which {why}.", path.display()));
+        self.is_partial |= !disk.is_shared;
+    }
+
+    /// `base` counts only if a disk builds on it.
+    pub fn outcome(&self, base: Option<Uuid>, per_disk: Vec<BackedUpDisk>) -> Backup {
+        let base = base.filter(|_| per_disk.iter().any(|it| it.is_incremental));
+        Backup {
+            id: self.id.to_string(),
+            base: base.map(String::from),
+            time: self.time,
+            consistency: self.frozen.consistency,
+            frozen_file_systems: self.frozen.file_systems,
+            frozen_for: self.frozen.duration,
+            disks: self.disks.len(),
+            bytes: self.disks.iter().map(|disk| disk.size).sum(),
+            per_disk,
+            notes: [&self.notes[..], &self.frozen.notes].concat(),
+        }
     }
 }
 
@@ -117,7 +191,7 @@ pub(super) fn tpm_file() -> String {
 }
 
 /// swtpm writes through, and is idle.
-fn read_tpm(instance: &Instance) -> Result<Option<Vec<u8>>, Error> {
+pub(crate) fn read_tpm(instance: &Instance) -> Result<Option<Vec<u8>>, Error> {
     let Some(named) = instance.resources.tpm.as_ref().map(Tpm::state) else {
         return Ok(None);
     };

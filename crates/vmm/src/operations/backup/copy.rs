@@ -1,157 +1,208 @@
 //! A backup's own thread. It does all the I/O at the destination, and may hang there for good.
 
-use std::env;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use rustix::fs::Advice;
-use stent_block::{Backlog, CopyHandle, InstantCopy, Piece, is_zero};
+use stent_backup::{DiskWriter, Draft, Facts, MAX_CHAIN, NewDisk, Recipients};
+use stent_block::{InstantCopy, Piece, is_zero};
 use uuid::Uuid;
 
-use super::capture::{Capture, Home};
-use super::checksum::{self, Checksum};
-use super::files::{PartialBackup, create_private};
-use super::manifest::{FILE_NAME, ListedFile, Manifest};
-use super::{Backup, settings};
+use super::base::{self, Basis, Found};
+use super::capture::{BackupRequest, DiskChoice};
+use super::options::{BackupFormat, BackupOptions};
+use super::settings;
+use super::source::{Access, BackupSource, Subject, source_failed};
+use crate::directory::leftovers::{self, Leftover};
+use crate::jobs::Callback;
 use crate::progress::Relay;
-use crate::{Error, ErrorKind};
+use crate::{Backup, BackupKind, Consistency, Error, Size};
 
-pub(super) const FREEZING: &str = "freezing";
-/// Dirty pages are written out at this interval, so that the progress is true, and a slow
-/// destination is not taken for one that hangs.
-const SYNC_INTERVAL: usize = 32 << 20;
-/// Runs of zeros of this size become holes.
-const HOLE: usize = 4096;
-const _: () = assert!(Piece::UNIT.is_multiple_of(checksum::BLOCK as u64));
+const COPYING: &str = "copying";
+/// Each report wakes the caller's thread, and waits for it.
+const REPORT_INTERVAL: Duration = Duration::from_millis(10);
+/// How far a copy with a cap may catch up after a stall, and how long it sleeps between reports.
+const BURST: Duration = Duration::from_millis(100);
+const LEAST_BANDWIDTH: Size = Size::from_bytes(64 << 10);
 
-pub(super) struct Copier {
-    pub destination: PathBuf,
-    pub home: Option<Home>,
-    /// The caller's thread takes the instant when it hears of [`FREEZING`].
-    pub ready: Sender<CopyHandle>,
-    pub captured: Receiver<(Capture, Backup)>,
+pub(super) fn run(
+    subject: Subject<'_>,
+    directory: &Path,
+    options: &BackupOptions,
+    progress: Callback<'_>,
+) -> Result<Backup, Error> {
+    check(options)?;
+    let keys = Some(&options.encrypt_to).filter(|it| !it.is_empty());
+    let recipients = keys.map(Recipients::parse).transpose()?;
+    let request = BackupRequest {
+        noun: "a backup",
+        place: directory,
+        freeze: options.freeze,
+        choice: DiskChoice(options.disks.clone()),
+    };
+    let (directory, options) = (directory.to_owned(), options.clone());
+    subject.lend(request, progress, move |source, relay| {
+        make(source, &directory, &options, recipients, relay)
+    })
 }
 
-struct DiskCopy {
-    file: File,
-    checksum: Checksum,
-    is_dirty: bool,
-}
-
-impl Copier {
-    pub fn run(self, relay: &Relay) -> Result<Backup, Error> {
-        let home = self.home.as_ref().map(|it| it.is.as_path());
-        let draft = PartialBackup::create(&self.destination, home)?;
-        // After the draft, so that the guest is let go before that is removed.
-        let copy = InstantCopy::new(Backlog::within(scratch_directory(home)));
-        let mut copy = copy.map_err(Error::host("start a thread"))?;
-        _ = self.ready.send(copy.handle());
-        relay.tell(FREEZING, 0, 0)?;
-        let (capture, backup) = self.captured.recv().map_err(|_| Error::ended())?;
-
-        let mut files = copy_disks(&mut copy, &capture, &draft, relay)?;
-        let generation_id = Uuid::new_v4();
-        let settings = settings::files(&capture, self.home.as_ref(), generation_id)?;
-        for (name, bytes) in capture.state_files.iter().chain(&settings) {
-            draft.write(name, bytes)?;
-            files.push(ListedFile::new(
-                name,
-                bytes.len() as u64,
-                Checksum::of(bytes),
-            ));
-        }
-        // A job that tidies the destination may have removed a file while it was being written.
-        for ListedFile { file, .. } in &files {
-            let found = draft.path().join(file).metadata();
-            found.map_err(|_| {
-                source_failed(format_args!("something removed its {file} meanwhile"))
-            })?;
-        }
-        let manifest = Manifest::text(&backup, &capture, generation_id, files);
-        draft.write(FILE_NAME, manifest.as_bytes())?;
-        let (_, total) = copy.progress();
-        draft.publish(|| relay.tell("finishing", total, total))?;
-        Ok(backup)
+fn check(options: &BackupOptions) -> Result<(), Error> {
+    if !(1..=MAX_CHAIN).contains(&(options.max_chain as usize)) {
+        return Err(Error::config(format_args!(
+            "a chain can't be limited to {} backups; give `--max-chain` from 1 to {MAX_CHAIN}",
+            options.max_chain
+        )));
+    }
+    match options.bandwidth {
+        Some(rate) if rate.bytes() < LEAST_BANDWIDTH.bytes() => Err(Error::config(format_args!(
+            "a backup at {} bytes a second would never end; give `--bandwidth` at least \
+             {LEAST_BANDWIDTH}, with its unit",
+            rate.bytes()
+        ))),
+        _ => Ok(()),
     }
 }
 
-/// The VM's directory holds the guest's secrets already, and is the only place that its unit can
-/// write. `/tmp` may be memory.
-fn scratch_directory(home: Option<&Path>) -> PathBuf {
-    let chosen = || env::var_os("TMPDIR").filter(|it| !it.is_empty());
-    (home.map(Into::into)).unwrap_or_else(|| chosen().unwrap_or("/var/tmp".into()).into())
+fn make(
+    mut source: BackupSource,
+    directory: &Path,
+    options: &BackupOptions,
+    recipients: Option<Recipients>,
+    relay: &Relay,
+) -> Result<Backup, Error> {
+    let vm = source.uuid;
+    let find = |path| source.confined(Access::Reading, |_| base::find(path, vm));
+    let base = options.base.as_deref().map(find).transpose()?;
+    let point = (base.as_ref()).map(|found| {
+        let base = found.as_ref().map_err(Clone::clone)?;
+        match base.chain_length() {
+            length if length < options.max_chain as usize => base::point(base),
+            length => Err(format!(
+                "the chain has reached its limit, with {length} backups"
+            )),
+        }
+    });
+    let (home, mut partial) = (source.directory(), PathBuf::new());
+    // Their storage may have been away when the VM started.
+    home.into_iter().for_each(leftovers::clear);
+    let mut draft = Draft::create(directory, base.and_then(Result::ok), recipients, |path| {
+        partial = path.into();
+        Leftover::record(home, path)
+    })?;
+    let (mut backup, facts, total) = source.confined(Access::Writing(&partial), |source| {
+        fill(source, &mut draft, point, options, relay)
+    })?;
+    draft.publish(facts, || relay.tell("finishing", total, total))?;
+    let kind = match backup.base {
+        Some(_) => BackupKind::Incremental,
+        None => BackupKind::Full,
+    };
+    source.record(&mut backup, kind);
+    Ok(backup)
 }
 
+/// Also gives the progress at its end. The guest is let go before the draft can be removed.
+fn fill(
+    source: &BackupSource,
+    draft: &mut Draft,
+    base: Option<Found<Uuid>>,
+    options: &BackupOptions,
+    relay: &Relay,
+) -> Result<(Backup, Facts, u64), Error> {
+    let mut copy = InstantCopy::new(source.backlog()).map_err(Error::host("start a thread"))?;
+    let capture = source.capture(copy.handle(), relay)?;
+    let (mut bases, mut writers) = (Vec::new(), Vec::new());
+    for (index, disk) in capture.disks.iter().enumerate() {
+        relay.tell(COPYING, 0, 0)?;
+        let fit = |point| {
+            draft
+                .obstacle(&disk.serial, disk.size)
+                .map_or(Ok(point), Err)
+        };
+        let basis = Basis::of(disk, base.clone().map(|it| it.and_then(fit)));
+        if let Some(changes) = basis.changes() {
+            copy.narrow(index, changes.clone());
+        }
+        writers.push(draft.add_disk(NewDisk {
+            serial: disk.serial.clone(),
+            source: disk.source.clone(),
+            size: disk.size,
+            increment: basis.changes().is_some(),
+            qcow2: options.format == BackupFormat::Qcow2,
+            full_because: basis.full_because(),
+        })?);
+        bases.push(basis);
+    }
+    let copied = copy_disks(&mut copy, &mut writers, draft, options.bandwidth, relay)?;
+    let names = Vec::from_iter(writers.iter().map(|it| it.name().to_owned()));
+    let (_, total) = copy.progress();
+    for writer in writers {
+        relay.tell(COPYING, total, total)?;
+        draft.finish_disk(writer)?;
+    }
+    let generation_id = Uuid::new_v4();
+    let settings = settings::files(&capture, &names, source.home.as_ref(), generation_id)?;
+    for (name, bytes) in capture.state_files.iter().chain(&settings) {
+        draft.write(name, bytes)?;
+    }
+    let per_disk = capture.disks.iter().zip(bases).zip(copied);
+    let per_disk = per_disk.map(|((it, basis), copied)| basis.outcome(&it.serial, it.size, copied));
+    let backup = capture.outcome(base.and_then(Result::ok), per_disk.collect());
+    let facts = Facts {
+        id: capture.id,
+        vm: source.uuid,
+        time: backup.time,
+        consistency: match backup.consistency {
+            Consistency::Crash => "crash",
+            Consistency::Frozen => "frozen",
+            Consistency::Stopped => "stopped",
+        },
+        frozen_file_systems: backup.frozen_file_systems,
+        generation_id,
+        partial: capture.is_partial,
+        notes: backup.notes.clone(),
+    };
+    Ok((backup, facts, total))
+}
+
+/// Returns the bytes of each disk that were not zeros.
 fn copy_disks(
     copy: &mut InstantCopy,
-    capture: &Capture,
-    draft: &PartialBackup,
+    writers: &mut [DiskWriter],
+    draft: &Draft,
+    bandwidth: Option<Size>,
     relay: &Relay,
-) -> Result<Vec<ListedFile>, Error> {
-    let (unwritten, total) = (|error| draft.explain(&error), capture.bytes());
-    let mut targets = Vec::new();
-    for disk in &capture.disks {
-        relay.tell("copying", 0, total)?;
-        targets
-            .push(DiskCopy::create(&draft.path().join(&disk.name), disk.size).map_err(unwritten)?);
-    }
-    let mut unsynced = 0;
+) -> Result<Vec<u64>, Error> {
+    let mut copied = vec![0; writers.len()];
+    let (mut reported, mut due) = (Instant::now(), Instant::now());
     while let Some(piece) = copy.step().map_err(source_failed)? {
-        unsynced += targets[piece.disk].write(&piece).map_err(unwritten)?;
-        if unsynced >= SYNC_INTERVAL {
-            (targets.iter_mut().try_for_each(DiskCopy::sync)).map_err(unwritten)?;
-            unsynced = 0;
+        let (writer, start) = (&mut writers[piece.disk], piece.offset);
+        let written = match (piece.bytes, piece.zeros) {
+            ([], 0) => Ok(()),
+            ([], zeros) => writer.zero(start..start + zeros),
+            (bytes, _) => writer.write(start, bytes),
+        };
+        written.map_err(|error| draft.explain(&error))?;
+        let units = piece.bytes.chunks(Piece::UNIT as usize);
+        copied[piece.disk] += units
+            .filter(|it| !is_zero(it))
+            .map(<[_]>::len)
+            .sum::<usize>() as u64;
+        if let Some(rate) = bandwidth {
+            let cost = Duration::from_secs_f64(piece.bytes.len() as f64 / rate.bytes() as f64);
+            due = due.max(Instant::now().checked_sub(BURST).unwrap_or(due)) + cost;
         }
-        let (done, total) = copy.progress();
-        relay.tell("copying", done, total)?;
-    }
-    (targets.iter_mut().try_for_each(DiskCopy::sync)).map_err(unwritten)?;
-    let disks = capture.disks.iter().zip(targets);
-    let listed =
-        disks.map(|(disk, target)| ListedFile::new(&disk.name, disk.size, target.checksum));
-    Ok(listed.collect())
-}
-
-pub(super) fn source_failed(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Host, format_args!("no backup was made: {cause}"))
-}
-
-impl DiskCopy {
-    fn create(path: &Path, size: u64) -> io::Result<Self> {
-        let file = create_private(path)?;
-        file.set_len(size)?;
-        Ok(Self {
-            file,
-            checksum: Checksum::default(),
-            is_dirty: true,
-        })
-    }
-
-    /// Returns how many bytes were not zeros.
-    fn write(&mut self, piece: &Piece<'_>) -> io::Result<usize> {
-        self.checksum.add(piece.offset, piece.bytes);
-        let are_zero = Vec::from_iter(piece.bytes.chunks(HOLE).map(is_zero));
-        let (mut start, mut written) = (0, 0);
-        for run in are_zero.chunk_by(bool::eq) {
-            let end = piece.bytes.len().min(start + run.len() * HOLE);
-            if !run[0] {
-                (self.file).write_all_at(&piece.bytes[start..end], piece.offset + start as u64)?;
-                (self.is_dirty, written) = (true, written + end - start);
+        loop {
+            if reported.elapsed() >= REPORT_INTERVAL {
+                let (done, total) = copy.progress();
+                relay.tell(COPYING, done, total)?;
+                reported = Instant::now();
             }
-            start = end;
+            match due.checked_duration_since(Instant::now()) {
+                Some(wait) => thread::sleep(wait.min(BURST)),
+                None => break,
+            }
         }
-        Ok(written)
     }
-
-    fn sync(&mut self) -> io::Result<()> {
-        if std::mem::take(&mut self.is_dirty) {
-            self.file.sync_data()?;
-            // Nobody is about to read it, and others need the host's memory.
-            _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
-        }
-        Ok(())
-    }
+    Ok(copied)
 }

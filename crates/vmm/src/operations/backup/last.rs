@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 use stent_host::text::shorten;
 use tempfile::NamedTempFile;
 
-use crate::Error;
 use crate::files::{read_text, sync_directory_of};
+use crate::{Backup, Error};
 
 const VERSION: u64 = 1;
 const ROLE: &str = "record of the last backup";
 
 /// A VM's latest good backup, or its latest export that was read and then ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Stored", into = "Stored")]
+#[serde(try_from = "StoredLastBackup", into = "StoredLastBackup")]
 #[non_exhaustive]
 pub struct LastBackup {
     /// Its id, which a later backup can name as its base.
@@ -47,7 +47,7 @@ pub enum BackupKind {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredLastBackup {
     version: u64,
     id: String,
     taken_at: String,
@@ -56,7 +56,7 @@ struct Stored {
     bytes: u64,
 }
 
-impl From<LastBackup> for Stored {
+impl From<LastBackup> for StoredLastBackup {
     fn from(last: LastBackup) -> Self {
         let spell = |time| format!("{:.3}", Timestamp::try_from(time).unwrap_or_default());
         Self {
@@ -70,10 +70,10 @@ impl From<LastBackup> for Stored {
     }
 }
 
-impl TryFrom<Stored> for LastBackup {
+impl TryFrom<StoredLastBackup> for LastBackup {
     type Error = String;
 
-    fn try_from(stored: Stored) -> Result<Self, String> {
+    fn try_from(stored: StoredLastBackup) -> Result<Self, String> {
         if stored.version != VERSION {
             let version = stored.version;
             return Err(format!("it has version {version}, and not {VERSION}"));
@@ -109,6 +109,17 @@ impl LastBackup {
             ))
         });
         last.map(Some)
+    }
+
+    /// For one that has just finished.
+    pub(crate) fn of(backup: &Backup, kind: BackupKind) -> Self {
+        Self {
+            id: backup.id.clone(),
+            time: backup.time,
+            finished: SystemTime::now(),
+            kind,
+            bytes: backup.per_disk.iter().map(|disk| disk.copied_bytes).sum(),
+        }
     }
 
     pub(crate) fn write(&self, directory: &Path) -> io::Result<()> {

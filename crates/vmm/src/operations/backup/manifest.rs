@@ -2,45 +2,22 @@
 
 use std::fs::File;
 use std::path::{Component, Path};
-use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use uuid::Uuid;
 
-use super::Capture;
-use super::checksum::Checksum;
-use crate::{Backup, Consistency, Error, spec};
+use crate::{Error, spec};
 
 pub(super) const FILE_NAME: &str = "backup.json";
 /// What its first start renames that to.
 pub(super) const STARTED_NAME: &str = "restored.json";
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 const ROLE: &str = "backup's description";
 /// How the `vm.toml` of a backup of any version begins.
 const ANY_HEADING: &str = "# A backup";
 /// A stent that makes version 1 leaves no other sign that it has run a backup.
 const RECORD_OF_A_RUN: &str = "last-run.json";
-
-impl Backup {
-    pub(super) fn of(capture: &Capture) -> Self {
-        Self {
-            time: capture.time,
-            consistency: Consistency::Crash,
-            frozen_file_systems: 0,
-            frozen_for: Duration::ZERO,
-            disks: capture.disks.len(),
-            bytes: capture.bytes(),
-            notes: capture.notes.clone(),
-        }
-    }
-
-    pub(super) fn was_frozen(&mut self, file_systems: u32, time: Duration) {
-        self.consistency = Consistency::Frozen;
-        (self.frozen_file_systems, self.frozen_for) = (file_systems, time);
-    }
-}
 
 /// As much of `backup.json` as a check needs.
 #[derive(Deserialize)]
@@ -60,43 +37,7 @@ pub(super) struct ListedFile {
     pub checksum: Option<String>,
 }
 
-impl ListedFile {
-    pub fn new(name: &str, bytes: u64, checksum: Checksum) -> Self {
-        Self {
-            file: name.into(),
-            bytes,
-            checksum: Some(checksum.to_string()),
-        }
-    }
-}
-
 impl Manifest {
-    pub fn text(backup: &Backup, capture: &Capture, id: Uuid, files: Vec<ListedFile>) -> String {
-        let disks = capture.disks.iter().map(|disk| {
-            json!({
-                "file": disk.name,
-                "bytes": disk.size,
-                "serial": disk.serial,
-                "source": disk.source.to_string_lossy(),
-            })
-        });
-        let manifest = json!({
-            "version": VERSION,
-            "stent_version": env!("CARGO_PKG_VERSION"),
-            "taken_at": format!("{:.3}", Timestamp::try_from(backup.time).unwrap_or_default()),
-            "consistency": match backup.consistency {
-                Consistency::Crash => "crash",
-                Consistency::Frozen => "frozen",
-            },
-            "frozen_file_systems": backup.frozen_file_systems,
-            "generation_id": id.to_string(),
-            "disks": disks.collect::<Vec<_>>(),
-            "files": files,
-            "notes": backup.notes,
-        });
-        format!("{manifest:#}\n")
-    }
-
     /// Nothing, if the directory is no backup or has been started.
     pub fn of_unstarted(directory: &Path) -> Result<Option<Self>, Error> {
         let has_run = |it: &Self| it.version == 1 && directory.join(RECORD_OF_A_RUN).exists();

@@ -1,42 +1,40 @@
-//! Backing up a running VM: freeze, take everything at one instant, thaw, and copy.
+//! Backing up a VM: freeze, take everything at one instant, thaw, and copy or serve that.
 
+mod base;
 mod capture;
 mod checksum;
 mod copy;
-mod files;
+mod export;
 mod first_start;
 mod freeze;
 mod last;
 mod manifest;
+mod options;
+mod served;
 mod settings;
+mod source;
+mod stopped;
 mod verify;
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::mpsc;
 use std::time::Duration;
 
-use stent_block::CopyHandle;
-
-pub(crate) use capture::state_files;
+pub(crate) use capture::{read_tpm, state_files};
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
 pub use freeze::Freeze;
+pub(crate) use freeze::Frozen;
 pub use last::{BackupKind, LastBackup};
+pub use options::{BackupFormat, BackupOptions, ExportBase, ExportOptions};
 pub(crate) use settings::without_heading;
-pub use verify::{Verification, VerifiedFile};
+pub use verify::*;
 
-use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
-use crate::lifecycle::Hold;
-use crate::progress::{Relay, detached};
-use crate::{Backup, Error, ErrorKind, JobKind, Progress, Vm};
-use capture::{Capture, Home};
-use copy::{Copier, FREEZING, source_failed};
+use crate::{Backup, Error, Export, JobKind, Progress, Sandbox, Vm};
+use source::Subject;
 
 /// How long storage may go without an answer.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How long the guest's disks get to finish their requests. It may be frozen meanwhile.
-const INSTANT_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Vm {
     /// Copies the disks, the UEFI variables and the TPM's state, as they were at one instant, while
@@ -63,9 +61,55 @@ impl Vm {
         freeze: Freeze,
         progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Backup, Error> {
+        self.backup_with(directory, &freeze.into(), progress)
+    }
+
+    /// Like [`Vm::backup`], for one that may be incremental or encrypted. A disk whose changes since
+    /// the base are not known for sure is copied in full, and the result says why.
+    ///
+    /// ```no_run
+    /// use std::ops::ControlFlow;
+    ///
+    /// # let vm = stent::Vm::start(stent::Config::load("ehr1")?)?;
+    /// let mut options = stent::BackupOptions::default();
+    /// options.base = Some("/backups/monday".into());
+    /// let backup = vm.backup_with("/backups/tuesday", &options, |_| ControlFlow::Continue(()))?;
+    /// for disk in backup.per_disk {
+    ///     println!("{}: {} bytes, {:?}", disk.serial, disk.copied_bytes, disk.full_because);
+    /// }
+    /// # Ok::<(), stent::Error>(())
+    /// ```
+    pub fn backup_with(
+        &self,
+        directory: impl AsRef<Path>,
+        options: &BackupOptions,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Backup, Error> {
         let directory = directory.as_ref();
         let job = self.begin_backup(directory)?;
-        job.run(progress, |it| self.run_backup(directory, freeze, it))
+        job.run(progress, |it| self.run_backup(directory, options, it))
+    }
+
+    /// Serves the disks, the settings, the UEFI variables and the TPM's state, as they were at one
+    /// instant, read-only over NBD while the guest runs on. Only this user can connect to `socket`.
+    /// Once `ready` has been called, the export ends well when `progress` breaks or its job is
+    /// cancelled. What the guest overwrites meanwhile is kept as for a [`Vm::backup`], and if there
+    /// is no room for that, the export fails.
+    pub fn export(
+        &self,
+        socket: impl AsRef<Path>,
+        options: &ExportOptions,
+        ready: impl FnOnce(&Export),
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Backup, Error> {
+        let socket = socket.as_ref();
+        let pending = self.begin_export(socket)?;
+        let job = pending.job();
+        let ready = |export: &Export| {
+            job.set_export(export.clone());
+            ready(export);
+        };
+        pending.run(progress, |it| self.run_export(socket, options, ready, it))
     }
 
     pub(crate) fn begin_backup(&self, directory: &Path) -> Result<PendingJob, Error> {
@@ -73,69 +117,57 @@ impl Vm {
         (self.jobs).begin(JobKind::Backup, directory.display().to_string(), None)
     }
 
+    pub(crate) fn begin_export(&self, socket: &Path) -> Result<PendingJob, Error> {
+        self.check_obstacle("backed up")?;
+        (self.jobs).begin(JobKind::Export, socket.display().to_string(), None)
+    }
+
     pub(crate) fn run_backup(
         &self,
         directory: &Path,
-        freeze: Freeze,
-        mut progress: Callback<'_>,
+        options: &BackupOptions,
+        progress: Callback<'_>,
     ) -> Result<Backup, Error> {
-        let home = self.ask_in_time(&mut progress, |instance| Ok(Home::of(instance)))?;
-        let ((ready, is_ready), (capture, captured)) = (mpsc::channel(), mpsc::channel());
-        let copier = Copier {
-            destination: directory.into(),
-            home,
-            ready,
-            captured,
-        };
-        let (mut copy, mut failure) = (None, None);
-        let mut attend = |now: Progress| {
-            Progress::tell(&mut progress, now.step, now.done, now.total)?;
-            if now.step == FREEZING && copy.is_none() {
-                let copy: &CopyHandle = copy.insert(is_ready.recv().map_err(|_| ended())?);
-                _ = capture.send(self.capture_frozen(copy.clone(), freeze)?);
-            }
-            // The copier may hang, and so not notice.
-            let Some(copy) = &copy else { return Ok(()) };
-            let failure = copy.failure().map(source_failed);
-            let failure = copy.is_closed().then(ended).or(failure);
-            failure.map_or(Ok(()), Err)
-        };
-        let mut callback = |now| match attend(now).map_err(|error| failure = Some(error)) {
-            Ok(()) => ControlFlow::Continue(()),
-            Err(()) => ControlFlow::Break(()),
-        };
-        let work = move |relay: &Relay| copier.run(relay);
-        let outcome = detached(directory, PATIENCE, &mut callback, work);
-        copy.iter().for_each(CopyHandle::abandon);
-        let has_ended = copy.is_some_and(|it| it.is_closed());
-        outcome.map_err(|error| failure.or(has_ended.then(ended)).unwrap_or(error))
+        copy::run(Subject::Running(self), directory, options, progress)
     }
 
-    /// Like [`Vm::ask`], although a disk that hangs may hold the supervisor up. The step may run late.
-    pub(crate) fn ask_in_time<T: Send + 'static>(
+    pub(crate) fn run_export(
         &self,
-        progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-        step: impl FnOnce(&mut Instance) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (queue, place) = (self.supervisor.queue.clone(), "a disk of the VM".as_ref());
-        detached(place, INSTANT_PATIENCE, progress, move |_| queue.ask(step))
-    }
-
-    /// Nothing between the freeze and the thaw can take long, so the caller's callback has no part.
-    fn capture_frozen(&self, copy: CopyHandle, freeze: Freeze) -> Result<(Capture, Backup), Error> {
-        let take = |it: &mut Instance| it.holding(Hold::Instant, |held| Capture::take(held?, copy));
-        let take = || self.ask_in_time(&mut |_| ControlFlow::Continue(()), take);
-        let (capture, frozen) = self.while_frozen(freeze, "backup", take)?;
-        let mut backup = Backup::of(&capture);
-        backup.notes.extend(frozen.notes);
-        if frozen.consistency == crate::Consistency::Frozen {
-            backup.was_frozen(frozen.file_systems, frozen.duration);
-        }
-        Ok((capture, backup))
+        socket: &Path,
+        options: &ExportOptions,
+        ready: impl FnOnce(&Export),
+        progress: Callback<'_>,
+    ) -> Result<Backup, Error> {
+        export::run(Subject::Running(self), socket, options, ready, progress)
     }
 }
 
-fn ended() -> Error {
-    let message = "the VM ended during the backup, so none was made; copy its files instead";
-    Error::new(ErrorKind::Ended, message)
+impl Backup {
+    /// Like [`Vm::backup_with`], for the VM in the directory `vm`, which doesn't run and can't start
+    /// meanwhile. Its disks are read in the `sandbox`. This needs no KVM.
+    pub fn of_stopped(
+        vm: impl AsRef<Path>,
+        directory: impl AsRef<Path>,
+        options: &BackupOptions,
+        sandbox: Sandbox,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Self, Error> {
+        let subject = Subject::Stopped(vm.as_ref(), sandbox);
+        copy::run(subject, directory.as_ref(), options, &mut progress)
+    }
+}
+
+impl Export {
+    /// Like [`Vm::export`], for a VM that doesn't run, as in [`Backup::of_stopped`].
+    pub fn of_stopped(
+        vm: impl AsRef<Path>,
+        socket: impl AsRef<Path>,
+        options: &ExportOptions,
+        sandbox: Sandbox,
+        ready: impl FnOnce(&Self),
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Backup, Error> {
+        let subject = Subject::Stopped(vm.as_ref(), sandbox);
+        export::run(subject, socket.as_ref(), options, ready, &mut progress)
+    }
 }

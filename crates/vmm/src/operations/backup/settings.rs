@@ -3,12 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use stent_devices::storage::Sectors;
 use uuid::Uuid;
 
-use super::capture::{Capture, CapturedDisk, Home};
+use super::capture::{Capture, Home};
 use crate::spec::{DiskSpec, FILE_NAME, Spec};
-use crate::{Error, SEED_DISCS, SectorSize};
+use crate::{Error, SEED_DISCS};
 
 /// Larger than any that stent makes.
 const LARGEST_SEED: u64 = 20 << 20;
@@ -21,9 +20,10 @@ pub(crate) fn without_heading(text: &str) -> &str {
     text.strip_prefix(HEADING).unwrap_or(text)
 }
 
-/// With the files that it names besides the disks.
+/// With the files that it names besides the disks, whose copies are called `names`.
 pub(super) fn files(
     capture: &Capture,
+    names: &[String],
     home: Option<&Home>,
     generation_id: Uuid,
 ) -> Result<Vec<(String, Vec<u8>)>, Error> {
@@ -44,16 +44,16 @@ pub(super) fn files(
     // A domain controller must learn that it has gone back in time.
     spec.generation_id = Some(generation_id);
     let copy_of = |entry: &DiskSpec| {
-        let mut disks = capture.disks.iter();
-        disks.find(|disk| Some(&disk.serial) == entry.serial.as_ref())
+        let mut disks = capture.disks.iter().zip(names);
+        disks.find_map(|(disk, name)| (Some(&disk.serial) == entry.serial.as_ref()).then_some(name))
     };
     let before = spec.disks.clone();
     spec.disks.retain(|entry| copy_of(entry).is_some());
     spec.follow_disks(&before);
     for entry in &mut spec.disks {
-        copy_of(entry)
-            .into_iter()
-            .for_each(|disk| turn(entry, disk));
+        // These describe the original's file and its storage.
+        (entry.format, entry.backing, entry.fencing) = (None, false, None);
+        entry.path = copy_of(entry).map(Into::into).unwrap_or_default();
     }
     let text = format!("{HEADING}{}", spec.to_table()?);
     files.push((FILE_NAME.into(), text.into()));
@@ -81,16 +81,4 @@ fn own(path: &Path, home: Option<&Home>, usual: &str) -> PathBuf {
     let is_at_home = home.is_some_and(|it| path.parent() == Some(&it.was));
     let name = path.file_name().filter(|_| is_at_home);
     name.map_or(usual.into(), Into::into)
-}
-
-fn turn(entry: &mut DiskSpec, disk: &CapturedDisk) {
-    // These describe the original's file and its storage.
-    (entry.format, entry.backing, entry.fencing) = (None, false, None);
-    entry.path = disk.name.as_str().into();
-    // Other formats and devices tell this, and a raw file doesn't.
-    match disk.sectors {
-        Some(Sectors::NATIVE_4K) => entry.sector_size = Some(SectorSize::Native4K),
-        Some(Sectors::NATIVE_512) => entry.sector_size = Some(SectorSize::Native512),
-        _ => {}
-    }
 }
