@@ -54,11 +54,11 @@ pub fn run(arguments: &Arguments, client: &Client, socket: &Path) -> Result<(), 
     let got: BackedUp = match stopped {
         Some(sandbox) => {
             let (ready, options) = (
-                |it: &stent_vmm::Export| ready(&it.clone().into()),
+                |it: &stent::Export| ready(&it.clone().into()),
                 (&export).into(),
             );
             let progress = |now: stent::Progress| progress(now.into());
-            stent_vmm::Export::of_stopped(
+            stent::Export::of_stopped(
                 client.settings(),
                 &export.socket,
                 &options,

@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use serde_json::{Deserializer, Value};
+use stent::{BackupKind, LastBackup};
 use stent_testkit::{output, require_kvm, require_program};
-use stent_vmm::{BackupKind, LastBackup};
 
 use super::increments::{FAR, MIB, assert_same, back_up, has_qemu_img, start, two_disks};
 use super::storage::copy;

@@ -7,8 +7,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use stent::{BackupKind, LastBackup};
 use stent_testkit::{output, require_kvm, require_program};
-use stent_vmm::{BackupKind, LastBackup};
 
 use super::storage::copy;
 use crate::harness::{Running, Site, assert_has, names_in};

@@ -17,11 +17,13 @@ pub use status::{
 };
 
 pub use crate::routes::agent::{Agent, FileSystems, Interface};
-pub use crate::routes::backup::*;
+pub use crate::routes::backup::{
+    BackedUp, BackedUpDisk, Backup, BackupFormat, Consistency, Freeze,
+};
 pub use crate::routes::balloon::Balloon;
 pub use crate::routes::drives::{Drive, Drives};
 pub use crate::routes::dump::{Dump, Dumped};
-pub use crate::routes::export::*;
+pub use crate::routes::export::{Export, Exported, ExportedFile};
 pub use crate::routes::incoming::Incoming;
 pub use crate::routes::keys::{Keys, MAX_KEYS};
 pub use crate::routes::long::Progress;

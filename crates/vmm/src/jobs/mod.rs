@@ -22,7 +22,6 @@ pub(crate) use job::Canceller;
 pub use job::{Job, JobKind};
 pub use output::*;
 
-use crate::LastBackup;
 use crate::error::{Error, ErrorKind};
 use crate::progress::Progress;
 

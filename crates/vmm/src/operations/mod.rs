@@ -14,3 +14,4 @@ mod memory_file;
 pub(crate) mod migration;
 pub(crate) mod snapshot;
 mod start;
+mod stopped_backup;

@@ -25,7 +25,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 const BURST: Duration = Duration::from_millis(100);
 const LEAST_BANDWIDTH: Size = Size::from_bytes(64 << 10);
 
-pub(super) fn run(
+pub(crate) fn back_up(
     subject: Subject<'_>,
     directory: &Path,
     options: &BackupOptions,

@@ -28,7 +28,7 @@ struct ExportState {
     is_ending: AtomicBool,
 }
 
-pub(super) fn run(
+pub(crate) fn serve(
     subject: Subject<'_>,
     socket: &Path,
     options: &ExportOptions,

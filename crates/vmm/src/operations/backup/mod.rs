@@ -7,7 +7,6 @@ mod copy;
 mod export;
 mod first_start;
 mod freeze;
-mod last;
 mod manifest;
 mod options;
 mod served;
@@ -21,17 +20,18 @@ use std::path::Path;
 use std::time::Duration;
 
 pub(crate) use capture::{read_tpm, state_files};
+pub(crate) use copy::back_up;
+pub(crate) use export::serve;
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
 pub use freeze::Freeze;
 pub(crate) use freeze::Frozen;
-pub use last::{BackupKind, LastBackup};
 pub use options::{BackupFormat, BackupOptions, ExportBase, ExportOptions};
 pub(crate) use settings::without_heading;
+pub(crate) use source::Subject;
 pub use verify::*;
 
 use crate::jobs::{Callback, PendingJob};
-use crate::{Backup, Error, Export, JobKind, Progress, Sandbox, Vm};
-use source::Subject;
+use crate::{Backup, Error, Export, JobKind, Progress, Vm};
 
 /// How long storage may go without an answer.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -128,7 +128,7 @@ impl Vm {
         options: &BackupOptions,
         progress: Callback<'_>,
     ) -> Result<Backup, Error> {
-        copy::run(Subject::Running(self), directory, options, progress)
+        back_up(Subject::Running(self), directory, options, progress)
     }
 
     pub(crate) fn run_export(
@@ -138,36 +138,6 @@ impl Vm {
         ready: impl FnOnce(&Export),
         progress: Callback<'_>,
     ) -> Result<Backup, Error> {
-        export::run(Subject::Running(self), socket, options, ready, progress)
-    }
-}
-
-impl Backup {
-    /// Like [`Vm::backup_with`], for the VM in the directory `vm`, which doesn't run and can't start
-    /// meanwhile. Its disks are read in the `sandbox`. This needs no KVM.
-    pub fn of_stopped(
-        vm: impl AsRef<Path>,
-        directory: impl AsRef<Path>,
-        options: &BackupOptions,
-        sandbox: Sandbox,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<Self, Error> {
-        let subject = Subject::Stopped(vm.as_ref(), sandbox);
-        copy::run(subject, directory.as_ref(), options, &mut progress)
-    }
-}
-
-impl Export {
-    /// Like [`Vm::export`], for a VM that doesn't run, as in [`Backup::of_stopped`].
-    pub fn of_stopped(
-        vm: impl AsRef<Path>,
-        socket: impl AsRef<Path>,
-        options: &ExportOptions,
-        sandbox: Sandbox,
-        ready: impl FnOnce(&Self),
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<Backup, Error> {
-        let subject = Subject::Stopped(vm.as_ref(), sandbox);
-        export::run(subject, socket.as_ref(), options, ready, &mut progress)
+        serve(Subject::Running(self), socket, options, ready, progress)
     }
 }

@@ -29,7 +29,7 @@ const INSTANT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// The VM that a backup or an export is of.
 #[derive(Clone, Copy)]
-pub(super) enum Subject<'a> {
+pub(crate) enum Subject<'a> {
     Running(&'a Vm),
     /// Its directory or its settings' file, and how the reading of its files is confined.
     Stopped(&'a Path, Sandbox),
@@ -60,7 +60,7 @@ enum InstantOrigin {
 
 impl Subject<'_> {
     /// Does `work` on a thread of its own, which may hang for good.
-    pub fn lend<T: Send + 'static>(
+    pub(super) fn lend<T: Send + 'static>(
         self,
         request: BackupRequest<'_>,
         progress: Callback<'_>,

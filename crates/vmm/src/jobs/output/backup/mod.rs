@@ -1,7 +1,11 @@
 //! What a backup gives.
 
+mod last;
+
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
+
+pub use last::{BackupKind, LastBackup};
 
 /// What a backup got.
 #[derive(Clone, Debug, PartialEq, Eq)]

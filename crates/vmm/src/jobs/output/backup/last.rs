@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use stent_host::text::shorten;
 use tempfile::NamedTempFile;
 
+use super::Backup;
+use crate::Error;
 use crate::files::{read_text, sync_directory_of};
-use crate::{Backup, Error};
 
 const VERSION: u64 = 1;
 const ROLE: &str = "record of the last backup";
