@@ -26,7 +26,6 @@ use stent_block::{DirtyMap, Image};
 use uuid::Uuid;
 
 pub(crate) use stopped::{StoppedChange, forget};
-pub(crate) use transfer::Leaving;
 
 use crate::{Error, ErrorKind};
 use disk::TrackedDisk;
@@ -44,7 +43,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The tracking of one VM's disks. Clones share it.
 #[derive(Clone)]
-pub(crate) struct Tracking(Kind);
+pub struct Tracking(Kind);
 
 #[derive(Clone)]
 enum Kind {
@@ -254,7 +253,7 @@ fn unsealable(image: &Image, error: io::Error) -> Error {
 }
 
 /// See [`Tracking::own_change`].
-pub(crate) struct OwnChange(Tracking, String);
+pub struct OwnChange(Tracking, String);
 
 impl Drop for OwnChange {
     fn drop(&mut self) {
@@ -268,7 +267,7 @@ impl Drop for OwnChange {
 }
 
 /// A disk's time up to a point. One of its methods is called off the supervisor, before any copying.
-pub(crate) struct Interval {
+pub struct Interval {
     point: Uuid,
     source: Source,
 }

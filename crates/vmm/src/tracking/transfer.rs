@@ -57,7 +57,7 @@ fn parts(serial: &str, message: Message<&History>, body: &[u8]) -> Vec<Vec<u8>> 
 }
 
 /// A source's side. Whatever becomes of the migration, the source keeps all that it sends.
-pub(crate) struct Leaving(Tracking);
+pub struct Leaving(Tracking);
 
 impl Tracking {
     /// Comes before the destination opens the disks.
