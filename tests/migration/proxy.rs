@@ -1,6 +1,6 @@
 //! A go-between that knows the protocol's framing, so that it can hold back one kind of message.
 //!
-//! It has its own copy of the numbers, which also pins version 1 of the protocol.
+//! It has its own copy of the numbers, which also pins both versions of the protocol.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use crate::harness::Site;
 
-pub const GREETING: &[u8] = b"stentmig\x01\0\0\0\x01\0\0\0";
+pub const GREETING: &[u8] = b"stentmig\x01\0\0\0\x02\0\0\0";
+const GREETING_OF_VERSION_1: &[u8] = b"stentmig\x01\0\0\0\x01\0\0\0";
 const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,10 @@ pub enum Message {
     Ready = 8,
     Go = 9,
     Running = 10,
+    Refusal = 11,
+    Blocks = 12,
+    Zeros = 13,
+    Flush = 14,
 }
 
 /// Gets the kind and the body of each message, and may change the body.
@@ -61,6 +66,21 @@ impl Proxy {
         site: &Site,
         tamper: impl Fn(u32, &mut Vec<u8>) + Send + Sync + 'static,
     ) -> Arc<OnceLock<[UnixStream; 2]>> {
+        Self::greeting_with(site, GREETING, tamper)
+    }
+
+    /// Each side takes the other for a release that speaks only version 1, and hangs up on more.
+    pub fn of_version_1(site: &Site) {
+        Self::greeting_with(site, GREETING_OF_VERSION_1, |kind, _| {
+            assert!(kind <= Message::Refusal as u32);
+        });
+    }
+
+    fn greeting_with(
+        site: &Site,
+        greeting: &'static [u8],
+        tamper: impl Fn(u32, &mut Vec<u8>) + Send + Sync + 'static,
+    ) -> Arc<OnceLock<[UnixStream; 2]>> {
         let (path, target) = (site.path("proxy.sock"), site.path("in.sock"));
         let listener = UnixListener::bind(&path).unwrap();
         let ends = Arc::new(OnceLock::new());
@@ -71,7 +91,7 @@ impl Proxy {
             let [source, destination] =
                 shared.get_or_init(|| [source, UnixStream::connect(target).unwrap()]);
             let carry = |from: &UnixStream, to: &UnixStream| {
-                _ = forward(from, to, &tamper);
+                _ = forward(from, to, greeting, &tamper);
                 _ = to.shutdown(Shutdown::Write);
                 _ = from.shutdown(Shutdown::Read);
             };
@@ -106,25 +126,31 @@ impl Proxy {
     }
 }
 
-fn forward(mut from: &UnixStream, mut to: &UnixStream, tamper: &Tamper) -> io::Result<()> {
+fn forward(
+    mut from: &UnixStream,
+    mut to: &UnixStream,
+    told: &[u8],
+    tamper: &Tamper,
+) -> io::Result<()> {
     let mut greeting = [0; GREETING.len()];
     from.read_exact(&mut greeting)?;
     assert_eq!(greeting, GREETING);
-    to.write_all(&greeting)?;
+    to.write_all(told)?;
     loop {
         let mut head = [[0; 4]; 2];
         from.read_exact(head.as_flattened_mut())?;
         let [kind, length] = head.map(u32::from_le_bytes);
         let mut body = vec![0; length as usize];
         from.read_exact(&mut body)?;
-        let pages = match kind == Message::Pages as u32 {
-            true => pages_in(&body),
-            false => 0,
+        let contents = match kind {
+            _ if kind == Message::Pages as u32 => pages_in(&body) * PAGE,
+            _ if kind == Message::Blocks as u32 => u64::from_le_bytes(*body.last_chunk().unwrap()),
+            _ => 0,
         };
         tamper(kind, &mut body);
         head[1] = (body.len() as u32).to_le_bytes();
         to.write_all(&[head.as_flattened(), &body].concat())?;
-        io::copy(&mut from.take(pages * PAGE), &mut to)?;
+        io::copy(&mut from.take(contents), &mut to)?;
     }
 }
 

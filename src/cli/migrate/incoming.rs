@@ -24,6 +24,10 @@ pub struct Arguments {
     /// The directory with ca.pem, cert.pem and key.pem
     #[arg(long, value_name = "DIR", requires = "incoming")]
     tls: Option<PathBuf>,
+    /// Let the source copy its disks to those that the settings name. Each must be missing, a blank
+    /// device, or a stale copy that the guest left
+    #[arg(long, requires = "incoming")]
+    copy_disks: bool,
 }
 
 impl Arguments {
@@ -35,7 +39,7 @@ impl Arguments {
         signals: &mut Signals,
     ) -> Result<Vm, Failure> {
         let credentials = self.tls.as_ref().map(Credentials::load).transpose()?;
-        let incoming = Incoming::listen(address, credentials)?;
+        let incoming = Incoming::listen(address, credentials)?.copy_disks(self.copy_disks);
         let address = incoming.address().unwrap_or(address);
         tracing::info!("waiting for the guest at {address}");
         systemd::status(&format!("Waiting for the guest at {address}"));

@@ -12,7 +12,7 @@ use indicatif::HumanBytes;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use stent::control::api::{Migrate, Migrated, Whereabouts};
 use stent::control::{Client, ClientError};
-use stent::{Migration, MigrationAddress};
+use stent::{Migration, MigrationAddress, Size};
 
 use crate::control::Target;
 use crate::failure::{Failure, Status};
@@ -21,7 +21,7 @@ use crate::output;
 use crate::progress::Bar;
 use crate::running::seconds;
 
-/// Move a running guest to `stent run --incoming`, on the same disks
+/// Move a running guest to `stent run --incoming`, on the same disks or with copies
 ///
 /// If it fails, the guest stays here. Ctrl-C cancels. Exit status 7 means that the link broke
 /// during the handover: the VM then stays paused until `--settle` says where the guest is.
@@ -36,7 +36,13 @@ pub struct Arguments {
     /// The directory with ca.pem, cert.pem and key.pem
     #[arg(long, value_name = "DIR")]
     tls: Option<PathBuf>,
-    /// Pause the guest only once the rest of its memory can be sent in this time
+    /// Copy the writable disks that the destination doesn't reach. It needs this flag too
+    #[arg(long, conflicts_with_all = ["cancel", "settle"])]
+    copy_disks: bool,
+    /// Send at most this much a second, such as 100M, until the guest is paused
+    #[arg(long, value_name = "SIZE", conflicts_with_all = ["cancel", "settle"])]
+    bandwidth: Option<Size>,
+    /// Pause the guest only once the rest can be sent in this time
     #[arg(long, value_name = "MS", value_parser = milliseconds)]
     #[arg(default_value_t = Migration::DEFAULT_DOWNTIME.as_millis() as u64)]
     downtime: u64,
@@ -99,6 +105,8 @@ fn migrate(client: &Client, to: &MigrationAddress, arguments: &Arguments) -> Res
     request.downtime_ms = Some(arguments.downtime);
     request.throttle = Some(!arguments.no_throttle);
     request.timeout_ms = arguments.timeout.map(|time| time.as_millis() as u64);
+    request.copy_disks = arguments.copy_disks;
+    request.bandwidth = arguments.bandwidth.map(Size::bytes);
     if arguments.detach {
         return jobs::print_id(&client.start_migration(&request)?, arguments.json);
     }
@@ -139,8 +147,12 @@ pub fn describe(moved: &Migrated) -> String {
         0 => String::new(),
         percent => format!(", after it had been slowed by {percent}%"),
     };
+    let disks = match moved.disk_bytes {
+        0 => String::new(),
+        bytes => format!(" of memory and {} of disks", HumanBytes(bytes)),
+    };
     format!(
-        "{} in {:.1} s, and a pause of {:.1} ms{slowed}",
+        "{}{disks} in {:.1} s, and a pause of {:.1} ms{slowed}",
         HumanBytes(moved.bytes),
         moved.duration_ms / 1000.0,
         moved.downtime_ms

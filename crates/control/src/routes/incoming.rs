@@ -25,7 +25,7 @@ pub struct Incoming {
     pub destination_pid: u32,
     /// When it began to wait, in RFC 3339 and UTC.
     pub started_at: String,
-    /// How much of the guest's memory has come, once it has said.
+    /// How much of the guest's memory and disks has come, once it has said.
     pub progress: Option<Progress>,
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use stent_vmm::{Credentials, Migration, MigrationAddress, Settlement};
+use stent_vmm::{Credentials, Migration, MigrationAddress, Settlement, Size};
 
 use super::{Call, Route};
 use crate::api::{Code, Job, Problem, Progress};
@@ -21,12 +21,19 @@ pub struct Migrate {
     pub to: String,
     /// The directory with `ca.pem`, `cert.pem` and `key.pem`, which TCP needs.
     pub tls: Option<PathBuf>,
-    /// The guest is paused once the memory that is left can be sent in this time. The default is 100.
+    /// The guest is paused once what is left to copy can be sent in this time. The default is 100.
     pub downtime_ms: Option<u64>,
     /// Whether a guest that outruns the copy is slowed. The default is true.
     pub throttle: Option<bool>,
     /// How long the destination may be silent. The default is 15,000.
     pub timeout_ms: Option<u64>,
+    /// Whether to copy the writable disks that the destination doesn't reach, which it must have
+    /// agreed to. The default is false.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub copy_disks: bool,
+    /// The most bytes to send in a second, of memory and disks together, until the guest is paused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<u64>,
 }
 
 impl Migrate {
@@ -38,6 +45,8 @@ impl Migrate {
             downtime_ms: None,
             throttle: None,
             timeout_ms: None,
+            copy_disks: false,
+            bandwidth: None,
         }
     }
 }
@@ -52,6 +61,9 @@ pub struct Migrated {
     pub downtime_ms: f64,
     /// The memory that was sent, in all rounds.
     pub bytes: u64,
+    /// What was sent of the disks, without their holes.
+    #[serde(default)]
+    pub disk_bytes: u64,
     /// The passes over memory, the first and the paused one included.
     pub rounds: u32,
     /// The percentage of their time that throttling took from the vCPUs at the end.
@@ -68,6 +80,7 @@ impl From<stent_vmm::Migrated> for Migrated {
             duration_ms: milliseconds(moved.duration),
             downtime_ms: milliseconds(moved.downtime),
             bytes: moved.bytes,
+            disk_bytes: moved.disk_bytes,
             rounds: moved.rounds,
             throttle_percent: moved.throttle_percent,
         }
@@ -159,7 +172,10 @@ fn migration(call: &Call<'_>, asked: Migrate) -> Result<Migration, Problem> {
     if let Some(timeout) = asked.timeout_ms {
         migration = migration.timeout(Duration::from_millis(timeout));
     }
-    Ok(migration)
+    if let Some(limit) = asked.bandwidth {
+        migration = migration.bandwidth(Size::from_bytes(limit));
+    }
+    Ok(migration.copy_disks(asked.copy_disks))
 }
 
 impl Client {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use stent_block::Format;
+use stent_block::{Format, Image};
 
 use super::{Past, unknown};
 use crate::plan::{Layout, Place, unfit};
@@ -39,6 +39,9 @@ impl Past<'_> {
         let pairs = pair(had.len(), own.len(), &[&is_same, &has_moved]);
         let disk = |(index, pair): (usize, Option<usize>)| {
             let was = &had[index];
+            if let Some(other) = pair.filter(|_| self.is_migrating) {
+                check_checkpoints(was, &own[other])?;
+            }
             match pair {
                 Some(other) if self.is_recorded(&was.path) && is_same(index, other) => {
                     Ok(served_as(was, &own[other]))
@@ -81,6 +84,19 @@ impl Past<'_> {
         };
         had.iter().zip(pairs).map(cdrom).collect()
     }
+}
+
+/// A copy of the directory may be from before a checkpoint was made or deleted.
+fn check_checkpoints(was: &DiskSpec, own: &DiskSpec) -> Result<(), Error> {
+    let is_overlay = |disk: &DiskSpec| Image::is_checkpoint_overlay(&disk.path);
+    if was.path.file_name() == own.path.file_name() || !is_overlay(was) && !is_overlay(own) {
+        return Ok(());
+    }
+    Err(unfit(format_args!(
+        "the settings here name {}, and know other checkpoints than it has; copy its vm.toml again, \
+         or delete its checkpoints first, with `stent checkpoint delete`",
+        own.path.display()
+    )))
 }
 
 /// A recorded disk, served as the host's `own` settings say.

@@ -7,6 +7,7 @@
 mod cards;
 mod drives;
 mod record;
+pub(crate) mod stale;
 
 use std::path::{self, Path, PathBuf};
 use std::sync::LazyLock;

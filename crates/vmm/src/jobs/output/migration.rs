@@ -12,6 +12,8 @@ pub struct Migrated {
     pub downtime: Duration,
     /// The memory that was sent, in all rounds.
     pub bytes: u64,
+    /// What was sent of the disks, without their holes.
+    pub disk_bytes: u64,
     /// The passes over memory, the first and the paused one included.
     pub rounds: u32,
     /// The percentage of their time that throttling took from the vCPUs at the end.

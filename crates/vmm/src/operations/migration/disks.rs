@@ -4,6 +4,8 @@
 //! A LUN's reservation goes by a [`Ticket`], which only one side can redeem. Otherwise the two agree
 //! on a witness: a disk whose lock both see, and whose time the destination changes before it runs
 //! the guest. Disks are named by their serials.
+//!
+//! If every disk is copied there is neither, and only a person can tell.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +14,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use stent_block::{Image, Ticket};
 
+use super::copy::Wanted;
+use crate::carry::stale;
 use crate::error::Explain;
 use crate::resources::{Drives, GRACE, Proof, Resources, Stamp};
 use crate::{Error, ErrorKind};
@@ -38,6 +42,15 @@ pub(super) struct Terms {
     /// The disks whose reservations it takes by the ticket. The source releases any others.
     reserved: BTreeSet<String>,
     witness: Option<String>,
+    /// The disks that it doesn't reach.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wanted: Vec<Wanted>,
+}
+
+impl Terms {
+    pub fn copies(&self, serial: &str) -> bool {
+        self.wanted.iter().any(|it| it.serial == serial)
+    }
 }
 
 pub(super) struct Agreement {
@@ -53,7 +66,7 @@ pub(super) struct Departure {
     took_ms: u64,
 }
 
-fn has_file_lock(image: &Image) -> bool {
+pub(super) fn has_file_lock(image: &Image) -> bool {
     let metadata = image.lock_file().and_then(|file| file.metadata().ok());
     metadata.is_some_and(|metadata| metadata.is_file())
 }
@@ -62,15 +75,15 @@ fn has_file_lock(image: &Image) -> bool {
 pub(super) fn forget_tickets(drives: &Drives) {
     drives
         .written_by_serial()
-        .for_each(|(_, image)| image.set_ticket(None));
+        .for_each(|(_, image)| image.checkpoint_base().set_ticket(None));
 }
 
 impl Disks {
     pub fn of(drives: &Drives) -> Self {
         let describe = |(serial, image): (&str, Image)| {
             let disk = OfferedDisk {
-                identity: image.identity().map(String::from),
-                is_reserved: image.reserves(),
+                identity: image.checkpoint_base().identity().map(String::from),
+                is_reserved: image.checkpoint_base().reserves(),
                 has_file_lock: has_file_lock(&image),
             };
             (serial.into(), disk)
@@ -82,7 +95,12 @@ impl Disks {
     }
 
     pub fn agree(&self, mut terms: Terms) -> Agreement {
-        let is_reserved = |serial: &String| self.disks.get(serial).is_some_and(|it| it.is_reserved);
+        // A disk that is copied can show nothing of the destination.
+        let copied = Vec::from_iter(terms.wanted.iter().map(|it| it.serial.clone()));
+        terms.witness.take_if(|serial| copied.contains(serial));
+        let is_reserved = |serial: &String| {
+            self.disks.get(serial).is_some_and(|it| it.is_reserved) && !copied.contains(serial)
+        };
         terms.reserved.retain(is_reserved);
         for serial in self
             .disks
@@ -99,18 +117,29 @@ impl Disks {
     }
 }
 
-/// The destination's check that it has the source's disks, as a copy would lack the guest's latest
-/// writes. An older source offers none.
-pub(super) fn accept(drives: &Drives, offer: Option<&Disks>) -> Result<Agreement, Error> {
-    let mut terms = Terms::default();
+/// The destination's check that it has the source's disks, but for those that are `wanted`, as a
+/// copy would lack the guest's latest writes. An older source offers none.
+pub(super) fn accept(
+    drives: &Drives,
+    offer: Option<&Disks>,
+    wanted: Vec<Wanted>,
+) -> Result<Agreement, Error> {
+    let mut terms = Terms {
+        wanted,
+        ..Terms::default()
+    };
     let mut witnesses = Vec::new();
     for (serial, image) in drives.written_by_serial() {
+        if terms.copies(serial) {
+            continue;
+        }
         let (theirs, path) = (
             offer.and_then(|it| it.disks.get(serial)),
             image.path().display(),
         );
+        let base = image.checkpoint_base();
         let their_identity = theirs.and_then(|it| it.identity.as_deref());
-        if let (Some(here), Some(there)) = (image.identity(), their_identity)
+        if let (Some(here), Some(there)) = (base.identity(), their_identity)
             && here != there
         {
             return Err(Error::config(format_args!(
@@ -128,11 +157,12 @@ pub(super) fn accept(drives: &Drives, offer: Option<&Disks>) -> Result<Agreement
         if !sees_lock && is_expected && has_file_lock(&image) {
             return Err(Error::config(format_args!(
                 "the source has no lock on {path}, so it has ended, or this is not the disk that the \
-                 guest uses; give both sides the same file, on storage whose locks work between hosts"
+                 guest uses; give both sides the same file, on storage whose locks work between hosts, \
+                 or give both `--copy-disks`"
             )));
         }
-        if image.reserves() && theirs.is_some_and(|it| it.is_reserved) {
-            if image.is_unreserved().map_err(Explain::explain)? {
+        if base.reserves() && theirs.is_some_and(|it| it.is_reserved) {
+            if base.is_unreserved().map_err(Explain::explain)? {
                 return Err(Error::config(format_args!(
                     "the source has no reservation on {path}, so it has ended, or this is a copy of \
                      the LUN that the guest uses; give both sides the same one"
@@ -164,7 +194,7 @@ impl Agreement {
         let reserved = drives
             .written_by_serial()
             .filter(|(serial, _)| self.terms.reserved.contains(*serial));
-        reserved.for_each(|(_, image)| image.set_ticket(Some(side(self.ticket))));
+        reserved.for_each(|(_, image)| image.checkpoint_base().set_ticket(Some(side(self.ticket))));
     }
 
     fn witness(&self, drives: &Drives) -> Option<Image> {
@@ -178,6 +208,7 @@ impl Agreement {
         ready: Instant,
     ) -> Result<(Option<Departure>, Option<Proof>), Error> {
         self.set_tickets(&resources.drives, Ticket::Source);
+        stale::mark(resources, |serial| self.terms.copies(serial));
         resources.release()?;
         if !self.terms.reserved.is_empty() {
             return Ok((None, Some(Proof::Ticket)));

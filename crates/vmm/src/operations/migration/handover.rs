@@ -6,14 +6,18 @@
 use std::time::{Duration, Instant};
 
 use super::Settlement;
+use super::copy::Mirrors;
 use super::disks::{self, Agreement};
+use super::history;
 use super::link::Link;
 use super::pages::Sender;
 use super::wire::{Go, Kind};
+use crate::carry::stale;
 use crate::instance::Instance;
 use crate::lifecycle::{Halt, Hold, Request};
 use crate::plan::Blueprint;
 use crate::resources::{Proof, Resources};
+use crate::tracking::Leaving;
 use crate::{Error, ErrorKind, Pause};
 
 const UNKNOWN: &str = "nothing shows whether the destination has run the guest, or still can. Make \
@@ -21,11 +25,18 @@ const UNKNOWN: &str = "nothing shows whether the destination has run the guest, 
     with `stent migrate DIR --settle there`. If not, go on with `stent migrate DIR --settle here \
     --destination-ended`";
 
+/// What the source is sending, and has a rest of when it pauses.
+pub(super) struct Cargo {
+    pub pages: Sender,
+    pub mirrors: Mirrors,
+    pub tracking: Leaving,
+}
+
 /// Gives the downtime.
 pub(super) fn give(
     instance: &mut Instance,
     link: &mut Link,
-    sender: &mut Sender,
+    cargo: &mut Cargo,
     offered: &Blueprint,
     agreement: &Agreement,
 ) -> Result<Duration, Error> {
@@ -35,8 +46,10 @@ pub(super) fn give(
     }
     let start = Instant::now();
     let paused = instance.lifecycle.pause() == Some(Pause::Requested);
+    link.begin_pause();
+    cargo.mirrors.let_go();
     instance.apply(Request::Hold(Hold::Migration))?;
-    let (failure, proof) = match say_go(instance, link, sender, paused, agreement) {
+    let (failure, proof) = match say_go(instance, link, cargo, paused, agreement) {
         Err(error) => (link.refusal_or(error), None),
         Ok(proof) => match link.answer(Kind::Running) {
             Ok(Ok(_)) => {
@@ -53,7 +66,7 @@ pub(super) fn give(
         let both = Error::new(error.kind(), format_args!("{failure}; and then {error}"));
         return Err(unsettled(instance, proof, &both));
     }
-    disks::forget_tickets(&instance.resources.drives);
+    stay(instance);
     instance.apply(Request::Release)?;
     Err(stayed(failure))
 }
@@ -62,14 +75,16 @@ pub(super) fn give(
 fn say_go(
     instance: &mut Instance,
     link: &mut Link,
-    sender: &mut Sender,
+    cargo: &mut Cargo,
     paused: bool,
     agreement: &Agreement,
 ) -> Result<Option<Proof>, Error> {
     // First, as reading a vCPU's state can make KVM write to the guest's memory.
     let state = instance.machine.capture()?;
-    sender.collect()?;
-    sender.send(link, true)?;
+    cargo.mirrors.finish(link)?;
+    history::send(link, cargo.tracking.rest())?;
+    cargo.pages.collect()?;
+    cargo.pages.send(link, true, |_, _| Ok(()))?;
     link.tell(Kind::State, &state)?;
     // While the destination loads the state.
     instance.resources.flush()?;
@@ -123,12 +138,19 @@ pub(super) fn settle(instance: &mut Instance, settlement: Settlement) -> Result<
             ),
         ),
     })?;
-    disks::forget_tickets(&instance.resources.drives);
+    stay(instance);
     instance.apply(Request::Settle)
+}
+
+/// The VM has its files again, for good.
+fn stay(instance: &Instance) {
+    disks::forget_tickets(&instance.resources.drives);
+    stale::withdraw(&instance.resources);
 }
 
 /// Ends a VM whose guest runs elsewhere.
 fn depart(instance: &mut Instance) {
     instance.resources.network.leave_bridges();
+    stale::confirm(&instance.resources);
     instance.halt(Halt::Migrated);
 }

@@ -3,19 +3,23 @@
 use std::ops::{ControlFlow, RangeInclusive};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
+use super::copy::Copies;
 use super::disks::{self, Disks};
 use super::link::Link;
 use super::socket::{self, GREETING_PATIENCE, Listener};
 use super::watch::Watch;
 use super::wire::{Go, Kind, Offer};
-use super::{Credentials, MigrationAddress, pages, tls};
+use super::{Credentials, MigrationAddress, history, pages, tls};
+use crate::carry::{self, stale};
 use crate::instance::{Context, Instance};
 use crate::lifecycle::Request;
 use crate::operations::admit;
 use crate::plan::Blueprint;
 use crate::resources::Tpm;
+use crate::spec::DiskSpec;
 use crate::{Config, Error, Progress, Vm};
 
 /// The target of the message that a guest has arrived. A log must write that before it returns.
@@ -38,7 +42,10 @@ const MOST_PATIENCE: Duration = Duration::from_secs(3600);
 /// ```
 #[derive(derive_more::Debug)]
 #[debug("Incoming({:?})", self.address())]
-pub struct Incoming(Entrance);
+pub struct Incoming {
+    entrance: Entrance,
+    copies_disks: bool,
+}
 
 enum Entrance {
     Listener(Listener, Option<Credentials>),
@@ -55,7 +62,7 @@ impl Incoming {
             Some(_) => None,
             None => Some(credentials.ok_or_else(tls::required)?),
         };
-        Ok(Self(Entrance::Listener(
+        Ok(Self::by(Entrance::Listener(
             Listener::bind(address)?,
             credentials,
         )))
@@ -64,12 +71,27 @@ impl Incoming {
     /// Takes a connected Unix stream socket, whose other end goes to
     /// [`Migration::over`](crate::Migration::over).
     pub fn over(socket: impl Into<OwnedFd>) -> Self {
-        Self(Entrance::Socket(socket.into()))
+        Self::by(Entrance::Socket(socket.into()))
+    }
+
+    fn by(entrance: Entrance) -> Self {
+        Self {
+            entrance,
+            copies_disks: false,
+        }
+    }
+
+    /// Whether a source may [copy](crate::Migration::copy_disks) its disks to the places that the
+    /// settings here name. A missing file is made, a blank device is filled, and a stale copy that
+    /// the guest left is replaced. Any other data is refused. The default is no.
+    pub fn copy_disks(mut self, agreed: bool) -> Self {
+        self.copies_disks = agreed;
+        self
     }
 
     /// Where it listens. For port 0, this has the port that the kernel chose.
     pub fn address(&self) -> Option<&MigrationAddress> {
-        match &self.0 {
+        match &self.entrance {
             Entrance::Listener(listener, _) => Some(&listener.address),
             Entrance::Socket(_) => None,
         }
@@ -77,7 +99,8 @@ impl Incoming {
 
     /// Waits for the guest, and returns once it runs here. It is paused if its owner had paused it.
     ///
-    /// After an error it has never run here, and none of its disks has changed.
+    /// After an error it has never run here, and none of its disks has changed, but for a device
+    /// that was being filled.
     pub fn receive(
         self,
         config: Config,
@@ -86,9 +109,12 @@ impl Incoming {
         let watch = Arc::new(Watch::new("waiting for the guest"));
         let ((working, attend), watched) = (watch.follow(progress), watch.clone());
         let receive = move |config, context: &Context| {
+            let copies_disks = self.copies_disks;
             let (_working, mut link) = (working, self.meet(&watched)?);
+            // Removing them may take long, and the source's guest must not wait for that.
+            let mut copies = Copies::default();
             // By an error, the machine is gone and its files are free again.
-            let outcome = build_and_fill(config, &mut link, context);
+            let outcome = build_and_fill(config, copies_disks, &mut copies, &mut link, context);
             match &outcome {
                 Ok(_) => _ = link.tell(Kind::Running, &[]),
                 Err(error) => link.refuse(error),
@@ -102,7 +128,7 @@ impl Incoming {
     }
 
     fn meet(self, watch: &Arc<Watch>) -> Result<Link, Error> {
-        let (mut link, versions) = match self.0 {
+        let (mut link, versions) = match self.entrance {
             Entrance::Listener(listener, tls) => listener.accept(tls.as_ref(), watch, greet)?,
             Entrance::Socket(socket) => {
                 let socket = socket::given(socket)?;
@@ -113,7 +139,7 @@ impl Incoming {
         };
         link.set_watch(watch.clone());
         link.set_patience(GREETING_PATIENCE);
-        link.check_versions(&versions)?;
+        link.agree_on_version(&versions)?;
         Ok(link)
     }
 }
@@ -123,40 +149,79 @@ fn greet(link: &mut Link) -> Result<RangeInclusive<u32>, Error> {
     link.send_greeting().map(|()| versions)
 }
 
-fn build_and_fill(config: Config, link: &mut Link, context: &Context) -> Result<Instance, Error> {
+fn build_and_fill(
+    config: Config,
+    copies_disks: bool,
+    copies: &mut Copies,
+    link: &mut Link,
+    context: &Context,
+) -> Result<Instance, Error> {
     let offer = link.expect(Kind::Offer)?;
     let offer: Offer = link.parse(&offer)?;
     let patience = Duration::from_millis(offer.timeout_ms).saturating_mul(PATIENCE_FACTOR);
     link.set_patience(patience.clamp(LEAST_PATIENCE, MOST_PATIENCE));
     let blueprint = Blueprint::from_bytes(&link.expect(Kind::Blueprint)?)?;
-    let fill = |instance: &mut Instance| fill(instance, link, offer.disks);
-    admit::arrive(config, &blueprint, Some(offer.network), context, fill)
+    let (mut config, ports) = carry::shape(&blueprint, config, true)?;
+    *copies = match &offer.stock {
+        Some(stock) if copies_disks => Copies::prepare(&mut config, stock)?,
+        Some(_) => {
+            return Err(Error::config(
+                "the source would copy its disks, and the destination has not agreed to that; start \
+                 it again with `--copy-disks`",
+            ));
+        }
+        None => check_reached(&config).map(|()| Copies::default())?,
+    };
+    let directory = config.directory.clone();
+    let fill = |instance: &mut Instance| fill(instance, link, offer.disks, copies);
+    let source = Some(offer.network);
+    let instance = admit::arrive_as((config, ports), &blueprint, source, context, fill)?;
+    let last_backup = directory.zip(offer.last_backup);
+    if offer.stock.is_some() || last_backup.is_some() {
+        // Not in the guest's pause.
+        let copies = std::mem::take(copies);
+        _ = thread::Builder::new()
+            .name("file-work".into())
+            .spawn(move || {
+                if let Some((directory, told)) = last_backup {
+                    history::keep_last_backup(&directory, told);
+                }
+                drop(copies);
+            });
+    }
+    Ok(instance)
 }
 
-fn fill(instance: &mut Instance, link: &mut Link, offered: Option<Disks>) -> Result<(), Error> {
-    let agreement = disks::accept(&instance.resources.drives, offered.as_ref())?;
-    let regions = Vec::from_iter(instance.machine.regions().into_iter().map(|it| it.memory));
-    let size = regions.iter().map(|region| region.size() as u64).sum();
+/// The usual remedy for a missing disk is to make a blank one.
+fn check_reached(config: &Config) -> Result<(), Error> {
+    let mut disks = config.spec.disks.iter();
+    let is_copyable = |it: &DiskSpec| !it.readonly && !it.shared && it.file.is_none();
+    match disks.find(|it| is_copyable(it) && matches!(it.path.try_exists(), Ok(false))) {
+        Some(disk) => Err(Error::config(format_args!(
+            "{} does not exist; mount the storage that has it, or give both sides `--copy-disks`",
+            disk.path.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn fill(
+    instance: &mut Instance,
+    link: &mut Link,
+    offered: Option<Disks>,
+    copies: &mut Copies,
+) -> Result<(), Error> {
+    stale::check_all_but(&instance.resources, |serial| copies.has(serial))?;
+    let wanted = copies.wanted();
+    let agreement = disks::accept(&instance.resources.drives, offered.as_ref(), wanted)?;
+    copies.begin(instance)?;
     match offered {
         Some(_) => link.tell_value(Kind::Accept, &agreement.terms)?,
         None => link.tell(Kind::Accept, &[])?,
     }
-    let state = loop {
-        match link.next()? {
-            (Kind::Pages, list) => {
-                let bytes = pages::receive(link, &regions, &list)?;
-                link.watch().update(|progress| {
-                    progress.step = "receiving memory";
-                    progress.done = progress.done.saturating_add(bytes);
-                    progress.total = progress.done.max(size);
-                });
-            }
-            (Kind::Sync, _) => link.tell(Kind::Synced, &[])?,
-            (Kind::State, state) => break state,
-            (kind, _) => return Err(link.violation(format_args!("{kind:?} among the pages"))),
-        }
-    };
+    let state = receive_until_state(instance, link, copies)?;
     instance.machine.apply(&state)?;
+    copies.flush(link)?;
     let ready = Instant::now();
     link.tell(Kind::Ready, &[])?;
     let go = link.expect(Kind::Go)?;
@@ -167,10 +232,48 @@ fn fill(instance: &mut Instance, link: &mut Link, offered: Option<Disks>) -> Res
     }
     let resources = &mut instance.resources;
     agreement.take(resources, departure, ready)?;
+    copies.install()?;
     // Last of the files, as it can't be undone.
     resources.tpm.iter().try_for_each(Tpm::install_state)?;
     agreement.close(&resources.drives)?;
     // Before its first instruction, so that a log without this line proves the opposite.
     tracing::info!(target: ARRIVAL_TARGET, "the guest has arrived");
+    copies.keep();
     Ok(())
+}
+
+fn receive_until_state(
+    instance: &mut Instance,
+    link: &mut Link,
+    copies: &mut Copies,
+) -> Result<Vec<u8>, Error> {
+    let regions = Vec::from_iter(instance.machine.regions().into_iter().map(|it| it.memory));
+    let size = regions.iter().map(|region| region.size() as u64).sum();
+    let mut memory = 0u64;
+    loop {
+        match link.next()? {
+            (Kind::Pages, list) => {
+                memory = memory.saturating_add(pages::receive(link, &regions, &list)?);
+            }
+            (Kind::Blocks, place) => copies.write(link, &place)?,
+            (Kind::Zeros, place) => copies.zero(link, &place)?,
+            (Kind::History, part) => instance.resources.receive_tracking(&part),
+            (Kind::Sync, _) => link.tell(Kind::Synced, &[])?,
+            (Kind::Flush, _) => {
+                copies.flush(link)?;
+                link.tell(Kind::Synced, &[])?;
+            }
+            (Kind::State, state) => return Ok(state),
+            (Kind::Refusal, reason) => return Err(link.refusal(&reason)?),
+            (kind, _) => return Err(link.violation(format_args!("{kind:?} among the pages"))),
+        }
+        let (reached, disks) = copies.progress();
+        let (step, done) = match memory {
+            0 if disks == 0 => continue,
+            0 => ("receiving the disks", reached),
+            _ => ("receiving memory", disks.saturating_add(memory)),
+        };
+        let total = disks.saturating_add(memory.max(size));
+        (link.watch()).update(|progress| *progress = Progress { step, done, total });
+    }
 }

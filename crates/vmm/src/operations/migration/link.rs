@@ -13,6 +13,7 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use rustls::Connection;
 use vm_memory::VolatileSlice;
 
+use super::cap::{BURST, Cap};
 use super::watch::{TICK, Watch};
 use crate::{Error, ErrorKind};
 
@@ -27,6 +28,10 @@ pub(super) struct Link {
     /// "source" or "destination".
     pub peer: &'static str,
     pub has_failed_to_send: bool,
+    /// Of the protocol, once both sides have greeted.
+    pub version: u32,
+    cap: Option<Cap>,
+    is_pausing: bool,
 }
 
 struct Socket {
@@ -59,6 +64,9 @@ impl Link {
             tls,
             peer,
             has_failed_to_send: false,
+            version: 0,
+            cap: None,
+            is_pausing: false,
         }
     }
 
@@ -75,8 +83,39 @@ impl Link {
         self.socket.patience = patience;
     }
 
+    pub fn patience(&self) -> Duration {
+        self.socket.patience
+    }
+
+    pub fn set_cap(&mut self, cap: Option<Cap>) {
+        self.cap = cap;
+    }
+
+    /// The guest stands still from now on, so the rest goes as fast as it can.
+    pub fn begin_pause(&mut self) {
+        (self.cap, self.is_pausing) = (None, true);
+    }
+
+    pub fn is_pausing(&self) -> bool {
+        self.is_pausing
+    }
+
     /// After an error, the peer can't have the last byte.
     pub fn send(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        match self.cap {
+            Some(_) => bytes.chunks(BURST).try_for_each(|burst| {
+                self.spend(burst.len())?;
+                self.send_now(burst)
+            }),
+            None => self.send_now(bytes),
+        }
+    }
+
+    fn spend(&mut self, bytes: usize) -> Result<(), Error> {
+        (self.cap.iter_mut()).try_for_each(|cap| cap.spend(bytes, &self.socket.watch))
+    }
+
+    fn send_now(&mut self, bytes: &[u8]) -> Result<(), Error> {
         let sent = match &mut self.tls {
             Some(tls) => (bytes.chunks(BOUNCE_SIZE))
                 .try_for_each(|chunk| send_encrypted(tls, &mut self.socket, chunk)),
@@ -95,6 +134,16 @@ impl Link {
     }
 
     pub fn send_memory(&mut self, slices: &[VolatileSlice<'_>]) -> Result<(), Error> {
+        match self.cap {
+            Some(_) => pieces(slices).try_for_each(|piece| {
+                self.spend(piece.len())?;
+                self.send_memory_now(&[piece])
+            }),
+            None => self.send_memory_now(slices),
+        }
+    }
+
+    fn send_memory_now(&mut self, slices: &[VolatileSlice<'_>]) -> Result<(), Error> {
         let sent = match &mut self.tls {
             Some(tls) => pieces(slices).try_for_each(|piece| {
                 let length = piece.copy_to(&mut self.bounce);

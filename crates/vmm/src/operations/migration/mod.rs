@@ -1,18 +1,22 @@
-//! Live migration on shared storage. `wire.rs` has the protocol.
+//! Live migration. `wire.rs` has the protocol.
 //!
 //! Memory is copied in rounds while the guest runs, each round what changed during the last. The
 //! guest is paused for the final round and for the devices' state, and then its files change hands.
+//! Disks that the destination doesn't reach can be copied first, and then follow the guest's writes.
 
 mod address;
+mod cap;
+mod copy;
 mod disks;
 mod handover;
+mod history;
 mod incoming;
 mod link;
 mod outgoing;
 mod pace;
 mod pages;
+mod slow;
 mod socket;
-
 mod throttle;
 mod tls;
 mod watch;
@@ -31,7 +35,7 @@ pub use tls::Credentials;
 
 use crate::jobs::{Callback, PendingJob};
 use crate::progress::beside;
-use crate::{Error, JobKind, Migrated, Pause, Progress, Vm};
+use crate::{Error, JobKind, Migrated, Pause, Progress, Size, Vm};
 use watch::Watch;
 
 /// Where a guest is to go, and how. See [`Vm::migrate`].
@@ -42,6 +46,8 @@ pub struct Migration {
     downtime: Duration,
     throttles: bool,
     timeout: Duration,
+    copies_disks: bool,
+    bandwidth: Option<Size>,
 }
 
 #[derive(Debug)]
@@ -73,6 +79,8 @@ impl Migration {
             downtime: Self::DEFAULT_DOWNTIME,
             throttles: true,
             timeout: Self::DEFAULT_TIMEOUT,
+            copies_disks: false,
+            bandwidth: None,
         }
     }
 
@@ -82,13 +90,13 @@ impl Migration {
         self
     }
 
-    /// The guest is paused only once the memory that is left can be sent in this time.
+    /// The guest is paused only once what is left of its memory and disks can be sent in this time.
     pub fn downtime(mut self, limit: Duration) -> Self {
         self.downtime = limit;
         self
     }
 
-    /// Whether to slow a guest that changes its memory faster than it can be sent. Without that,
+    /// Whether to slow a guest that changes its memory or disks faster than it can be sent. Without that,
     /// such a migration goes on until it is cancelled. The default is yes.
     pub fn throttle(mut self, allowed: bool) -> Self {
         self.throttles = allowed;
@@ -98,6 +106,20 @@ impl Migration {
     /// How long the destination may be silent before the link counts as lost.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// Whether to copy the writable disks that the destination doesn't reach, if it has
+    /// [agreed](Incoming::copy_disks). Those here then stay behind as stale copies, on which no VM
+    /// starts. The default is no.
+    pub fn copy_disks(mut self, copies: bool) -> Self {
+        self.copies_disks = copies;
+        self
+    }
+
+    /// The most to send in a second, of memory and disks together, until the guest is paused.
+    pub fn bandwidth(mut self, limit: Size) -> Self {
+        self.bandwidth = Some(limit);
         self
     }
 }
@@ -116,7 +138,8 @@ pub enum Settlement {
 }
 
 impl Vm {
-    /// Moves the running guest to an [`Incoming`] VM with the same settings and the same disks.
+    /// Moves the running guest to an [`Incoming`] VM with the same settings and the same disks, or
+    /// room for [copies](Migration::copy_disks).
     /// This VM has then ended, with [`Exit::Migrated`](crate::Exit::Migrated).
     ///
     /// After an error the guest goes on here, unless the kind is [`Unsettled`](crate::ErrorKind::Unsettled).

@@ -1,21 +1,23 @@
 //! The source's side, up to the pause.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use stent_block::Image;
 
 use super::address::Endpoint;
+use super::cap::Cap;
+use super::copy::{Mirrors, take_stock};
 use super::disks::{Disks, Terms};
+use super::handover::Cargo;
 use super::link::Link;
 use super::pace::Pace;
 use super::pages::Sender;
+use super::slow::wait_for_disks;
 use super::throttle::Throttle;
 use super::watch::Watch;
-use super::wire::{KEEP_ALIVE, Kind, Offer};
-use super::{Migrated, Migration, Route, handover, socket, tls};
+use super::wire::{COPYING_VERSION, Kind, Offer};
+use super::{Migrated, Migration, Route, handover, history, socket, tls};
 use crate::error::Explain;
 use crate::instance::Instance;
 use crate::lifecycle::{Inbox, Request};
@@ -27,47 +29,82 @@ const BUILD_PATIENCE: Duration = Duration::from_secs(600);
 
 pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<Migrated, Error> {
     let start = Instant::now();
-    let (mut pace, timeout) = (
+    let (mut pace, timeout, copies_disks) = (
         Pace::new(migration.downtime, migration.throttles),
         migration.timeout,
+        migration.copies_disks,
     );
-    let (blueprint, network, disks) = vm.ask(|instance| {
+    let cap = migration.bandwidth.map(Cap::new).transpose()?;
+    let (blueprint, network, disks, images) = vm.ask(|instance| {
         instance.lifecycle.check_settled()?;
         let (network, drives) = (&instance.resources.network, &instance.resources.drives);
-        Ok((instance.blueprint(), network.held(), Disks::of(drives)))
+        let images = drives.written_by_serial();
+        let images = Vec::from_iter(images.map(|(serial, image)| (serial.to_owned(), image)));
+        Ok((
+            instance.blueprint(),
+            network.held(),
+            Disks::of(drives),
+            images,
+        ))
     })?;
-    let offer = Offer {
-        timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
-        network,
-        disks: Some(disks.clone()),
-    };
     let copy = || {
         check_disks_answer(vm)?;
         renew_reservations(vm, watch)?;
+        let stock = copies_disks.then(|| {
+            let images = images.clone();
+            wait_for_disks(move || take_stock(&images), || watch.check())?
+        });
+        let tracking = vm
+            .ask(|instance| Ok(instance.resources.tracking.clone()))?
+            .depart();
+        let offer = Offer {
+            timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
+            network,
+            disks: Some(disks.clone()),
+            stock: stock.transpose()?,
+            last_backup: history::last_backup(vm),
+        };
         let mut link = dial(migration, watch)?;
         watch.update(|progress| progress.step = "checking the destination");
         if let Some(record) = vm.ask(|instance| Ok(instance.record()))? {
             record.write();
         }
         let terms = propose(&mut link, &offer, &blueprint, timeout)?;
-        let mut sender = vm.ask(|instance| Sender::new(&instance.machine))?;
-        let copied = copy_rounds(vm, &mut link, &mut sender, &mut pace);
-        let (rounds, throttle) = copied.map_err(|error| link.refusal_or(error))?;
+        let offered = if copies_disks { images } else { Vec::new() };
+        let mirrors = Mirrors::start(&link, &offered, &terms.wanted);
+        let mut mirrors = mirrors.inspect_err(|error| link.refuse(error))?;
+        drop(offered);
+        if !pace.may_throttle {
+            mirrors.never_slow_the_guest();
+        }
+        link.set_cap(cap);
+        let copied = copy_disks(&mut link, &mut mirrors).and_then(|()| {
+            history::send(&mut link, tracking.history())?;
+            let pages = vm.ask(|instance| Sender::new(&instance.machine))?;
+            let mut cargo = Cargo {
+                pages,
+                mirrors,
+                tracking,
+            };
+            copy_rounds(vm, &mut link, &mut cargo, &mut pace).map(|done| (cargo, done))
+        });
+        let (cargo, (rounds, throttle)) = copied.map_err(|error| link.refusal_or(error))?;
         check_disks_answer(vm)?;
-        Ok((link, sender, terms, rounds, throttle))
+        Ok((link, cargo, terms, rounds, throttle))
     };
-    let (mut link, mut sender, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
+    let (mut link, mut cargo, terms, rounds, throttle) = copy().map_err(handover::stayed)?;
     watch.update(|progress| progress.step = "handing over");
-    let (downtime, bytes) = vm.ask(move |instance| {
+    let (downtime, bytes, disk_bytes) = vm.ask(move |instance| {
         let agreement = disks.agree(terms);
-        let downtime = handover::give(instance, &mut link, &mut sender, &blueprint, &agreement)?;
-        Ok((downtime, sender.sent))
+        let downtime = handover::give(instance, &mut link, &mut cargo, &blueprint, &agreement)?;
+        Ok((downtime, cargo.pages.sent, cargo.mirrors.sent))
     })?;
     drop(throttle);
     Ok(Migrated {
         duration: start.elapsed(),
         downtime,
         bytes,
+        disk_bytes,
         rounds: rounds + 1,
         throttle_percent: 100 - pace.speed,
     })
@@ -91,7 +128,7 @@ fn renew_reservations(vm: &Vm, watch: &Watch) -> Result<(), Error> {
     let renew = move || {
         let renewed = images
             .iter()
-            .try_for_each(|image| image.renew_reservation());
+            .try_for_each(|image| image.checkpoint_base().renew_reservation());
         renewed.map_err(|error| {
             queue.post(Request::CheckReservations);
             error.explain()
@@ -102,29 +139,6 @@ fn renew_reservations(vm: &Vm, watch: &Watch) -> Result<(), Error> {
 
 fn written(instance: &mut Instance) -> Result<Vec<Image>, Error> {
     Ok(instance.resources.drives.written().collect())
-}
-
-/// Disks may hang, so their `work` is left behind once `meanwhile` fails.
-fn wait_for_disks<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-    mut meanwhile: impl FnMut() -> Result<(), Error>,
-) -> Result<T, Error> {
-    let (finish, finished) = mpsc::channel();
-    let thread = thread::Builder::new().name("file-work".into());
-    let thread = thread.spawn(move || _ = finish.send(work()));
-    let thread = thread.map_err(Error::host("start a thread"))?;
-    loop {
-        match finished.recv_timeout(KEEP_ALIVE) {
-            Ok(outcome) => {
-                return thread
-                    .join()
-                    .map(|()| outcome)
-                    .map_err(|_| Error::panicked());
-            }
-            Err(RecvTimeoutError::Timeout) => meanwhile()?,
-            Err(RecvTimeoutError::Disconnected) => return Err(Error::panicked()),
-        }
-    }
 }
 
 fn dial(migration: Migration, watch: &Arc<Watch>) -> Result<Link, Error> {
@@ -147,7 +161,7 @@ fn dial(migration: Migration, watch: &Arc<Watch>) -> Result<Link, Error> {
     let mut link = Link::new(socket, tls, "destination", watch.clone(), timeout);
     link.send_greeting()?;
     let versions = link.receive_greeting()?;
-    link.check_versions(&versions)?;
+    link.agree_on_version(&versions)?;
     Ok(link)
 }
 
@@ -157,6 +171,14 @@ fn propose(
     blueprint: &Blueprint,
     timeout: Duration,
 ) -> Result<Terms, Error> {
+    if offer.stock.is_some() && link.version < COPYING_VERSION {
+        let refusal = Error::config(
+            "the destination's stent is too old for `--copy-disks`; upgrade it, or put the disks on \
+             storage that both hosts reach",
+        );
+        link.refuse(&refusal);
+        return Err(refusal);
+    }
     link.tell_value(Kind::Offer, offer)?;
     link.tell(Kind::Blueprint, &blueprint.to_bytes())?;
     link.set_patience(BUILD_PATIENCE.min(timeout.saturating_mul(20)).max(timeout));
@@ -168,36 +190,62 @@ fn propose(
     }
 }
 
+/// Before memory, which would otherwise be logged for all that time.
+fn copy_disks(link: &mut Link, mirrors: &mut Mirrors) -> Result<(), Error> {
+    mirrors.catch_up(link, |link, mirrors| {
+        link.watch()
+            .update(|progress| progress.step = "copying the disks");
+        show(link, mirrors, 0, 0);
+    })
+}
+
+/// `covered` and `total` are of memory.
+fn show(link: &Link, mirrors: &Mirrors, covered: u64, total: u64) {
+    let disks = mirrors.progress();
+    link.watch().update(|progress| {
+        progress.done = disks.0 + covered;
+        progress.total = disks.1 + total.max(covered);
+    });
+}
+
 /// Gives the number of rounds, and the throttle, which must last until the pause.
 fn copy_rounds(
     vm: &Vm,
     link: &mut Link,
-    sender: &mut Sender,
+    Cargo { pages, mirrors, .. }: &mut Cargo,
     pace: &mut Pace,
 ) -> Result<(u32, Option<Throttle>), Error> {
     let (mut rounds, mut throttle, mut has_flushed) = (0u32, None::<Throttle>, false);
-    let mut left = sender.collect()?;
+    let mut left = pages.collect()?;
     loop {
+        let total = pages.covered + left;
+        show(link, mirrors, pages.covered, total);
         link.watch().update(|progress| {
-            progress.total = sender.covered + left;
             progress.step = match (rounds, pace.is_throttling()) {
                 (0, _) => "copying memory",
                 (_, false) => "copying what has changed",
                 (_, true) => "copying what has changed, with the guest slowed",
             };
         });
-        let (start, sent_before) = (Instant::now(), sender.sent);
-        sender.send(link, false)?;
+        let (start, sent_before) = (Instant::now(), pages.sent + mirrors.sent);
+        pages.send(link, false, |link, covered| {
+            show(link, mirrors, covered, total);
+            mirrors.keep_up(link)
+        })?;
+        mirrors.catch_up(link, |link, mirrors| show(link, mirrors, total, total))?;
         // So that the time is the link's and not its buffers', and the pause starts with them empty.
         link.synchronise()?;
         rounds = rounds.saturating_add(1);
-        let took = start.elapsed();
-        left = sender.collect()?;
-        if pace.is_done_after(sender.sent - sent_before, took, left) {
-            if std::mem::replace(&mut has_flushed, true) || !flush_disks(vm, link)? {
+        let (sent, took) = (pages.sent + mirrors.sent - sent_before, start.elapsed());
+        left = pages.collect()?;
+        if pace.is_done_after(sent, took, left + mirrors.left()) {
+            if std::mem::replace(&mut has_flushed, true) || !flush_disks(vm, link, mirrors)? {
                 return Ok((rounds, throttle));
             }
-            left = sender.collect()?;
+            left = pages.collect()?;
+        }
+        if pace.may_throttle {
+            mirrors.limit(pace.budget() / 2);
         }
         match &throttle {
             Some(throttle) => throttle.set(pace.speed),
@@ -211,13 +259,18 @@ fn copy_rounds(
 
 /// Writes out the host's cache while the guest still runs, so that little is left for the pause.
 /// Gives false if there are no disks.
-fn flush_disks(vm: &Vm, link: &mut Link) -> Result<bool, Error> {
+fn flush_disks(vm: &Vm, link: &mut Link, mirrors: &mut Mirrors) -> Result<bool, Error> {
     let images = vm.ask(written)?;
     link.watch()
         .update(|progress| progress.step = "writing out the disks");
     // A failure is the handover's to report.
     let has_disks = !images.is_empty();
     let flush = move || images.iter().for_each(|image| _ = image.flush());
-    wait_for_disks(flush, || link.synchronise())?;
+    wait_for_disks(flush, || {
+        mirrors.keep_up(link).and_then(|()| link.synchronise())
+    })?;
+    if !mirrors.is_empty() {
+        link.flush_copies()?;
+    }
     Ok(has_disks)
 }

@@ -13,7 +13,7 @@ const STALLS_TOLERATED: u32 = 1;
 
 pub(super) struct Pace {
     limit: Duration,
-    may_throttle: bool,
+    pub may_throttle: bool,
     seconds_per_byte: f64,
     stalls: u32,
     /// The percentage of the time for which the vCPUs run.
@@ -33,6 +33,13 @@ impl Pace {
 
     pub fn is_throttling(&self) -> bool {
         self.speed < FULL_SPEED
+    }
+
+    /// How many bytes can be sent within the limit, once a round has shown that.
+    pub fn budget(&self) -> u64 {
+        #[expect(clippy::cast_sign_loss, reason = "times are positive")]
+        let bytes = (self.limit.as_secs_f64() / self.seconds_per_byte) as u64;
+        bytes.max(NEGLIGIBLE)
     }
 
     /// Takes in a round that sent so many bytes while the guest `dirtied` others, and says whether

@@ -85,7 +85,13 @@ impl Sender {
     }
 
     /// Sends all that has been collected. After the last round, no write needs to be seen.
-    pub fn send(&mut self, link: &mut Link, is_last: bool) -> Result<(), Error> {
+    /// `between` follows each stride, and is told how many bytes are covered.
+    pub fn send(
+        &mut self,
+        link: &mut Link,
+        is_last: bool,
+        mut between: impl FnMut(&mut Link, u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let skips_zeros = std::mem::take(&mut self.is_first_round);
         let mut page_map = skips_zeros.then(PageMap::open);
         let mut last_message = Instant::now();
@@ -117,10 +123,7 @@ impl Sender {
                     last_message = Instant::now();
                 }
                 words.fill(0);
-                link.watch().update(|progress| {
-                    progress.done = self.covered;
-                    progress.total = progress.total.max(self.covered);
-                });
+                between(link, self.covered)?;
             }
         }
         Ok(())

@@ -15,13 +15,18 @@
 //!
 //! An `Offer` that lists the disks gets an `Accept` with a body, unless the destination is too old
 //! to know the list. `disks.rs` has what the two agree on.
+//!
+//! Version 2 adds the messages that copy disks, which `copy` describes, and those of `history.rs`.
+//! `Flush` is a `Sync` that also makes the copies durable. A destination that is busy with its
+//! storage says `Working`.
 
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::copy::{Place, Stock};
 use super::disks::{Departure, Disks};
 use super::link::Link;
 use super::watch::Watch;
@@ -29,7 +34,9 @@ use crate::resources::SourceNetwork;
 use crate::{Error, ErrorKind};
 
 const MAGIC: [u8; 8] = *b"stentmig";
-const VERSIONS: RangeInclusive<u32> = 1..=1;
+const VERSIONS: RangeInclusive<u32> = 1..=2;
+/// The first that copies disks and carries their history.
+pub(super) const COPYING_VERSION: u32 = 2;
 /// A message is read in steps, so that its length alone allocates nothing.
 const STEP: usize = 1 << 20;
 const LONGEST_REASON: usize = 2000;
@@ -49,13 +56,20 @@ pub(super) enum Kind {
     Go = 9,
     Running = 10,
     Refusal = 11,
+    /// Its contents follow the message.
+    Blocks = 12,
+    Zeros = 13,
+    Flush = 14,
+    Working = 15,
+    History = 16,
 }
 
 impl Kind {
-    const ALL: [Self; 11] = {
+    const ALL: [Self; 16] = {
         use Kind::*;
         [
             Offer, Blueprint, Accept, Pages, Sync, Synced, State, Ready, Go, Running, Refusal,
+            Blocks, Zeros, Flush, Working, History,
         ]
     };
 
@@ -63,7 +77,9 @@ impl Kind {
         match self {
             Self::State => 128 << 20,
             Self::Blueprint => 32 << 20,
-            Self::Offer | Self::Accept | Self::Pages | Self::Go | Self::Refusal => 64 << 10,
+            Self::Offer | Self::Accept | Self::History => 1 << 20,
+            Self::Pages | Self::Go | Self::Refusal => 64 << 10,
+            Self::Blocks | Self::Zeros => size_of::<Place>(),
             _ => 0,
         }
     }
@@ -76,6 +92,12 @@ pub(super) struct Offer {
     pub network: SourceNetwork,
     #[serde(default)]
     pub disks: Option<Disks>,
+    /// If the source is to copy those that the destination doesn't reach.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stock: Option<Stock>,
+    /// A [`LastBackup`](crate::LastBackup), which has a version of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_backup: Option<serde_json::Value>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -116,8 +138,9 @@ impl Link {
         Ok(oldest..=newest)
     }
 
-    pub fn check_versions(&self, theirs: &RangeInclusive<u32>) -> Result<(), Error> {
+    pub fn agree_on_version(&mut self, theirs: &RangeInclusive<u32>) -> Result<(), Error> {
         if theirs.start() <= VERSIONS.end() && VERSIONS.start() <= theirs.end() {
+            self.version = *theirs.end().min(VERSIONS.end());
             return Ok(());
         }
         Err(Error::config(format_args!(
@@ -167,6 +190,12 @@ impl Link {
         self.expect(Kind::Synced).map(drop)
     }
 
+    /// The same, and the destination's copies of the disks are then durable.
+    pub fn flush_copies(&mut self) -> Result<(), Error> {
+        self.tell(Kind::Flush, &[])?;
+        self.expect(Kind::Synced).map(drop)
+    }
+
     pub fn next(&mut self) -> Result<(Kind, Vec<u8>), Error> {
         let [number, length] = self.receive_pair()?;
         let kind = Kind::ALL.into_iter().find(|&kind| kind as u32 == number);
@@ -186,18 +215,30 @@ impl Link {
 
     /// The inner error is the peer's refusal.
     pub fn answer(&mut self, wanted: Kind) -> Result<Result<Vec<u8>, Error>, Error> {
-        match self.next()? {
-            (kind, body) if kind == wanted => Ok(Ok(body)),
-            (Kind::Refusal, body) => {
-                let Refusal { kind, reason } = self.parse(&body)?;
-                let kind = REFUSAL_KINDS.iter().find(|(name, _)| *name == kind);
-                Ok(Err(Error::new(
-                    kind.map_or(ErrorKind::Host, |&(_, kind)| kind),
-                    format_args!("the {} refused: {}", self.peer, printable(&reason)),
-                )))
+        let (start, mut message) = (Instant::now(), self.next()?);
+        while message.0 == Kind::Working {
+            if self.is_pausing() && start.elapsed() > self.patience() {
+                let message = "the destination's storage is too slow for the pause; check it, or \
+                               raise the timeout";
+                return Err(Error::new(ErrorKind::Host, message));
             }
+            message = self.next()?;
+        }
+        match message {
+            (kind, body) if kind == wanted => Ok(Ok(body)),
+            (Kind::Refusal, body) => self.refusal(&body).map(Err),
             (kind, _) => Err(self.violation(format_args!("{kind:?} in place of {wanted:?}"))),
         }
+    }
+
+    /// The error that the body of a `Refusal` stands for.
+    pub fn refusal(&self, body: &[u8]) -> Result<Error, Error> {
+        let Refusal { kind, reason } = self.parse(body)?;
+        let kind = REFUSAL_KINDS.iter().find(|(name, _)| *name == kind);
+        Ok(Error::new(
+            kind.map_or(ErrorKind::Host, |&(_, kind)| kind),
+            format_args!("the {} refused: {}", self.peer, printable(&reason)),
+        ))
     }
 
     pub fn expect(&mut self, wanted: Kind) -> Result<Vec<u8>, Error> {
