@@ -17,7 +17,6 @@ use crate::instance::Instance;
 use crate::lifecycle::{Halt, Hold, Request};
 use crate::plan::Blueprint;
 use crate::resources::{Proof, Resources};
-use crate::tracking::Leaving;
 use crate::{Error, ErrorKind, Pause};
 
 const UNKNOWN: &str = "nothing shows whether the destination has run the guest, or still can. Make \
@@ -29,7 +28,8 @@ const UNKNOWN: &str = "nothing shows whether the destination has run the guest, 
 pub(super) struct Cargo {
     pub pages: Sender,
     pub mirrors: Mirrors,
-    pub tracking: Leaving,
+    /// Gives the last parts of the record of changed blocks.
+    pub history: Box<dyn Fn() -> Vec<Vec<u8>> + Send>,
 }
 
 /// Gives the downtime.
@@ -82,7 +82,7 @@ fn say_go(
     // First, as reading a vCPU's state can make KVM write to the guest's memory.
     let state = instance.machine.capture()?;
     cargo.mirrors.finish(link)?;
-    history::send(link, cargo.tracking.rest())?;
+    history::send(link, (cargo.history)())?;
     cargo.pages.collect()?;
     cargo.pages.send(link, true, |_, _| Ok(()))?;
     link.tell(Kind::State, &state)?;

@@ -84,7 +84,7 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
             let mut cargo = Cargo {
                 pages,
                 mirrors,
-                tracking,
+                history: Box::new(move || tracking.rest()),
             };
             copy_rounds(vm, &mut link, &mut cargo, &mut pace).map(|done| (cargo, done))
         });
