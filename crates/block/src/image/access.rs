@@ -152,6 +152,11 @@ impl Image {
             .map_err(|cause| self.error(&operation, cause))
     }
 
+    /// Whether the file holds internal snapshots, which no copy of the disk has.
+    pub fn has_snapshots(&self) -> bool {
+        self.layout().is_some_and(|layout| layout.snapshots != 0)
+    }
+
     /// Like [`Self::extent_at`], but a run is `allocated` if the image hides its backing file
     /// there, even with zeros.
     pub fn own_extent_at(&self, offset: u64) -> Result<Extent, IoError> {

@@ -79,8 +79,8 @@ pub struct DiskOptions {
     pub wwn: Option<Vec<u8>>,
 }
 
-/// SQL Server refuses a disk with larger physical ones.
-fn sectors_suiting(image: &Image) -> Sectors {
+/// A disk's sectors by default. SQL Server refuses a disk with larger physical ones.
+pub fn sectors_suiting(image: &Image) -> Sectors {
     let Sectors { logical, physical } = Sectors::EMULATED_512;
     Sectors {
         logical,

@@ -1,3 +1,17 @@
 //! Moving a disk to another file, device or format.
 
-pub(crate) mod public {}
+mod destination;
+mod device;
+mod mover;
+mod note;
+mod request;
+mod running;
+mod source;
+mod stopped;
+
+pub(crate) use note::settle;
+use request::DiskMove;
+
+pub(crate) mod public {
+    pub use super::request::DiskMove;
+}

@@ -16,20 +16,35 @@ pub(crate) struct SettingsFile {
     file: SpecFile,
     /// Where the drives are to be once the file has been changed.
     layout: Layout,
+    explain: fn(Error) -> Error,
 }
 
 /// A change that only has to be put in place.
-pub(crate) struct Draft(Replacement, PathBuf);
+pub(crate) struct Draft(Replacement, PathBuf, fn(Error) -> Error);
 
 impl SettingsFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let file = SpecFile::read(path).map_err(or_temporary)?;
-        let layout = Layout::of(&file.spec).map_err(|error| or_temporary(unsaved(path, error)))?;
+        Self::new(path, or_temporary)
+    }
+
+    /// For a change that can't be a temporary one.
+    pub fn read_lasting(path: &Path) -> Result<Self, Error> {
+        Self::new(path, |error| error)
+    }
+
+    fn new(path: &Path, explain: fn(Error) -> Error) -> Result<Self, Error> {
+        let file = SpecFile::read(path).map_err(explain)?;
+        let layout = Layout::of(&file.spec).map_err(|error| explain(unsaved(path, error)))?;
         Ok(Self {
             path: path.into(),
             file,
             layout,
+            explain,
         })
+    }
+
+    pub fn has_disk(&self, image: &Path) -> bool {
+        self.find_disk(image).is_some()
     }
 
     /// The place of the disk that has this image, and those of the other drives.
@@ -122,8 +137,8 @@ impl SettingsFile {
         let draft = pinned.and_then(|()| self.file.check_writable());
         let draft = draft
             .and_then(|()| self.file.draft())
-            .map_err(or_temporary)?;
-        Ok(Draft(draft, self.path))
+            .map_err(self.explain)?;
+        Ok(Draft(draft, self.path, self.explain))
     }
 
     fn pin_moved(&mut self) -> Result<(), Error> {
@@ -161,7 +176,7 @@ impl SettingsFile {
 
 impl Draft {
     pub fn commit(self) -> Result<(), Error> {
-        (self.0.commit()).map_err(|error| or_temporary(unwritten(&self.1, &error)))
+        (self.0.commit()).map_err(|error| self.2(unwritten(&self.1, &error)))
     }
 }
 

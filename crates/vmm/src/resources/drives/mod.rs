@@ -6,7 +6,7 @@ mod reservations;
 use std::path::PathBuf;
 
 use stent_block::Image;
-use stent_devices::storage::Unit;
+use stent_devices::storage::{Sectors, Unit, sectors_suiting};
 use stent_devices::virtio::scsi::Targets;
 
 use crate::plan::{Layout, Place, twin_serials};
@@ -44,6 +44,24 @@ impl Drive {
             bus,
             number,
             spec,
+        }
+    }
+
+    pub fn unknown_disk(serial: &str) -> Error {
+        Error::config(format_args!(
+            "the VM has no disk with the serial {serial:?}; `stent disk list` shows them"
+        ))
+    }
+
+    /// What a guest that starts with this disk sees.
+    pub fn sectors_of(disk: &DiskSpec, image: &Image) -> Sectors {
+        open::sectors(disk, image).unwrap_or_else(|| sectors_suiting(image))
+    }
+
+    /// Has the settings name the `sectors`, unless the image has them anyway.
+    pub fn pin_sectors(disk: &mut DiskSpec, image: &Image, sectors: Sectors) {
+        if Self::sectors_of(disk, image) != sectors {
+            disk.sector_size = open::sector_size(sectors);
         }
     }
 
@@ -136,16 +154,15 @@ impl Drives {
         (self.written_by_serial()).find_map(|(name, image)| (name == serial).then_some(image))
     }
 
-    /// Whether [`Self::switch`] would work. It gives the disk's position and its image.
-    pub fn check_switch(&self, serial: &str, new: &Image) -> Result<(usize, Image), Error> {
-        let mut disks = self.iter().enumerate().filter(|it| !it.1.unit.is_cdrom());
-        let found = disks.find(|(_, drive)| drive.unit.serial() == serial);
-        let Some((index, old)) = found.and_then(|(index, it)| Some((index, it.unit.image()?)))
-        else {
-            return Err(Error::config(format_args!(
-                "the VM has no disk with the serial {serial:?}; `stent disk list` shows them"
-            )));
-        };
+    pub fn find_disk(&self, serial: &str) -> Result<(&Drive, Image), Error> {
+        let mut disks = self.images().filter(|(drive, _)| !drive.unit.is_cdrom());
+        let found = disks.find(|(drive, _)| drive.unit.serial() == serial);
+        found.ok_or_else(|| Drive::unknown_disk(serial))
+    }
+
+    /// Whether [`Self::switch`] would work. It gives the image that the disk has now.
+    pub fn check_switch(&self, serial: &str, new: &Image) -> Result<Image, Error> {
+        let (_, old) = self.find_disk(serial)?;
         let objection = if old.is_shared() || new.is_shared() {
             "other VMs may be writing to it".into()
         } else if old.is_read_only() != new.is_read_only() {
@@ -153,7 +170,7 @@ impl Drives {
         } else if old.size() != new.size() {
             format!("it has {} bytes, not {}", new.size(), old.size())
         } else {
-            return Ok((index, old));
+            return Ok(old);
         };
         let [old, new] = [&old, new].map(|it| it.path().display());
         Err(Error::config(format_args!(
@@ -162,12 +179,14 @@ impl Drives {
     }
 
     /// Gives a disk another image with the same contents, and returns the old one. The guest must
-    /// be held, and sees no change. This does no I/O. Follow it with `Instance::note_change`.
+    /// be held, and sees no change. This does no I/O. Follow it with `Tracking::switch` and
+    /// `Instance::note_change`.
     pub fn switch(&mut self, serial: &str, new: Image, spec: DiskSpec) -> Result<Image, Error> {
-        let (index, old) = self.check_switch(serial, &new)?;
-        let drive = &mut self.list[index];
-        drive.unit.switch(new);
-        drive.spec = DriveSpec::Disk(spec);
+        let old = self.check_switch(serial, &new)?;
+        if let Some(drive) = self.list.iter_mut().find(|it| it.unit.serial() == serial) {
+            drive.unit.switch(new);
+            drive.spec = DriveSpec::Disk(spec);
+        }
         Ok(old)
     }
 
