@@ -4,7 +4,7 @@ use std::path::{self, Path, PathBuf};
 
 use stent::control::api::Drives;
 use stent::control::{Client, ClientError};
-use stent::{Config, Disk, Locked, Persistence, Sandbox, Size};
+use stent::{Config, Disk, Locked, Persistence, Size};
 
 use super::naming::{DriveKind, choose, describe, serial, table};
 
@@ -164,25 +164,34 @@ impl Grow {
     fn run(&self) -> Result<Size, Failure> {
         let is_settings = self.owner.extension().is_some_and(|it| it == "toml");
         if !self.owner.is_dir() && !is_settings && self.disk.is_none() {
-            return self.grow_unused(&self.owner.to_string_lossy().parse()?, sandbox::default()?);
+            let disk: Disk = self.owner.to_string_lossy().parse()?;
+            let sandbox = sandbox::default()?;
+            return self.grow_unused(|size| disk.grow_confined(size, sandbox));
         }
         let client = Client::new(&self.owner)?;
         let (drives, stopped) = drives(&client)?;
         let drive = choose(&drives, DriveKind::Disk, self.disk.as_deref())?;
         if let Some(config) = stopped {
+            let sandbox = sandbox::of(&config)?;
             let mut disks = drives.drives.iter().zip(config.disks());
-            if let Some((_, disk)) = disks.find(|(it, _)| *it == drive) {
-                return self.grow_unused(&disk, sandbox::of(&config)?);
-            }
+            let disk = disks.find(|(it, _)| *it == drive).map(|(_, disk)| disk);
+            return self.grow_unused(|size| match &disk {
+                // Its serial is known only once it is open, and it is never tracked.
+                Some(disk) if drive.shared => disk.grow_confined(size, sandbox),
+                _ => config.grow_disk(serial(drive), size, sandbox),
+            });
         }
         let size = self.new_size(drive.size_bytes.unwrap_or_default());
         let grown = client.grow_disk(serial(drive), size)?;
         Ok(Size::from_bytes(grown.size_bytes.unwrap_or_default()))
     }
 
-    fn grow_unused(&self, disk: &Disk, sandbox: Sandbox) -> Result<Size, Failure> {
-        match self.new_size(disk.grow_confined(None, sandbox)?.bytes()) {
-            Some(size) => Ok(disk.grow_confined(Some(size), sandbox)?),
+    fn grow_unused(
+        &self,
+        grow: impl Fn(Option<Size>) -> Result<Size, stent::Error>,
+    ) -> Result<Size, Failure> {
+        match self.new_size(grow(None)?.bytes()) {
+            Some(size) => Ok(grow(Some(size))?),
             None => bail!(Usage, "no size is given; add `--to SIZE` or `--by SIZE`"),
         }
     }
@@ -194,7 +203,7 @@ impl Grow {
 }
 
 /// A stopped VM's come from its settings, which are given too.
-fn drives(client: &Client) -> Result<(Drives, Option<Config>), Failure> {
+pub fn drives(client: &Client) -> Result<(Drives, Option<Config>), Failure> {
     match client.drives() {
         Err(ClientError::NotRunning(_)) => {
             let config = Config::load(client.settings())?;
@@ -215,7 +224,7 @@ fn needs_a_running_vm(error: ClientError) -> Failure {
     )
 }
 
-fn absolute(path: &Path) -> Result<PathBuf, Failure> {
+pub fn absolute(path: &Path) -> Result<PathBuf, Failure> {
     let shown = path.display();
     path::absolute(path)
         .map_err(|error| failure!(Usage, "cannot find {shown}: {error}; give the whole path"))
