@@ -56,5 +56,7 @@ pub use stent_cpu::{
 pub use stent_host::Certificate;
 pub use stuck::Stuck;
 pub use supervisor::unconfined;
+#[doc(hidden)]
+pub use tracking::Tracking;
 pub use vcpu::{Space, Unclaimed, enter_kernel, explain_fatal_memory_errors};
 pub use vm::{Balloon, DiskStats, RequestStats, Stats, Vm};
