@@ -4,6 +4,8 @@
 //! means the same on a disk of any size, and 64 TiB take 24 MiB at most.
 
 mod map;
+#[cfg(test)]
+mod tests;
 mod tracker;
 
 use std::ops::Range;

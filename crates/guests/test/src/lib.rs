@@ -23,6 +23,7 @@ mod malformed;
 mod memory;
 mod nested;
 mod reset;
+mod scribe;
 mod simple;
 mod survey;
 mod timers;
@@ -73,6 +74,7 @@ const SCENARIOS: &[(&str, fn())] = &[
     ("reboot", simple::reboot),
     ("rtc-date", timers::rtc_date),
     ("rtc-periodic", timers::rtc_periodic),
+    ("scribe", scribe::obey),
     ("spec-ctrl", cpu::write_spec_ctrl),
     ("spin", simple::spin),
     ("string-io", bus::string_io),

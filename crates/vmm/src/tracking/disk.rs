@@ -62,7 +62,7 @@ impl TrackedDisk {
         self.heed(taken);
     }
 
-    /// For an image that a migration has filled.
+    /// For an image that stent has filled with what the disk held already.
     pub fn forget_marks(&self) {
         if let Ok(tracker) = tracker(&self.image) {
             tracker.take_at_rest(&mut DirtyMap::new(self.image.size()));
@@ -165,6 +165,7 @@ impl TrackedDisk {
         watcher.remove(self.watch());
         let mut next = Self::new(image, self.history, watcher);
         (next.store, next.is_changing) = (self.store, self.is_changing);
+        next.forget_marks();
         next.accept_fixed();
         next
     }

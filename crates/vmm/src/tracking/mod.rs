@@ -11,6 +11,8 @@ mod layer;
 mod seal;
 mod stopped;
 mod store;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod watch;
 

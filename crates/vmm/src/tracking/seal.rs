@@ -142,3 +142,27 @@ impl State {
         self.history
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    #[test]
+    fn the_files_of_version_1_are_read() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut store = Store::make(Some(directory.path()), "a/b").unwrap();
+        let path = directory.path().join("tracking/disk-a%2Fb/state");
+        fs::write(path, include_bytes!("state-v1.bin")).unwrap();
+        (store.import(0x77, include_bytes!("changes-v1.bin"))).unwrap();
+        let State { seal, history, .. } = State::parse(&store.read_state().unwrap().0).unwrap();
+        assert_eq!(seal.layers.len(), 2);
+        let [first, second, other] = [1, 2, 3].map(Uuid::from_u128);
+        let map = history.changes(first, second, &store).unwrap();
+        let granules = Vec::from_iter(map.ranges().map(|it| it.start >> 16..it.end >> 16));
+        assert_eq!(granules, [0..1, 2..3, 64..128, 16383..16384]);
+        let reason = history.changes(other, second, &store).unwrap_err();
+        assert_eq!(reason, "the VM did not stop cleanly");
+    }
+}
