@@ -21,6 +21,7 @@ pub(super) fn boot(config: &Config, context: &Context) -> Result<Instance, Error
     };
     let batch = Batch::open();
     let mut instance = Instance::build(config, None, &circumstances, context)?;
+    carry::stale::check(&instance.resources)?;
     // While a failure still leaves every file as it was.
     batch.wait().map_err(unconfined)?;
     instance.resources.occupy(false)?;
@@ -63,6 +64,8 @@ pub(super) fn arrive_as(
     let mut instance = instance.map_err(|error| config.locate(error))?;
     if is_awaited {
         instance.resources.await_guest()?;
+    } else {
+        carry::stale::check(&instance.resources)?;
     }
     fill(&mut instance)?;
     match instance.resources.occupy(is_awaited) {

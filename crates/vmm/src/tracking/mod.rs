@@ -37,8 +37,8 @@ use store::Store;
 use transfer::Arrivals;
 use watch::Watcher;
 
-const UNTRACKED: &str = "the disk's changes have not been tracked since the base was made; \
-                         tracking starts with a backup, and a restore or a revert ends it";
+const UNTRACKED: &str = "the disk's changes have not been tracked since the base was made, as after \
+                         a restore, a revert or a migration by way of an older stent";
 const STUCK: &str = "the VM's directory does not answer";
 /// How long a step waits for another's files. Going without the lock only ever loses history.
 const PATIENCE: Duration = Duration::from_secs(5);
