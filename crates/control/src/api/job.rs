@@ -91,6 +91,8 @@ pub enum JobResult {
     Dump(Dumped),
     /// From a migration.
     Migration(Migrated),
+    /// From a disk's move.
+    DiskMove(super::MovedDisk),
     /// From a kind that the client doesn't know.
     Other(serde_json::Value),
 }
@@ -109,6 +111,7 @@ impl From<&stent_vmm::Job> for Job {
             }),
             JobOutput::Dump(it) => JobResult::Dump(Dumped::new(job.target().into(), &it)),
             JobOutput::Migration(it) => JobResult::Migration(it.into()),
+            JobOutput::DiskMove(it) => JobResult::DiskMove(it.into()),
             _ => JobResult::Other(serde_json::json!({})),
         };
         Self {
