@@ -54,8 +54,8 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         .discard_save(arguments.discard_save)
         .trust_disks(arguments.trust_disks)
         .take_over(arguments.take_over);
-    let (mut config, policy) = sandbox::choose(config.build())?;
-    let snapshot = arguments.restore.open(sandbox::of(&config)?)?;
+    let (config, policy) = sandbox::choose(config.build())?;
+    let (mut config, snapshot) = arguments.restore.open(config)?;
     let mut keyboard = None;
     if config.wants_stdio() {
         let serial;

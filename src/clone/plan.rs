@@ -152,6 +152,13 @@ impl<'a> Plan<'a> {
                         image.path().display()
                     )));
                 }
+                (true, false) if image.has_checkpoints() => {
+                    return Err(Error::config(format_args!(
+                        "{} has checkpoints, whose files come and go; delete them first, or leave out \
+                         `--linked`",
+                        image.checkpoint_base().path().display()
+                    )));
+                }
                 (true, false) => (Way::Overlay, Format::Qcow2),
                 _ if image.backing().is_some() => (Way::Flatten, Format::Qcow2),
                 (false, true) if image.format() != Format::Raw => (Way::Flatten, Format::Qcow2),
@@ -159,7 +166,7 @@ impl<'a> Plan<'a> {
                 (false, false) => (Way::Copy, image.format()),
             };
             // The extension settles the format, whatever the guest writes.
-            let name = names.claim(&image.path().with_extension(format.key()));
+            let name = names.claim(&image.checkpoint_base().path().with_extension(format.key()));
             self.disks.push(PlannedDisk {
                 original,
                 index,

@@ -56,6 +56,11 @@ pub(crate) fn line_at(text: &str, offset: usize) -> usize {
     before.filter(|&byte| byte == b'\n').count() + 1
 }
 
+pub(crate) fn is_same_file(one: &Path, other: &Path) -> bool {
+    one == other
+        || (one.canonicalize().ok()).is_some_and(|it| other.canonicalize().ok() == Some(it))
+}
+
 /// Makes the creation, renaming or removal of `file` durable.
 pub(crate) fn sync_directory_of(file: &Path) -> io::Result<()> {
     let mut directory = path::absolute(file)?;
@@ -77,16 +82,16 @@ pub(crate) struct Replacement {
 impl Replacement {
     /// It has the mode and, if it can, the owner of the file, and a link stays a link. If there is no
     /// file yet, it is private.
-    pub fn like(path: &Path, text: &str) -> io::Result<Self> {
+    pub fn like(path: &Path, text: impl AsRef<[u8]>) -> io::Result<Self> {
         match path.metadata() {
             Ok(old) => Self::new(path.canonicalize()?, text, Some(old)),
             Err(_) => Self::new(path.into(), text, None),
         }
     }
 
-    fn new(path: PathBuf, text: &str, old: Option<Metadata>) -> io::Result<Self> {
+    fn new(path: PathBuf, text: impl AsRef<[u8]>, old: Option<Metadata>) -> io::Result<Self> {
         let mut file = NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        file.write_all(text.as_bytes())?;
+        file.write_all(text.as_ref())?;
         if let Some(old) = old {
             // Only root can give a file away.
             _ = fchown(&file, None, Some(old.gid()));

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use stent_vmm::AfterSave;
+
+use stent_vmm::{AfterSave, Recipients};
 
 use super::{Call, Route};
-use crate::api::{Job, Problem, Progress};
+use crate::api::{Code, Job, Problem, Progress};
 use crate::{Client, ClientError};
 
 /// Where to save a VM.
@@ -21,6 +22,9 @@ pub struct Save {
     /// Lets the VM run on. Once it writes to a disk, the snapshot needs a copy of that from before.
     #[serde(default)]
     pub keep_running: bool,
+    /// age public keys, as `age1...`. With any, the snapshot is an age file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub encrypt_to: Vec<String>,
 }
 
 impl Save {
@@ -29,7 +33,15 @@ impl Save {
         Self {
             path: path.into(),
             keep_running: false,
+            encrypt_to: Vec::new(),
         }
+    }
+
+    fn recipients(&self) -> Result<Option<Recipients>, Problem> {
+        let parsed = (!self.encrypt_to.is_empty()).then(|| Recipients::parse(&self.encrypt_to));
+        parsed
+            .transpose()
+            .map_err(|error| Code::Invalid.because(error))
     }
 
     fn after(&self) -> AfterSave {
@@ -64,13 +76,20 @@ pub const START: Route<Save, Job> = Route::post(
     "/v1/jobs/save",
     "Starts a save that goes on without its client. If that ends the VM, last-run.json has the job.",
     |call, save| {
-        let path = call.absolute(&save.path)?;
-        Ok(Job::from(&call.vm().start_save(path, save.after())?))
+        let (vm, path) = (call.vm(), call.absolute(&save.path)?);
+        Ok(Job::from(&match save.recipients()? {
+            Some(recipients) => vm.start_encrypted_save(path, save.after(), recipients)?,
+            None => vm.start_save(path, save.after())?,
+        }))
     },
 );
 
 fn save(call: &Call<'_>, save: Save) -> Result<Saved, Problem> {
-    let snapshot = (call.vm()).save(call.absolute(&save.path)?, save.after(), call.progress())?;
+    let (vm, path, after) = (call.vm(), call.absolute(&save.path)?, save.after());
+    let snapshot = match save.recipients()? {
+        Some(recipients) => vm.save_encrypted(path, after, recipients, call.progress())?,
+        None => vm.save(path, after, call.progress())?,
+    };
     // This frees the directory for the restore.
     call.wait_if_ended();
     Ok(Saved {

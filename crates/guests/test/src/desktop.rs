@@ -3,8 +3,10 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use runtime::io::{input, output, write};
+use runtime::io::{input, output, read, write};
+use runtime::memory::{Buffer, PAGE};
 use runtime::pci::{self, Function};
+use runtime::virtio::scsi::{BLOCK, Controller, Options, Request};
 use runtime::{acpi, apic, console, interrupts, power, println, ring0};
 
 const BOCHS_VGA: (u16, u16) = (0x1234, 0x1111);
@@ -41,6 +43,9 @@ const POLL: Duration = Duration::from_millis(2);
 /// | `button` | waits for a press of the power button, and ignores it |
 /// | `probe` | reads port 0x2e8, where there is nothing |
 /// | `crash CODE` | reports a crash through Hyper-V's registers, with parameters 1, 2, 3 and all ones |
+/// | `write BBTNNNNN` | fills page NNNNN of SCSI target T with the byte BB, and flushes it |
+/// | `read TNNNNN` | prints the first byte of that page |
+/// | `churn COUNT` | until the next line, writes step S's number to page 17 * (S % COUNT) of target 0, checking what was there; then prints how many steps it made |
 /// | `reboot`, `off` | as they say |
 ///
 /// Numbers are hexadecimal.
@@ -51,6 +56,7 @@ pub fn obey() {
     power::enable_acpi();
     output(fadt.pm1_enable, power::POWER_BUTTON);
     console::enable_input();
+    let mut disks = None;
     println!("ready");
     loop {
         let line = console::read_line();
@@ -68,11 +74,70 @@ pub fn obey() {
             }
             "probe" => _ = input::<u8>(EMPTY_PORT),
             "crash" => crash(number.into()),
+            "write" => disks.get_or_insert_with(Disks::start).write(number),
+            "read" => disks.get_or_insert_with(Disks::start).read(number),
+            "churn" => disks.get_or_insert_with(Disks::start).churn(number),
             "reboot" => power::reset_by_chipset(),
             "off" => return,
             other => panic!("no command is called {other:?}"),
         }
         println!("done");
+    }
+}
+
+struct Disks {
+    controller: Controller,
+    page: Buffer,
+}
+
+impl Disks {
+    const BLOCKS: u32 = PAGE as u32 / BLOCK;
+
+    fn start() -> Self {
+        Self {
+            controller: Controller::start(Options::default()),
+            page: Buffer::allocate(PAGE as u32),
+        }
+    }
+
+    /// The target, which is ready, and the block.
+    fn find(&mut self, place: u32) -> (u8, u32) {
+        let target = (place >> 20 & 0xf) as u8;
+        self.controller.ready(target);
+        (target, (place & 0xf_ffff) * Self::BLOCKS)
+    }
+
+    fn write(&mut self, place: u32) {
+        let (target, block) = self.find(place);
+        self.page.fill(core::iter::repeat((place >> 24) as u8));
+        (self.controller).run(0, &Request::write(target, block, &[self.page]));
+        self.controller.run(0, &Request::flush(target));
+    }
+
+    fn read(&mut self, place: u32) {
+        let (target, block) = self.find(place);
+        (self.controller).run(0, &Request::read(target, block, &[self.page]));
+        println!("{:02x}", read::<u8>(self.page.address));
+    }
+
+    fn churn(&mut self, count: u32) {
+        self.find(0);
+        self.page.fill(core::iter::repeat(0));
+        let requests = [Request::read, Request::write].map(|make| make(0, 0, &[self.page]));
+        let mut step = 0;
+        while !console::has_input() {
+            let block = 17 * (step % count) * Self::BLOCKS;
+            requests.iter().for_each(|request| request.move_to(block));
+            if step >= count {
+                self.controller.run(0, &requests[0]);
+                assert_eq!(read::<u32>(self.page.address), step - count);
+            }
+            write(self.page.address, step);
+            self.controller.run(0, &requests[1]);
+            step += 1;
+        }
+        self.controller.run(0, &Request::flush(0));
+        println!("{step}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! A VM's directory.
 
+pub(crate) mod checkpoints;
 mod generation;
 pub(crate) mod leftovers;
 mod lock;

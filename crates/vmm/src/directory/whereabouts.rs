@@ -74,6 +74,18 @@ impl SavedGuest {
             .inspect_err(|_| _ = fs::remove_file(directory.join(SAVED)))
     }
 
+    /// Where the note is.
+    pub fn path(directory: &Path) -> PathBuf {
+        directory.join(SAVED)
+    }
+
+    /// Removes the note, durably.
+    pub fn forget(directory: &Path) -> io::Result<()> {
+        let paths = [SAVED, SEAL].map(|file| directory.join(file));
+        let mut present = paths.iter().filter(|path| path.is_file());
+        present.try_for_each(|it| fs::remove_file(it).and_then(|()| sync_directory_of(it)))
+    }
+
     pub fn snapshot(&self, directory: &Path) -> PathBuf {
         directory.join(&self.snapshot)
     }
@@ -182,11 +194,7 @@ pub(super) fn forget_departure(directory: &Path) -> io::Result<()> {
 pub(super) fn forget(directory: &Path, name: &Path) -> Result<(), Error> {
     // If this one comes back after a crash, it costs only a refusal.
     _ = forget_departure(directory);
-    let paths = [SAVED, SEAL].map(|file| directory.join(file));
-    let mut present = paths.iter().filter(|path| path.is_file());
-    let removed =
-        present.try_for_each(|it| fs::remove_file(it).and_then(|()| sync_directory_of(it)));
-    removed.map_err(|error| {
+    SavedGuest::forget(directory).map_err(|error| {
         let name = name.display();
         let message = format_args!(
             "cannot remove the note of a save from {name}: {error}; let this user write there"

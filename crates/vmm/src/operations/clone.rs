@@ -4,7 +4,6 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use stent_block::{Fencing, Image};
-use stent_devices::storage::Sectors;
 
 use super::backup;
 use crate::directory::{Absence, absence, directory_is_in_use};
@@ -36,12 +35,14 @@ pub fn open_disk(disk: &Disk) -> Result<Image, Error> {
 }
 
 impl Original {
-    /// It changes no file. A backup is checked, as at its first start.
+    /// It changes no file, unless a checkpoint was interrupted. A backup is checked, as at its first start.
     pub fn load(
         path: &Path,
         progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
-        let source = Config::load(path)?.source.unwrap_or_default();
+        let config = Config::load(path)?;
+        super::checkpoint::finish_interrupted(&config)?;
+        let source = config.source.unwrap_or_default();
         let text = read_settings(&source)?;
         let config = settings_from(&text, &source)?;
         let directory = config.directory.clone().unwrap_or_default();
@@ -59,13 +60,7 @@ impl Original {
             let image = open_disk(&Disk(disk.clone(), Default::default()).readonly(true));
             let image = image.map_err(|error| self.config.locate(error))?;
             image.check_backing().map_err(Explain::explain)?;
-            let has_small_sectors = image.physical_block_size() == Sectors::NATIVE_512.physical;
-            let sector_size = match open::sectors(disk, &image) {
-                Some(Sectors::NATIVE_4K) => Some(SectorSize::Native4K),
-                Some(Sectors::NATIVE_512) => Some(SectorSize::Native512),
-                None if has_small_sectors => Some(SectorSize::Native512),
-                _ => None,
-            };
+            let sector_size = open::unusual_sectors(disk, &image);
             Ok(OriginalDisk {
                 image,
                 is_readonly: disk.readonly,

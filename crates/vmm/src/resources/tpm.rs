@@ -28,6 +28,11 @@ pub(crate) struct Tpm {
 }
 
 impl Tpm {
+    /// The file with the state of the TPM of the VM in `directory`.
+    pub fn state_file(directory: &Path) -> PathBuf {
+        directory.join(TPM_DIRECTORY).join(Swtpm::STATE_FILE)
+    }
+
     /// A VM without a `directory` gets a temporary one. It also gives the file of the mailbox.
     pub(super) fn start(
         directory: Option<&Path>,

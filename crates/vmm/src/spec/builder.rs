@@ -101,6 +101,13 @@ impl ConfigBuilder {
         self
     }
 
+    /// The secret keys with which to resume a guest whose snapshot is encrypted. `vm.toml` has no such
+    /// key.
+    pub fn identities(mut self, identities: stent_backup::Identities) -> Self {
+        self.0.start.identities = Some(identities);
+        self
+    }
+
     /// Takes a backing file that seems to have changed beneath its overlay, as a copy does that has
     /// lost its time, to be the right one from now on. It also implies
     /// [`Snapshot::trust_disks`](crate::Snapshot::trust_disks). `vm.toml` has no such key.

@@ -99,6 +99,7 @@ pub(crate) struct StartOptions {
     pub take_over: bool,
     pub discard_save: bool,
     pub trust_disks: bool,
+    pub identities: Option<stent_backup::Identities>,
 }
 
 impl Config {
@@ -167,7 +168,7 @@ impl Config {
         if matches!(copy.spec.serial, SerialSpec::Streams(_)) {
             copy.spec.serial = SerialSpec::Stdio;
         }
-        copy.descriptors = Descriptors::default();
+        (copy.descriptors, copy.start.identities) = Default::default();
         (copy.start.take_over, copy.start.trust_disks) = (false, false);
         copy.spec
             .map_paths(|_, path| path::absolute(&path).unwrap_or(path));

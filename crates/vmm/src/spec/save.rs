@@ -87,7 +87,7 @@ impl SpecFile {
 
     pub fn draft(&self) -> Result<Replacement, Error> {
         let text = self.edited().map_err(|error| unsaved(&self.path, error))?;
-        Replacement::like(&self.path, &text.replace('\n', self.line_end))
+        Replacement::like(&self.path, text.replace('\n', self.line_end))
             .map_err(|error| unwritten(&self.path, &error))
     }
 

@@ -60,6 +60,10 @@ impl Image {
 
     /// An overlay that lies beside the file at `base`, and so has data that is newer.
     pub fn checkpoint_overlay_beside(base: &Path) -> Option<PathBuf> {
+        // One with a long name has the same stem as its siblings.
+        if Self::is_checkpoint_overlay(base) {
+            return None;
+        }
         let (stem, base) = (stem_for(base), path::absolute(base).ok()?);
         let mut siblings = fs::read_dir(base.parent()?).ok()?.flatten();
         siblings.find_map(|it| Some(it.path()).filter(|it| stem_of(it) == Some(&stem)))

@@ -6,14 +6,13 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use stent_block::{BackingStamp, Image, IoError};
 
-use crate::directory::SavedGuest;
+use crate::error::Explain;
 use crate::resources::{Drive, Drives};
 use crate::{Error, ErrorKind};
 
@@ -136,14 +135,38 @@ pub(super) fn let_age(stamps: &[DiskStamp]) {
     }
 }
 
+/// A checkpoint's layers change their files in merges, so those say nothing. A revert leaves a note
+/// and empty overlays.
+fn check_reverted(image: &Image, is_awaited: bool) -> Result<(), Error> {
+    if is_awaited && image.has_checkpoints() && !image.holds_data().map_err(Explain::explain)? {
+        return Ok(());
+    }
+    Err(Error::config(format_args!(
+        "the snapshot is a checkpoint's, and {} has gone on since; go back with `stent checkpoint \
+         revert`, or boot the VM afresh with `--discard-save`",
+        image.path().display()
+    )))
+}
+
+/// The stamps of the drives that a checkpoint doesn't keep.
+pub(super) fn stamp_read_only(drives: &Drives) -> Result<Vec<DiskStamp>, Error> {
+    let read_only = guarded(drives).filter(|(_, image)| image.is_read_only());
+    read_only
+        .map(|(drive, image)| stamp(drive, &image))
+        .collect()
+}
+
 pub(super) fn check(
     drives: &Drives,
-    directory: Option<&Path>,
     stamps: &[DiskStamp],
-    id: [u8; 16],
+    is_awaited: bool,
+    is_of_checkpoint: bool,
 ) -> Result<(), Error> {
-    let is_awaited = directory.is_some_and(|it| SavedGuest::is_awaited(it, id));
     for (drive, image) in guarded(drives) {
+        if is_of_checkpoint && !image.is_read_only() {
+            check_reverted(&image, is_awaited)?;
+            continue;
+        }
         let verb = match stamps.iter().find(|it| it.serial == drive.unit.serial()) {
             // A snapshot need not have a stamp for a CD.
             None if drive.unit.is_cdrom() => continue,

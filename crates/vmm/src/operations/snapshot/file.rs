@@ -11,13 +11,14 @@
 //! | 3 | Pages: a region's index in 4 bytes, an offset in 8, and the contents |
 //!
 //! The first two are CBOR maps, whose unknown fields a reader skips. KVM's structures and swtpm's
-//! blobs are byte strings in their own formats.
+//! blobs are byte strings in their own formats. An encrypted snapshot is an age file with all this in it.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
 use crc32fast::Hasher;
+use stent_backup::Identities;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -64,21 +65,52 @@ pub(super) enum Flaw {
     #[error("is corrupt, as {0}; use another copy of it")]
     Corrupt(String),
     #[error("can't be read: {0}; check the host's storage")]
-    Unreadable(#[from] io::Error),
+    Unreadable(io::Error),
+    #[error("is encrypted; pass `--identity FILE`, with the secret key of one of its recipients")]
+    Encrypted,
+    #[error(
+        "is encrypted to other keys; pass `--identity` the secret key of one of its recipients"
+    )]
+    WrongKey,
 }
 
-pub(super) struct Writer<'a> {
-    file: BufWriter<&'a File>,
+impl From<io::Error> for Flaw {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::InvalidData => Self::Corrupt(format!("it fails to decrypt ({error})")),
+            _ => Self::Unreadable(error),
+        }
+    }
+}
+
+/// What a file of this length starts with.
+pub(super) fn header(length: u64) -> Vec<u8> {
+    let mut header = Header {
+        magic: MAGIC,
+        version: VERSION.into(),
+        length: length.into(),
+        checksum: 0.into(),
+    };
+    header.checksum = header.right_checksum().into();
+    header.as_bytes().into()
+}
+
+pub(super) struct Writer<W: Write> {
+    file: BufWriter<W>,
     checksum: Hasher,
+    position: u64,
 }
 
-impl<'a> Writer<'a> {
-    /// Until it is finished, the file is no snapshot.
-    pub fn new(file: &'a File) -> io::Result<Self> {
+impl<W: Write> Writer<W> {
+    /// Without its `length`, the file is no snapshot until it has been given its [`header`].
+    pub fn new(file: W, length: Option<u64>) -> io::Result<Self> {
         let mut file = BufWriter::with_capacity(256 << 10, file);
-        file.write_all(Header::new_zeroed().as_bytes())?;
-        let checksum = Hasher::new();
-        Ok(Self { file, checksum })
+        file.write_all(&length.map_or(vec![0; size_of::<Header>()], header))?;
+        Ok(Self {
+            file,
+            checksum: Hasher::new(),
+            position: size_of::<Header>() as u64,
+        })
     }
 
     pub fn record(&mut self, kind: u32, parts: &[&[u8]]) -> io::Result<()> {
@@ -88,21 +120,16 @@ impl<'a> Writer<'a> {
         for part in [head.as_bytes()].iter().chain(parts) {
             self.checksum.update(part);
             self.file.write_all(part)?;
+            self.position += part.len() as u64;
         }
-        let checksum = self.checksum.clone().finalize();
-        self.file.write_all(&checksum.to_le_bytes())
+        let checksum = self.checksum.clone().finalize().to_le_bytes();
+        self.position += checksum.len() as u64;
+        self.file.write_all(&checksum)
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
-        let mut header = Header {
-            magic: MAGIC,
-            version: VERSION.into(),
-            // Seeking writes out the buffer.
-            length: self.file.stream_position()?.into(),
-            checksum: 0.into(),
-        };
-        header.checksum = header.right_checksum().into();
-        self.file.get_ref().write_all_at(header.as_bytes(), 0)
+    /// It also gives the length.
+    pub fn finish(self) -> io::Result<(W, u64)> {
+        Ok((self.file.into_inner()?, self.position))
     }
 }
 
@@ -117,8 +144,43 @@ impl Read for Cursor<'_> {
     }
 }
 
+impl Seek for Cursor<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(offset) => Some(offset),
+            SeekFrom::End(distance) => self.0.metadata()?.len().checked_add_signed(distance),
+            SeekFrom::Current(distance) => self.1.checked_add_signed(distance),
+        };
+        self.1 = position.ok_or(io::ErrorKind::InvalidData)?;
+        Ok(self.1)
+    }
+}
+
+pub(super) fn is_encrypted(file: &File) -> bool {
+    let mut start = [0; 32];
+    file.read_exact_at(&mut start, 0).is_ok() && stent_backup::is_encrypted(&start)
+}
+
+/// The file's plain text, and the length of that.
+fn plain_text<'a>(
+    file: &'a File,
+    identities: Option<&Identities>,
+) -> Result<(Box<dyn Read + 'a>, u64), Flaw> {
+    if !is_encrypted(file) {
+        return Ok((Box::new(Cursor(file, 0)), file.metadata()?.len()));
+    }
+    let text = identities.ok_or(Flaw::Encrypted)?.decrypt(Cursor(file, 0));
+    let mut text = text.map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => Flaw::WrongKey,
+        _ => error.into(),
+    })?;
+    let length = text.seek(SeekFrom::End(0))?;
+    text.rewind()?;
+    Ok((Box::new(text), length))
+}
+
 pub(super) struct Reader<'a> {
-    file: BufReader<Cursor<'a>>,
+    file: BufReader<Box<dyn Read + 'a>>,
     checksum: Hasher,
     record: Vec<u8>,
     pub position: u64,
@@ -126,9 +188,9 @@ pub(super) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(file: &'a File) -> Result<Self, Flaw> {
-        let (found, mut header) = (file.metadata()?.len(), Header::new_zeroed());
-        let mut file = BufReader::with_capacity(64 << 10, Cursor(file, 0));
+    pub fn new(file: &'a File, identities: Option<&Identities>) -> Result<Self, Flaw> {
+        let ((text, found), mut header) = (plain_text(file, identities)?, Header::new_zeroed());
+        let mut file = BufReader::with_capacity(64 << 10, text);
         let position = size_of::<Header>() as u64;
         let present = found.min(position) as usize;
         file.read_exact(&mut header.as_mut_bytes()[..present])?;
@@ -193,7 +255,7 @@ mod tests {
     use super::*;
 
     fn read_all(file: &File) -> Result<Vec<(u32, Vec<u8>)>, Flaw> {
-        let (mut reader, mut records) = (Reader::new(file)?, Vec::new());
+        let (mut reader, mut records) = (Reader::new(file, None)?, Vec::new());
         while let Some((kind, bytes)) = reader.next()? {
             records.push((kind, bytes.to_vec()));
         }
@@ -210,11 +272,12 @@ mod tests {
             bit in 0..8u8,
         ) {
             let file = tempfile::tempfile().unwrap();
-            let mut writer = Writer::new(&file).unwrap();
+            let mut writer = Writer::new(&file, None).unwrap();
             for (kind, bytes) in &records {
                 writer.record(*kind, &[bytes]).unwrap();
             }
-            writer.finish().unwrap();
+            let (_, length) = writer.finish().unwrap();
+            file.write_all_at(&header(length), 0).unwrap();
             prop_assert_eq!(read_all(&file).unwrap(), records);
 
             let place = place.index(file.metadata().unwrap().len() as usize) as u64;

@@ -14,10 +14,12 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use stent_backup::Identities;
 use stent_devices::state;
 use vm_memory::Bytes;
 
 pub use save::AfterSave;
+pub(crate) use save::CheckpointMemory;
 
 use super::{admit, backup};
 use crate::directory::SavedGuest;
@@ -39,6 +41,9 @@ struct SnapshotManifest {
     since_1970: Duration,
     blueprint: Blueprint,
     disks: Vec<disks::DiskStamp>,
+    /// Its writable disks are then a checkpoint's, and have no stamps.
+    #[serde(default)]
+    is_of_checkpoint: bool,
 }
 
 /// A saved guest: its memory, processors, devices, UEFI variables and TPM, but not its disks.
@@ -63,28 +68,40 @@ pub struct Snapshot {
     file: Arc<File>,
     length: u64,
     manifest: SnapshotManifest,
+    identities: Option<Identities>,
     trusts_disks: bool,
 }
 
 impl Snapshot {
     /// Reads what the file says of itself. It needs no KVM.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
+        Self::open_with(path.as_ref(), None)
+    }
+
+    /// Like [`Snapshot::open`], for one that may be [encrypted](Vm::save_encrypted).
+    pub fn open_encrypted(path: impl AsRef<Path>, identities: &Identities) -> Result<Self, Error> {
+        Self::open_with(path.as_ref(), Some(identities))
+    }
+
+    fn open_with(path: &Path, identities: Option<&Identities>) -> Result<Self, Error> {
         let file =
             files::open(path).map_err(|error| Error::unreadable("snapshot", path, &error))?;
-        Self::from_file(file, path)
+        Self::read(file, path, identities)
     }
 
     /// Like [`Snapshot::open`], for a file that is open already. Messages call it `name`.
     pub fn from_file(file: File, name: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = name.as_ref();
+        Self::read(file, name.as_ref(), None)
+    }
+
+    fn read(file: File, path: &Path, identities: Option<&Identities>) -> Result<Self, Error> {
         let read = || {
             if !file.metadata()?.is_file() {
                 return Err(Flaw::Foreign);
             }
-            let mut reader = Reader::new(&file)?;
+            let mut reader = Reader::new(&file, identities)?;
             match reader.next()? {
-                Some((kind::MANIFEST, bytes)) => Ok((decode(bytes)?, reader.length)),
+                Some((kind::MANIFEST, bytes)) => Ok((decode(bytes)?, file.metadata()?.len())),
                 _ => Err(Flaw::Corrupt("it has no manifest".into())),
             }
         };
@@ -94,6 +111,7 @@ impl Snapshot {
             file: file.into(),
             length,
             manifest,
+            identities: identities.cloned(),
             trusts_disks: false,
         })
     }
@@ -109,7 +127,8 @@ impl Snapshot {
             return Ok(None);
         };
         let path = saved.snapshot(directory);
-        let snapshot = Self::open(&path).and_then(|it| match saved.has_id(it.manifest.id) {
+        let snapshot = Self::open_with(&path, config.start.identities.as_ref());
+        let snapshot = snapshot.and_then(|it| match saved.has_id(it.manifest.id) {
             true => Ok(Some(it)),
             false => Err(Error::config(format_args!(
                 "{} has been replaced by another snapshot; put it back",
@@ -124,6 +143,11 @@ impl Snapshot {
             );
             Error::new(error.kind(), message)
         })
+    }
+
+    /// What has the next start in `directory` resume from it.
+    pub(crate) fn note(&self, directory: &Path) -> SavedGuest {
+        SavedGuest::new(&self.path, self.manifest.id, directory)
     }
 
     /// The file, as it was named.
@@ -180,7 +204,7 @@ impl Snapshot {
         mut tell: impl FnMut(u64, u64) -> Result<(), Error>,
     ) -> Result<Vec<u8>, Error> {
         let refuse = |flaw| refuse(&self.path, flaw);
-        let mut reader = Reader::new(&self.file).map_err(refuse)?;
+        let mut reader = Reader::new(&self.file, self.identities.as_ref()).map_err(refuse)?;
         let (mut state, mut next_report) = (None, 0);
         while let Some((kind, record)) = reader.next().map_err(refuse)? {
             if kind == kind::STATE {
@@ -227,15 +251,18 @@ pub(super) fn restore(
     relay: &Relay,
 ) -> Result<Instance, Error> {
     config.start.trust_disks |= snapshot.trusts_disks;
+    super::checkpoint::finish_interrupted(&config)?;
     let (trusts_disks, directory) = (config.start.trust_disks, config.directory.clone());
     let SnapshotManifest {
         disks,
         id,
         blueprint,
+        is_of_checkpoint,
         ..
     } = &snapshot.manifest;
     let is_latest = |directory| SavedGuest::is_latest(directory, *id);
-    let may_go_back = trusts_disks || !directory.as_deref().is_some_and(is_latest);
+    let may_go_back =
+        trusts_disks || *is_of_checkpoint || !directory.as_deref().is_some_and(is_latest);
     let mut blueprint = blueprint.clone();
     if may_go_back {
         blueprint.renew_generation();
@@ -243,7 +270,14 @@ pub(super) fn restore(
     backup::check_first_start(&mut config, &mut |now| relay.forward(now))?;
     admit::arrive(config, &blueprint, None, context, |instance| {
         if !trusts_disks {
-            disks::check(&instance.resources.drives, directory.as_deref(), disks, *id)?;
+            let is_awaited = |directory: &PathBuf| SavedGuest::is_awaited(directory, *id);
+            let is_awaited = directory.as_ref().is_some_and(is_awaited);
+            disks::check(
+                &instance.resources.drives,
+                disks,
+                is_awaited,
+                *is_of_checkpoint,
+            )?;
         }
         let machine = &mut instance.machine;
         let tell = |done, total| relay.tell("restoring memory", done, total);

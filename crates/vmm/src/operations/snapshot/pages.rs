@@ -17,7 +17,7 @@ struct RunHeader {
 }
 
 pub(super) fn write(
-    writer: &mut Writer<'_>,
+    writer: &mut Writer<impl io::Write>,
     region: usize,
     offset: usize,
     run: &[u8],

@@ -12,11 +12,13 @@ use stent_devices::storage::{
 };
 use uuid::Uuid;
 
+use crate::confined::confined;
+use crate::directory::checkpoints::Index;
 use crate::error::Explain;
 use crate::files::sync_directory_of;
 use crate::plan::Place;
 use crate::spec::{Config, Descriptors, DiskSpec};
-use crate::{Bus, Error, ErrorKind, SectorSize, Size, Wwn};
+use crate::{Bus, Error, ErrorKind, Sandbox, SectorSize, Size, Wwn};
 
 const RESERVATIONS_SUFFIX: &str = ".reservations";
 
@@ -24,7 +26,73 @@ pub(crate) fn disc(file: Option<File>, path: &Path) -> Result<Image, Error> {
     Image::open_disc_with(file, path).map_err(Explain::explain)
 }
 
+/// Refuses to write to a file that checkpoints' overlays lie on.
 pub(crate) fn image(
+    descriptors: &Descriptors,
+    disk: &DiskSpec,
+    is_awaited: bool,
+    fencing: Fencing,
+) -> Result<Image, Error> {
+    let is_written = !disk.readonly && disk.file.is_none() && disk.path.is_file();
+    let real = disk
+        .path
+        .canonicalize()
+        .ok()
+        .filter(|_| is_written && disk.path.is_symlink());
+    let mut names = is_written.then_some(&disk.path).into_iter().chain(&real);
+    if let Some(overlay) = names.find_map(|it| Image::checkpoint_overlay_beside(it)) {
+        return Err(Error::config(format_args!(
+            "{} has checkpoints, so it lacks what has been written since, as to {}; use the disk \
+             that its VM's vm.toml names, or delete them with `stent checkpoint delete`. If that \
+             VM is gone, remove its overlays",
+            disk.path.display(),
+            overlay.display()
+        )));
+    }
+    layer(descriptors, disk, is_awaited, fencing)
+}
+
+/// The files that opening a disk opens for writing: its own, and the layers of its checkpoints.
+pub(crate) fn written_files(disk: &DiskSpec, sandbox: Sandbox) -> Result<Vec<PathBuf>, Error> {
+    if !Image::is_checkpoint_overlay(&disk.path) || disk.file.is_some() {
+        return Ok(vec![disk.path.clone()]);
+    }
+    confined(sandbox, Default::default(), || {
+        let disk = DiskSpec {
+            readonly: true,
+            ..disk.clone()
+        };
+        let top = image(&Descriptors::default(), &disk, false, Fencing::Auto)?;
+        let layers = std::iter::successors(Some(&top), |it| {
+            it.backing().filter(|_| it.has_checkpoints())
+        });
+        Ok(layers.map(|it| it.path().into()).collect())
+    })
+}
+
+/// The same by the VM's own list, which also knows of devices.
+fn check_is_top(config: &Config, disk: &DiskSpec) -> Result<(), Error> {
+    let Some(directory) = config.directory().filter(|_| !disk.readonly) else {
+        return Ok(());
+    };
+    let index = Index::read(directory)?;
+    // Only a migration's destination can meet a step that is under way.
+    let top = index
+        .top_above(directory, &disk.path)
+        .filter(|_| index.step.is_none());
+    match top.filter(|it| it.exists()) {
+        Some(top) => Err(Error::config(format_args!(
+            "{} holds a checkpoint, and the disk's newest data is in {}; name that, with `backing = \
+             true`, or go back with `stent checkpoint revert`",
+            disk.path.display(),
+            top.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Like [`image`], for any layer of a disk that has checkpoints.
+pub(crate) fn layer(
     descriptors: &Descriptors,
     disk: &DiskSpec,
     is_awaited: bool,
@@ -57,6 +125,7 @@ pub(crate) fn disk(
         true => Fencing::TakeOver,
         false => Fencing::Auto,
     };
+    check_is_top(config, disk)?;
     let image = image(descriptors, disk, is_awaited, fencing)?;
     if !config.start.trust_disks {
         image.check_backing().map_err(Explain::explain)?;
@@ -94,6 +163,17 @@ pub(crate) fn sectors(disk: &DiskSpec, image: &Image) -> Option<Sectors> {
     match disk.sector_size {
         Some(size) => (SECTOR_SIZES.iter()).find_map(|&(name, it)| (name == size).then_some(it)),
         None => image.sectors(),
+    }
+}
+
+/// What the disk must be told once it is in a raw or qcow2 file, to look the same.
+pub(crate) fn unusual_sectors(disk: &DiskSpec, image: &Image) -> Option<SectorSize> {
+    let has_small_sectors = image.physical_block_size() == Sectors::NATIVE_512.physical;
+    match sectors(disk, image) {
+        Some(Sectors::NATIVE_4K) => Some(SectorSize::Native4K),
+        Some(Sectors::NATIVE_512) => Some(SectorSize::Native512),
+        None if has_small_sectors => Some(SectorSize::Native512),
+        _ => None,
     }
 }
 

@@ -1,0 +1,210 @@
+//! Changing the index so that whatever stops a step, it can be finished or undone.
+//!
+//! A step is noted before any of its files is made. Files are removed only once the index says
+//! durably that they are garbage.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use super::{failed, revert};
+use crate::directory::checkpoints::{FOLDER, Index, Sign, State, Step};
+use crate::files::{Replacement, is_same_file, sync_directory_of};
+use crate::{Config, Error};
+
+pub(super) struct Journal {
+    pub directory: PathBuf,
+    /// Its `vm.toml`.
+    pub settings: PathBuf,
+    pub index: Index,
+}
+
+impl Journal {
+    pub fn read(config: &Config) -> Result<Self, Error> {
+        let Some((directory, settings)) = config.directory.clone().zip(config.source.clone())
+        else {
+            return Err(Error::config(
+                "a VM keeps its checkpoints beside its vm.toml, and this one has none; start it \
+                 from a directory",
+            ));
+        };
+        Ok(Self {
+            index: Index::read(&directory)?,
+            directory,
+            settings,
+        })
+    }
+
+    pub fn state(&self) -> &State {
+        &self.index.now
+    }
+
+    /// The state that [`Self::settle`] would leave.
+    pub fn outcome(&self) -> Result<&State, Error> {
+        let step = self.step_in_effect()?;
+        Ok(step.map_or(&self.index.now, |step| &step.next))
+    }
+
+    fn step_in_effect(&self) -> Result<Option<&Step>, Error> {
+        let Some(
+            step @ Step {
+                sign: Some(sign), ..
+            },
+        ) = &self.index.step
+        else {
+            return Ok(None);
+        };
+        let spec = Config::load(&self.settings)?.spec;
+        let is_in_effect = match sign {
+            Sign::Disk(path) => {
+                let path = self.directory.join(path);
+                spec.disks.iter().any(|it| is_same_file(&it.path, &path))
+            }
+            Sign::Generation(id) => spec.generation_id.is_some_and(|it| it.to_string() == *id),
+        };
+        Ok(is_in_effect.then_some(step))
+    }
+
+    /// As the index spells a path.
+    pub fn relative(&self, path: &Path) -> PathBuf {
+        path.strip_prefix(&self.directory).unwrap_or(path).into()
+    }
+
+    pub fn begin(&mut self, next: State, sign: Option<Sign>) -> Result<(), Error> {
+        self.index.step = Some(Step { next, sign });
+        self.write()
+    }
+
+    /// Makes `next` the state, ends any step, and removes the files that are left over.
+    pub fn adopt(&mut self, next: State) -> Result<(), Error> {
+        let mut files = self.index.now.files();
+        files.extend(self.index.step.take().iter().flat_map(|it| it.next.files()));
+        self.index.garbage.extend(&files - &next.files());
+        self.index.now = next;
+        self.write()?;
+        self.sweep()
+    }
+
+    /// Starts from what is on disk, as a write that failed may have happened.
+    pub fn settle(&mut self) -> Result<(), Error> {
+        self.index = Index::read(&self.directory)?;
+        if self.index.is_settled() {
+            return Ok(());
+        }
+        // What is seen now must also be what a power cut leaves.
+        let settings = self
+            .settings
+            .canonicalize()
+            .and_then(|it| sync_directory_of(&it));
+        settings.map_err(unwritten(&self.settings))?;
+        let step = self.step_in_effect()?.cloned();
+        if let Some(Step {
+            next,
+            sign: Some(Sign::Generation(_)),
+        }) = &step
+        {
+            revert::restore_state(self, next)?;
+        }
+        self.adopt(step.map_or_else(|| self.index.now.clone(), |step| step.next))
+    }
+
+    fn write(&self) -> Result<(), Error> {
+        let path = Index::path(&self.directory);
+        let text = self.index.to_text().map_err(Error::config)?;
+        if text.len() > 1 << 20 {
+            return Err(Error::config(
+                "the VM has too many overlays; delete a checkpoint",
+            ));
+        }
+        self.put(&path, text.as_bytes())
+    }
+
+    /// Gives a file these contents, whole and durably. A new one is private to the directory's owner.
+    pub fn put(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
+        put(&self.directory, path, contents)
+    }
+
+    fn sweep(&mut self) -> Result<(), Error> {
+        let (folder, garbage) = (
+            self.directory.join(FOLDER),
+            std::mem::take(&mut self.index.garbage),
+        );
+        for path in garbage.iter().map(|it| self.directory.join(it)) {
+            remove(&path)?;
+        }
+        if self.index.now != State::default() {
+            return if garbage.is_empty() {
+                Ok(())
+            } else {
+                self.write()
+            };
+        }
+        // Only a kill leaves drafts, and they may hold the TPM's secrets.
+        let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+        for draft in entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(b".tmp")) {
+            _ = fs::remove_file(draft.path());
+        }
+        remove(&Index::path(&self.directory))?;
+        _ = fs::remove_dir(folder);
+        Ok(())
+    }
+}
+
+/// As [`Journal::put`], for a thread that has no journal.
+pub(super) fn put(directory: &Path, path: &Path, contents: &[u8]) -> Result<(), Error> {
+    let put = || {
+        let (parent, is_new) = (path.parent().unwrap_or(path), !path.exists());
+        if !parent.exists() {
+            DirBuilder::new().mode(0o700).create(parent)?;
+            give_away(directory, parent);
+        }
+        if is_new {
+            sync_directory_of(parent)?;
+        }
+        Replacement::like(path, contents)?.commit()?;
+        if is_new {
+            give_away(directory, path);
+        }
+        Ok(())
+    };
+    put().map_err(unwritten(path))
+}
+
+/// Root may change a VM that the owner of its `directory` starts next.
+pub(super) fn give_away(directory: &Path, path: &Path) {
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+        .open(path);
+    if let (Ok(file), Ok(owner)) = (file, directory.metadata()) {
+        _ = fchown(file, Some(owner.uid()), Some(owner.gid()));
+    }
+}
+
+/// Durably, if it is there.
+pub(super) fn remove(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed
+            .and_then(|()| sync_directory_of(path))
+            .map_err(unwritten(path)),
+    }
+}
+
+pub(super) fn unwritten(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| {
+        let path = path.display();
+        match error.kind() {
+            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+                Error::config(format_args!(
+                    "cannot change {path}: {error}; let the VM's user write to its directory"
+                ))
+            }
+            io::ErrorKind::InvalidInput => {
+                Error::config(format_args!("cannot change {path}: {error}"))
+            }
+            _ => failed(format_args!("cannot change {path}: {error}")),
+        }
+    }
+}

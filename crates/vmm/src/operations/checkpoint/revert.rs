@@ -1,0 +1,126 @@
+//! Taking a stopped VM back. Each disk gets a new top on the checkpoint's layer, and loses its old.
+
+use std::path::Path;
+
+use stent_block::Fencing;
+use uuid::Uuid;
+
+use super::create::{add_top, make_overlay, read_state};
+use super::journal::{self, Journal, unwritten};
+use super::settings::{self, Edit};
+use super::site::Site;
+use super::{describe, find};
+use crate::directory::SavedGuest;
+use crate::directory::checkpoints::{MEMORY, Point, SETTINGS, Sign, State, TPM, VARIABLES};
+use crate::error::Explain;
+use crate::resources::{Tpm, open, store_path};
+use crate::spec::{Descriptors, DiskSpec, SpecFile};
+use crate::{Checkpoint, Error, ErrorKind, Snapshot};
+
+pub(super) fn revert(site: &mut Site<'_>, name: Option<&str>) -> Result<Checkpoint, Error> {
+    let journal = &mut site.journal;
+    let (now, path, directory) = (
+        journal.state().clone(),
+        journal.settings.clone(),
+        journal.directory.clone(),
+    );
+    let point = choose(&now, name)?;
+    let (config, text) = settings::read_saved(&directory.join(point.file(SETTINGS)), &path)?;
+    if point.has_memory {
+        Snapshot::open(directory.join(point.file(MEMORY)))?;
+    }
+    let written = Vec::from_iter(config.spec.disks.iter().filter(|it| !it.readonly));
+    if written.len() != point.disks.len() {
+        return Err(Error::config(format_args!(
+            "the disks in {} have been edited; put them back as they were",
+            directory.join(point.file(SETTINGS)).display()
+        )));
+    }
+    let (mut next, mut disks) = (now.clone(), Vec::new());
+    for (disk, kept) in written.into_iter().zip(&point.disks) {
+        let mut disk = disk.clone();
+        settings::turn(&mut disk, now.top_of(kept.layer), &directory)?;
+        check_top(&disk)?;
+        settings::turn(&mut disk, now.layer(kept.layer), &directory)?;
+        let image = open::layer(&Descriptors::default(), &disk, false, Fencing::Auto)?;
+        let overlay = add_top(journal, &mut next, kept.layer, &image)?;
+        disks.push((image, overlay, kept.size));
+    }
+    next.current = Some(point.id);
+    next.prune();
+    let generation = Uuid::new_v4();
+    journal.begin(next.clone(), Some(Sign::Generation(generation.to_string())))?;
+
+    for (image, overlay, size) in &disks {
+        make_overlay(image, overlay, *size)?;
+    }
+    let edit = Edit::new(&path, SpecFile::new(&path, &text)?, |spec| {
+        spec.generation_id = Some(generation);
+        let written = spec.disks.iter_mut().filter(|it| !it.readonly);
+        for (disk, (image, overlay, _)) in written.zip(&disks) {
+            settings::cover(disk, image, overlay);
+        }
+        Ok(())
+    })?;
+    // The journal syncs the file once more, before anything relies on it.
+    edit.commit()?;
+    journal.settle().map_err(|error| {
+        let message =
+            format_args!("{error}. The VM has gone back, and its next start does the rest");
+        Error::new(error.kind(), message)
+    })?;
+    Ok(describe(&next, point))
+}
+
+fn choose<'a>(state: &'a State, name: Option<&str>) -> Result<&'a Point, Error> {
+    let current = || {
+        let point = state.points.iter().find(|it| Some(it.id) == state.current);
+        point.ok_or_else(|| {
+            Error::config("the VM has gone on from no checkpoint; name one that `stent checkpoint list` shows")
+        })
+    };
+    match name.map_or_else(current, |name| find(state, name))? {
+        point if point.is_deleting => Err(Error::config(format_args!(
+            "the checkpoint `{}` has been deleted in part, so the VM can't go back to it; delete it \
+             again",
+            point.name
+        ))),
+        point => Ok(point),
+    }
+}
+
+/// The top is about to go. One that is lost or damaged is a reason to revert, but not one that is in
+/// use, or whose stamp shows that the layers beneath it have changed.
+fn check_top(disk: &DiskSpec) -> Result<(), Error> {
+    match open::layer(&Descriptors::default(), disk, false, Fencing::Auto) {
+        Ok(top) => top.check_backing().map_err(Explain::explain),
+        Err(error) if error.kind() == ErrorKind::Busy => Err(error),
+        Err(_) => Ok(()),
+    }
+}
+
+/// What follows once `vm.toml` is the checkpoint's. It can be repeated.
+pub(super) fn restore_state(journal: &Journal, state: &State) -> Result<(), Error> {
+    let (point, directory) = (choose(state, None)?, &journal.directory);
+    let kept = |kind| directory.join(point.file(kind));
+    let (config, _) = settings::read_saved(&kept(SETTINGS), &journal.settings)?;
+    let store = store_path(&config).filter(|_| config.spec.boots_uefi());
+    let tpm = config.spec.tpm.then(|| Tpm::state_file(directory));
+    let restore = |kind, path: &Path| match read_state(&kept(kind))? {
+        Some(contents) => journal.put(path, &contents),
+        // The VM had yet to run.
+        None => journal::remove(path),
+    };
+    store.iter().try_for_each(|path| restore(VARIABLES, path))?;
+    tpm.iter().try_for_each(|path| restore(TPM, path))?;
+    crate::tracking::forget(directory).map_err(unwritten(directory))?;
+    let noted = match point.has_memory {
+        true => Snapshot::open(kept(MEMORY))?
+            .note(directory)
+            .write(directory),
+        false => SavedGuest::forget(directory),
+    };
+    noted.map_err(unwritten(directory))?;
+    journal::give_away(directory, &SavedGuest::path(directory));
+    Ok(())
+}
