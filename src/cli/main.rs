@@ -6,6 +6,7 @@ mod balloon;
 mod bench;
 mod buttons;
 mod certificates;
+mod checkpoint;
 mod clone;
 mod control;
 mod cpu;
@@ -73,6 +74,7 @@ enum Command {
     Agent(agent::Arguments),
     Backup(backup::Arguments),
     Verify(verify::Arguments),
+    Checkpoint(checkpoint::Arguments),
     Balloon(balloon::Arguments),
     Report(report::Arguments),
     Disk(disk::Arguments),
@@ -121,6 +123,7 @@ fn main() -> ExitCode {
         Command::Agent(arguments) => agent::run(arguments),
         Command::Backup(arguments) => backup::run(arguments),
         Command::Verify(arguments) => verify::run(arguments),
+        Command::Checkpoint(arguments) => checkpoint::run(arguments),
         Command::Balloon(arguments) => balloon::run(arguments),
         Command::Report(arguments) => report::run(arguments),
         Command::Disk(arguments) => disk::run(arguments),

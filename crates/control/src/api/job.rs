@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use stent_vmm::{ErrorKind, JobOutput};
 
 use super::convert::timestamp;
-use super::{BackedUp, Dumped, Exported, Migrated, Problem, Progress, Saved};
+use super::{BackedUp, Checkpoint, Dumped, Exported, Migrated, Problem, Progress, Saved};
 
 /// Long work, such as a backup or a migration. Times are RFC 3339, in UTC.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -93,6 +93,8 @@ pub enum JobResult {
     Migration(Migrated),
     /// From a disk's move.
     DiskMove(super::MovedDisk),
+    /// From taking or deleting a checkpoint.
+    Checkpoint(Checkpoint),
     /// From a kind that the client doesn't know.
     Other(serde_json::Value),
 }
@@ -112,6 +114,7 @@ impl From<&stent_vmm::Job> for Job {
             JobOutput::Dump(it) => JobResult::Dump(Dumped::new(job.target().into(), &it)),
             JobOutput::Migration(it) => JobResult::Migration(it.into()),
             JobOutput::DiskMove(it) => JobResult::DiskMove(it.into()),
+            JobOutput::Checkpoint(it) => JobResult::Checkpoint(it.into()),
             _ => JobResult::Other(serde_json::json!({})),
         };
         Self {

@@ -22,6 +22,7 @@ pub use crate::routes::backup::{
 };
 pub use crate::routes::balloon::Balloon;
 pub use crate::routes::disk_move::{ImageFormat, MoveDisk, MovedDisk};
+pub use crate::routes::checkpoints::{Checkpoint, Checkpoints, NewCheckpoint};
 pub use crate::routes::drives::{Drive, Drives};
 pub use crate::routes::dump::{Dump, Dumped};
 pub use crate::routes::export::{Export, Exported, ExportedFile};
