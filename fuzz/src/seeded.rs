@@ -158,3 +158,20 @@ fn nbd() {
     let goals = ["a read", "a map of holes", "a map of changes", "a hang-up"];
     run(crate::nbd::run, 1000, &goals);
 }
+
+#[test]
+fn checkpoint() {
+    let goals = ["a refusal", "a merge"];
+    run(crate::checkpoint::run, 300, &goals);
+}
+
+#[test]
+fn tracking() {
+    let goals = [
+        "an increment",
+        "a doubt",
+        "a forged file read",
+        "a migration",
+    ];
+    run(crate::tracking::run, 40, &goals);
+}

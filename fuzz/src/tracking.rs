@@ -26,7 +26,11 @@ struct Vm {
 pub fn run(input: &mut Input<'_>) {
     let scratch = scratch::directory();
     let directory = scratch.path();
-    scratch::raw_image(&directory.join("disk.raw"), GRANULES * GRANULE, &OpenOptions::default());
+    scratch::raw_image(
+        &directory.join("disk.raw"),
+        GRANULES * GRANULE,
+        &OpenOptions::default(),
+    );
     let mut vm = start(directory);
     // What has been written since each point.
     let (mut points, mut is_honest) = (Vec::<BTreeSet<u64>>::new(), true);

@@ -3,14 +3,14 @@
 use indicatif::HumanBytes;
 use serde_json::json;
 use stent::control::ClientError;
-use stent::control::api::{Job, JobResult, JobState, Progress};
+use stent::control::api::{Job, JobKind, JobResult, JobState, Progress};
 use stent_host::text::printable;
 
 use crate::control::Question;
 use crate::failure::{Failure, Status, bail};
 
 use crate::status::row;
-use crate::{backup, migrate, output, progress};
+use crate::{backup, checkpoint, migrate, output, progress};
 
 /// List, follow or cancel a VM's backups, migrations and other long work
 ///
@@ -86,7 +86,10 @@ pub fn summary(job: &Job) -> String {
         (JobState::Running, Some(progress)) => describe_progress(progress),
         (state, _) => word(state),
     };
-    format!("{id} {kind} to {target}: {state}")
+    match job.kind {
+        JobKind::Checkpoint | JobKind::Merge => format!("{id} {kind} {target}: {state}"),
+        _ => format!("{id} {kind} to {target}: {state}"),
+    }
 }
 
 pub fn describe_progress(now: &Progress) -> String {
@@ -109,6 +112,7 @@ fn describe(job: &Job) -> String {
         Some(JobResult::Save(saved)) => row("Saved", HumanBytes(saved.file_bytes)),
         Some(JobResult::Dump(dumped)) => row("Dumped", HumanBytes(dumped.written_bytes)),
         Some(JobResult::Migration(moved)) => row("Moved", migrate::describe(moved)),
+        Some(JobResult::Checkpoint(it)) => checkpoint::line(it),
         _ => String::new(),
     }
 }
