@@ -11,7 +11,7 @@ use super::copy::{Mirrors, take_stock};
 use super::disks::{Disks, Terms};
 use super::handover::Cargo;
 use super::link::Link;
-use super::pace::Pace;
+use super::pace::{Pace, Round};
 use super::pages::Sender;
 use super::slow::wait_for_disks;
 use super::throttle::Throttle;
@@ -227,7 +227,8 @@ fn copy_rounds(
                 (_, true) => "copying what has changed, with the guest slowed",
             };
         });
-        let (start, sent_before) = (Instant::now(), pages.sent + mirrors.sent);
+        let (start, disks_left) = (Instant::now(), mirrors.left());
+        let (pages_before, disks_before) = (pages.sent, mirrors.sent);
         pages.send(link, false, |link, covered| {
             show(link, mirrors, covered, total);
             mirrors.keep_up(link)
@@ -236,9 +237,15 @@ fn copy_rounds(
         // So that the time is the link's and not its buffers', and the pause starts with them empty.
         link.synchronise()?;
         rounds = rounds.saturating_add(1);
-        let (sent, took) = (pages.sent + mirrors.sent - sent_before, start.elapsed());
+        let (pages_sent, took) = (pages.sent - pages_before, start.elapsed());
         left = pages.collect()?;
-        if pace.is_done_after(sent, took, left + mirrors.left()) {
+        let round = Round {
+            waiting: pages_sent + disks_left,
+            sent: pages_sent + mirrors.sent - disks_before,
+            took,
+            dirtied: left + mirrors.left(),
+        };
+        if pace.is_done_after(&round) {
             if std::mem::replace(&mut has_flushed, true) || !flush_disks(vm, link, mirrors)? {
                 return Ok((rounds, throttle));
             }

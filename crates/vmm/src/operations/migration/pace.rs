@@ -11,6 +11,17 @@ const SLOWEST: u32 = 1;
 /// One round that does not shrink may be a burst.
 const STALLS_TOLERATED: u32 = 1;
 
+/// Its sizes are in bytes.
+pub(super) struct Round {
+    /// What there was to send at its start.
+    pub waiting: u64,
+    /// That, and what the guest wrote to its disks meanwhile.
+    pub sent: u64,
+    pub took: Duration,
+    /// What there is to send now.
+    pub dirtied: u64,
+}
+
 pub(super) struct Pace {
     limit: Duration,
     pub may_throttle: bool,
@@ -42,13 +53,19 @@ impl Pace {
         bytes.max(NEGLIGIBLE)
     }
 
-    /// Takes in a round that sent so many bytes while the guest `dirtied` others, and says whether
-    /// to pause now. Within the limit, rounds still go on for as long as they shorten the pause.
-    pub fn is_done_after(&mut self, sent: u64, took: Duration, dirtied: u64) -> bool {
+    /// Takes in a round, and says whether to pause now. Within the limit, rounds still go on for as
+    /// long as they shorten the pause.
+    pub fn is_done_after(&mut self, round: &Round) -> bool {
+        let &Round {
+            waiting,
+            sent,
+            took,
+            dirtied,
+        } = round;
         if sent >= MEANINGFUL || self.seconds_per_byte == 0.0 || took > self.limit {
             self.seconds_per_byte = took.as_secs_f64() / sent.max(1) as f64;
         }
-        let shrinks = dirtied < sent - sent / 4;
+        let shrinks = dirtied < waiting - waiting / 4;
         let fits = dirtied as f64 * self.seconds_per_byte <= self.limit.as_secs_f64();
         if dirtied <= NEGLIGIBLE || fits && !shrinks {
             return true;
@@ -79,7 +96,12 @@ mod tests {
             left = (took * dirtying * f64::from(pace.speed) / 100.0).min(WORKING_SET);
             #[expect(clippy::cast_sign_loss, reason = "sizes are positive")]
             let [sent, dirtied] = [sent, left].map(|size| (size * MIB) as u64);
-            let done = pace.is_done_after(sent, Duration::from_secs_f64(took), dirtied);
+            let done = pace.is_done_after(&Round {
+                waiting: sent,
+                sent,
+                took: Duration::from_secs_f64(took),
+                dirtied,
+            });
             done.then_some((left / link, pace.speed))
         })
     }

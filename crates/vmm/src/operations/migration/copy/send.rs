@@ -17,8 +17,6 @@ use crate::{Error, ErrorKind};
 const MOST_UNANSWERED_ZEROS: u64 = 256 << 20;
 /// What a disk may send for each message of pages, which is about as much again.
 const SHARE: u64 = 4 << 20;
-/// A guest that keeps writing always leaves something.
-const MOST_CHASED: u64 = 16 << 20;
 
 /// Reads the devices among `disks`.
 pub(in super::super) fn take_stock(disks: &[(String, Image)]) -> Result<Stock, Error> {
@@ -105,16 +103,14 @@ impl Mirrors {
 
     /// Sends until the copies keep pace, and the destination has synced nearly all of them.
     pub fn catch_up(&mut self, link: &mut Link, show: impl Fn(&Link, &Self)) -> Result<(), Error> {
-        let (mut ready_at, mut spoke) = (None, Instant::now());
+        let (mut goal, mut spoke) = (None, Instant::now());
         loop {
             let before = self.sent;
-            match self.step(link)? {
+            let (step, (done, total)) = (self.step(link)?, self.progress());
+            match step {
                 MirrorStep::Idle => return Ok(()),
-                MirrorStep::Ready
-                    if self.sent - *ready_at.get_or_insert(self.sent) >= MOST_CHASED =>
-                {
-                    return Ok(());
-                }
+                // A guest that keeps writing always leaves something, so one more pass must do.
+                MirrorStep::Ready if done >= *goal.get_or_insert(total) => return Ok(()),
                 _ => show(link, self),
             }
             // A long stretch of zeros must not look like a dead link, nor hide a cancel.
