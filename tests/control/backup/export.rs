@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
@@ -173,4 +173,46 @@ fn a_forgotten_export_ends_by_itself_or_with_its_job_or_its_vm() {
     assert_eq!(export.command.wait(), Some(6));
     assert!(!socket.exists());
     assert_eq!(LastBackup::read(&site.directory), Ok(None));
+}
+
+#[test]
+fn each_increment_and_export_of_a_guest_that_never_stops_writing_shows_one_instant() {
+    const PAGES: u32 = 64;
+    if !require_kvm() || !has_clients() {
+        return;
+    }
+    let site = Site::new("[[disk]]\npath = 'a.raw'\nserial = 'A'\n");
+    fs::write(site.file("a.raw"), vec![0; 5 * MIB]).unwrap();
+    // Each of the guest's pages must hold the last step that was due there.
+    let latest_step = |image: &Path| {
+        let (raw, mut convert) = (site.file("converted"), Command::new("qemu-img"));
+        output(convert.arg("convert").args([image, &raw]));
+        let bytes = fs::read(raw).unwrap();
+        let pages = bytes.chunks(17 * 4096).take(PAGES as usize);
+        let steps = Vec::from_iter(pages.map(|it| u32::from_le_bytes(*it.first_chunk().unwrap())));
+        let latest = *steps.iter().max().unwrap();
+        let due = |page| latest.saturating_sub((latest + PAGES - page) % PAGES);
+        assert_eq!(steps, Vec::from_iter((0..PAGES).map(due)), "{image:?}");
+        latest
+    };
+    let mut vm = site.start(&[]);
+    vm.console.send(&format!("churn {PAGES:x}"));
+    back_up(&site, "0");
+    let mut seen = Vec::new();
+    for name in 1..4 {
+        let backup = back_up(&site, &format!("{name} --base . --bandwidth 20M"));
+        assert_eq!(backup["per_disk"][0]["incremental"], true);
+        seen.push(latest_step(
+            &site.root.path().join(format!("{name}/disk0.qcow2")),
+        ));
+    }
+    let export = Export::start(&site, &[]);
+    let [first, second] = [(); 2].map(|()| latest_step(export.uri("A").as_ref()));
+    assert!(
+        first == second && seen.is_sorted() && seen[0] < first,
+        "{seen:?} {first}"
+    );
+    export.end(Signal::TERM);
+    vm.tell("");
+    vm.power_off();
 }

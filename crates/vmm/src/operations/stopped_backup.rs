@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use super::backup::{self, Subject};
-use crate::{Backup, BackupOptions, Error, Export, ExportOptions, Progress, Sandbox};
+use super::checkpoint::finish_interrupted;
+use crate::{Backup, BackupOptions, Config, Error, Export, ExportOptions, Progress, Sandbox};
 
 impl Backup {
     /// Like [`Vm::backup_with`](crate::Vm::backup_with), for the VM in the directory `vm`, which doesn't run and can't start
@@ -16,7 +17,7 @@ impl Backup {
         sandbox: Sandbox,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
-        let subject = Subject::Stopped(vm.as_ref(), sandbox);
+        let subject = settled(vm.as_ref(), sandbox)?;
         backup::back_up(subject, directory.as_ref(), options, &mut progress)
     }
 }
@@ -31,7 +32,13 @@ impl Export {
         ready: impl FnOnce(&Self),
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Backup, Error> {
-        let subject = Subject::Stopped(vm.as_ref(), sandbox);
+        let subject = settled(vm.as_ref(), sandbox)?;
         backup::serve(subject, socket.as_ref(), options, ready, &mut progress)
     }
+}
+
+/// A revert that was killed may have changed the disks, and not yet the TPM.
+fn settled(vm: &Path, sandbox: Sandbox) -> Result<Subject<'_>, Error> {
+    let config = Config::load(vm)?.into_builder().sandbox(sandbox).build();
+    finish_interrupted(&config).map(|()| Subject::Stopped(vm, sandbox))
 }

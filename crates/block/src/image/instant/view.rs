@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::scratch::Scratch;
 use super::state::CopyState;
-use super::{Backlog, CHUNK, CopyHandle, check_is_sound};
-use crate::Extent;
+use super::{Backlog, CHUNK, CopyHandle, Image, check_is_sound};
+use crate::{Extent, IoError, SECTOR_SIZE};
 
 /// Disks as they were, for any number of threads. They count from 0, in the order in which they
 /// were added. Dropping it frees the backlog.
@@ -36,9 +36,7 @@ impl InstantView {
 
     /// The range may have any alignment, and must lie within the disk as it was.
     pub fn read_at(&self, disk: usize, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        (self.shared).with_image(disk, |it| {
-            it.read_at(offset, buffer).map_err(io::Error::other)
-        })?;
+        self.ask_image(disk, |it| it.read_at(offset, buffer))?;
         let (mut at, mut rest) = (offset, buffer);
         while !rest.is_empty() {
             let length = rest.len().min((CHUNK - at % CHUNK) as usize);
@@ -48,6 +46,16 @@ impl InstantView {
         }
         // After a failure, requests no longer take what they change.
         self.shared.state.lock().check()
+    }
+
+    /// An error fails the view, as its reader can no longer get all of the instant.
+    fn ask_image<T>(
+        &self,
+        disk: usize,
+        ask: impl FnOnce(&Image) -> Result<T, IoError>,
+    ) -> io::Result<T> {
+        let answer = (self.shared).with_image(disk, |it| ask(it).map_err(io::Error::other));
+        answer.inspect_err(|error| self.shared.fail(error))
     }
 
     /// Replaces what has been read of one chunk, if a request has taken that.
@@ -60,7 +68,7 @@ impl InstantView {
         } else if let Some(&slot) = disk.in_scratch.get(&start) {
             drop(state);
             let read = self.scratch.read(slot, offset, bytes, &self.shared.backlog);
-            self.shared.state.lock().check().and(read)?;
+            read.unwrap_or_else(|error| self.shared.fail(error));
         } else if disk.saved.contains(start) {
             state.check()?;
             let mut olds = state.in_memory.iter();
@@ -75,12 +83,23 @@ impl InstantView {
     /// What may have held data from `offset` on, which must lie within the disk as it was. Zeros
     /// can go from one kind of run to the other as the guest writes, and data never does.
     pub fn extent_at(&self, disk: usize, offset: u64) -> io::Result<Extent> {
-        let now =
-            (self.shared).with_image(disk, |it| it.extent_at(offset).map_err(io::Error::other))?;
+        let (start, chunk_end) = (
+            offset - offset % SECTOR_SIZE,
+            (offset + 1).next_multiple_of(CHUNK),
+        );
+        // Asking where data ends can be slow, and the guest may have filled many chunks in a row.
+        let is_blank = self.shared.state.lock().disks[disk].blank.contains(offset);
+        let now = match is_blank {
+            true => Extent {
+                length: chunk_end - start,
+                allocated: false,
+            },
+            false => self.ask_image(disk, |it| it.extent_at(start))?,
+        };
         let state = self.shared.state.lock();
         state.check()?;
         let disk = &state.disks[disk];
-        let (chunk_end, end) = ((offset + 1).next_multiple_of(CHUNK), offset + now.length);
+        let end = start + now.length;
         let until = |next: Option<u64>| next.map_or(end, |it| it.min(end));
         let (end, allocated) = match now.allocated {
             _ if disk.blank.contains(offset) => (chunk_end, false),

@@ -131,6 +131,10 @@ impl ExportServer {
         let mut tick = || -> Result<bool, Error> {
             let read = disks.iter().map(|it| it.read.load(Relaxed)).sum();
             relay.tell(Export::STEP, read, read.max(total))?;
+            view.handle()
+                .failure()
+                .map(source_failed)
+                .map_or(Ok(()), Err)?;
             match requests.load(Relaxed) {
                 count if count != latest.0 => latest = (count, Instant::now()),
                 _ => check_idleness(latest.1.elapsed(), self.options.idle_timeout)?,

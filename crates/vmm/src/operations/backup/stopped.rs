@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use stent_block::CopyHandle;
 use stent_devices::storage::Unit;
+use stent_host::Swtpm;
 use uuid::Uuid;
 
 use super::capture::{BackupRequest, Capture, DiskChoice, Home, tpm_file};
 use super::freeze::Frozen;
-use super::{Freeze, check_first_start};
+use super::{Freeze, check_first_start, is_unstarted};
 use crate::directory::{Absence, VmDirectory, absence};
 use crate::plan::Layout;
 use crate::progress::Relay;
-use crate::resources::{self, Drive, DriveSpec, Drives, STORE_NAME, open};
+use crate::resources::{self, Drive, DriveSpec, Drives, STORE_NAME, TPM_DIRECTORY, open};
 use crate::tracking::Tracking;
 use crate::{Config, Consistency, Error, ErrorKind, files};
 
@@ -54,6 +55,7 @@ impl StoppedVm {
                 )));
             }
             Some(Absence::Saved) => Some("was saved, and what it had in memory is left out"),
+            None if is_unstarted(&directory) => Some("has not run since it was restored"),
             None => (!has_shut_down(&directory)).then_some("did not shut down when it last ran"),
         };
         if let Some(why) = unclean.filter(|_| request.freeze == Freeze::Required) {
@@ -131,7 +133,10 @@ impl StoppedVm {
         let store = store
             .or(spec.uefi_vars.clone())
             .filter(|_| spec.boots_uefi());
-        let tpm = spec.tpm.then(|| self.directory.join(tpm_file()));
+        // A migration's destination that was killed may have left it under the second name.
+        let places = [TPM_DIRECTORY, "tpm.replaced"].map(|it| self.directory.join(it));
+        let tpm = places.into_iter().find(|it| spec.tpm && it.exists());
+        let tpm = tpm.map(|it| it.join(Swtpm::STATE_FILE));
         let mut found = Vec::new();
         for (role, name, path) in [
             ("UEFI variables", STORE_NAME.into(), store),
