@@ -148,6 +148,7 @@ fn use_files(list: &mut AllowList) {
     list.allow(&[SYS_statfs, SYS_fstatfs, SYS_fadvise64, SYS_fsync]);
     list.allow(&[SYS_access, SYS_faccessat, SYS_faccessat2]);
     list.allow(&[SYS_readlink, SYS_readlinkat, SYS_linkat]);
+    list.allow(&[SYS_symlink, SYS_symlinkat]);
     list.allow(&[SYS_unlink, SYS_unlinkat]);
     list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir]);
     list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);

@@ -62,7 +62,8 @@ fn last_run(directory: &Path, image: &Image) -> Option<Time> {
     let lock = image
         .is_device()
         .then(|| fs::metadata(directory.join(LOCK)))?;
-    since_1970(lock.ok()?.modified().ok()?)
+    // A start makes it, but writes to it only once its guest is about to run.
+    since_1970(lock.ok().filter(|it| it.len() != 0)?.modified().ok()?)
 }
 
 impl Seal {

@@ -282,3 +282,30 @@ fn a_writer_is_not_taken_for_the_other_side_of_a_migration() {
     let vm = (home.start()).migrate(&home, to, |_| home.scribble("disk.raw"));
     vm.doubts("open for writing");
 }
+
+#[test]
+fn nor_is_one_who_keeps_the_file_open_through_it() {
+    let (home, mut writer) = (Home::stopped(), None);
+    let open = |_: &_| writer = File::options().write(true).open(home.path("disk.raw")).ok();
+    let vm = home.start().migrate(&home, Some(home.0.path()), open);
+    drop(writer);
+    vm.doubts("while the VM migrated");
+}
+
+#[test]
+fn the_parts_of_version_1_are_read() {
+    let home = Home::new();
+    let (tracking, image) = (Tracking::new(None), home.open("disk.raw", false));
+    let history = r#"{"points":[{"id":1,"size":16777216,"used":1,"files":[]}],"origin":"","count":1}"#;
+    let rest = format!(r#"{{"rest":{{"history":{history},"company":0}}}}"#);
+    let leaf = [&[0; 12][..], &1u64.to_le_bytes(), &8u64.to_le_bytes()].concat();
+    let map = [&SIZE.to_le_bytes()[..], &leaf, &[0xff; 4]].concat();
+    for (message, body) in [(r#"{"disk":{"fixed":[],"file":null}}"#, &[][..]), (&rest, &map)] {
+        let first = format!("\x01{{\"version\":1,\"serial\":\"records\",\"message\":{message}}}\n");
+        for part in [first.into_bytes(), [&[0], body].concat()] {
+            tracking.receive(&part, |_| Some(image.clone()));
+        }
+    }
+    tracking.adopt(SERIAL, &image);
+    assert_eq!(Running { tracking, image }.increment(2, 1), Ok(vec![3]));
+}

@@ -5,8 +5,8 @@
 //! in parts whose first byte says whether another follows.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::Path;
+use std::{io, iter};
 
 use serde::{Deserialize, Serialize};
 use stent_block::{Image, Tracker};
@@ -34,13 +34,35 @@ struct Heading<H> {
 enum Message<H> {
     Disk {
         fixed: Vec<Layer>,
-        /// The source has seen the destination open its file, so the two are on one host.
-        is_near: bool,
+        file: Option<HostFile>,
     },
     /// The body is the file.
     File(u128),
     /// The body is a map of the changes that no file has.
-    Rest(H),
+    Rest {
+        history: H,
+        /// How many others have the file open on the source's host.
+        company: u32,
+    },
+}
+
+/// Equal on both sides only if they have one file open on one host.
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
+struct HostFile {
+    boot: String,
+    device: u64,
+    inode: u64,
+}
+
+impl HostFile {
+    fn of(image: &Image) -> Option<Self> {
+        let file = rustix::fs::fstat(image.descriptor()).ok()?;
+        Some(Self {
+            boot: stent_host::boot_id().ok()?,
+            device: file.st_dev,
+            inode: file.st_ino,
+        })
+    }
 }
 
 fn parts(serial: &str, message: Message<&History>, body: &[u8]) -> Vec<Vec<u8>> {
@@ -70,14 +92,20 @@ impl Tracking {
 }
 
 impl Leaving {
-    /// What to send once the destination has the disks open, while the guest runs.
+    /// What to send while the guest runs. Call it as soon as the destination has the disks open, and
+    /// go through it as late as possible.
     pub fn history(&self) -> impl Iterator<Item = Vec<u8>> {
-        let openings = self.0.lock().map(|mut it| it.open_transfer());
+        if let Some(Disks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
+            for disk in disks.values() {
+                (disk.watch().into_iter()).for_each(|it| watcher.find_peer(it, &disk.image));
+            }
+        }
+        let openings = iter::once_with(|| Some(self.0.lock()?.open_transfer()));
         let each = move |(serial, opening, files): (String, Vec<Vec<u8>>, Vec<u128>)| {
             let files = files.into_iter();
             (opening.into_iter()).chain(files.flat_map(move |id| self.file(&serial, id)))
         };
-        openings.into_iter().flatten().flat_map(each)
+        openings.flatten().flatten().flat_map(each)
     }
 
     /// One that can't be read is left out, and missed when it is needed.
@@ -95,10 +123,12 @@ impl Leaving {
         if let Some(Disks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
             for (serial, disk) in disks {
                 disk.collect(Tracker::take);
+                let company = (disk.watch()).map_or(0, |it| watcher.company(it, &disk.image));
                 disk.check_closes(watcher);
                 let mut body = Vec::new();
                 _ = disk.history.note(0, |map| map.write_to(&mut body));
-                all.extend(parts(serial, Message::Rest(&disk.history), &body));
+                let history = &disk.history;
+                all.extend(parts(serial, Message::Rest { history, company }, &body));
             }
         }
         all
@@ -110,14 +140,13 @@ impl Disks {
     fn open_transfer(&mut self) -> Vec<(String, Vec<Vec<u8>>, Vec<u128>)> {
         let directory = self.directory();
         let each = |(serial, disk): (&String, &mut TrackedDisk)| {
-            let is_near = disk.watch().is_some_and(|it| self.watcher.find_peer(it));
             disk.collect(Tracker::take);
             disk.check_fixed();
             if let Err(error) = disk.save(directory.as_deref(), serial) {
                 disk.history.lose(unwritable(error));
             }
-            let fixed = disk.fixed().into();
-            let opening = parts(serial, Message::Disk { fixed, is_near }, &[]);
+            let (fixed, file) = (disk.fixed().into(), HostFile::of(&disk.image));
+            let opening = parts(serial, Message::Disk { fixed, file }, &[]);
             (serial.clone(), opening, disk.history.files().collect())
         };
         self.disks.iter_mut().map(each).collect()
@@ -135,6 +164,8 @@ pub(super) struct Arrivals {
 struct Arrival {
     disk: TrackedDisk,
     files: usize,
+    /// The source is on this host, and has the same file open.
+    is_near: bool,
     /// Why the history that comes will not hold.
     fault: Option<String>,
 }
@@ -169,15 +200,16 @@ impl Arrivals {
             return;
         };
         match (message, self.disks.get_mut(&serial)) {
-            (Message::Disk { fixed, is_near }, None) => {
+            (Message::Disk { fixed, file }, None) => {
                 if let Some(image) = find(&serial) {
                     let store = Store::make(directory, &serial);
+                    let is_near = file.is_some() && file == HostFile::of(&image);
                     let arrival = Arrival::new(&image, store, &fixed, is_near, watcher);
                     self.disks.insert(serial, arrival);
                 }
             }
             (Message::File(id), Some(arrival)) => arrival.add_file(id, body),
-            (Message::Rest(history), Some(arrival)) => arrival.complete(history, body),
+            (Message::Rest { history, company }, Some(arrival)) => arrival.complete(history, company, body),
             _ => {}
         }
     }
@@ -215,8 +247,7 @@ impl Arrival {
             "the disk's read-only files here differ from those on the host that it came from".into()
         });
         disk.store = store.map_err(|it| fault = Some(unwritable(it))).ok();
-        let files = 0;
-        Self { disk, files, fault }
+        Self { disk, files: 0, is_near, fault }
     }
 
     fn add_file(&mut self, id: u128, bytes: &[u8]) {
@@ -230,7 +261,10 @@ impl Arrival {
         }
     }
 
-    fn complete(&mut self, history: History, mut rest: &[u8]) {
+    fn complete(&mut self, history: History, company: u32, mut rest: &[u8]) {
+        if company > u32::from(self.is_near) {
+            self.fault = Some("another program had the disk open while the VM migrated".into());
+        }
         let whole = history.checked().and_then(|mut history| {
             history.note(0, |map| map.add_from(&mut rest))?;
             let is_all = rest.is_empty().then_some(history);

@@ -35,6 +35,12 @@ pub(super) struct Watch {
     is_remote: bool,
 }
 
+impl Watch {
+    fn is_alone(self, image: &Image) -> Option<bool> {
+        (!self.is_remote).then(|| is_alone(image))?
+    }
+}
+
 #[derive(Default)]
 struct Seen {
     /// Equal events in a row are merged, so this may be off either way.
@@ -99,7 +105,7 @@ impl Watcher {
     /// Fails if another program may have written to the file since the last call.
     pub fn check(&mut self, watch: Watch, image: &Image) -> Result<(), String> {
         // First, as the kernel tells of a close before it stops counting the file as open.
-        let is_alone = (!watch.is_remote).then(|| is_alone(image)).flatten();
+        let is_alone = watch.is_alone(image);
         self.check_closes(watch, image)?;
         let (seen, path) = (self.seen(watch), image.path().display());
         let was_opened = std::mem::take(&mut seen.was_opened);
@@ -130,14 +136,26 @@ impl Watcher {
         }
     }
 
-    /// Takes whoever has opened the file since the last check for a migration's destination, and
-    /// gives whether anyone has.
-    pub fn find_peer(&mut self, watch: Watch) -> bool {
+    /// Takes one who has opened the file since the last check, and still has it, for a migration's
+    /// destination.
+    pub fn find_peer(&mut self, watch: Watch, image: &Image) {
         let seen = self.seen(watch);
-        let is_here = std::mem::take(&mut seen.was_opened);
-        seen.open = seen.open.saturating_sub(is_here.into());
-        seen.peers += u32::from(is_here);
-        is_here
+        if std::mem::take(&mut seen.was_opened) && watch.is_alone(image) != Some(true) {
+            seen.open = seen.open.saturating_sub(1);
+            seen.peers += 1;
+        }
+    }
+
+    /// How many others may have the file open, a peer included.
+    pub fn company(&mut self, watch: Watch, image: &Image) -> u32 {
+        let is_alone = watch.is_alone(image);
+        let seen = self.seen(watch);
+        let counted = seen.open.saturating_add(seen.peers);
+        match is_alone {
+            Some(true) => 0,
+            Some(false) => counted.max(1),
+            None => counted.saturating_add(seen.was_opened.into()),
+        }
     }
 
     /// A migration's source has had the file open since before the watch began.

@@ -154,7 +154,7 @@ impl Config {
         };
         confined(sandbox, rights, || {
             let image = open::image(&disk.1, &disk.0, false, Fencing::Auto)?;
-            let _lock = VmDirectory::open(directory, false)?;
+            let _lock = VmDirectory::borrow(directory, CHANGE)?;
             let change = StoppedChange::begin(directory, serial, &image);
             grow(&image, open::sectors(&disk.0, &image), size)?;
             change.finish(&image);
