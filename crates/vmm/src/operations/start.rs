@@ -20,6 +20,7 @@ impl Vm {
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
         Self::launch_with_progress(config, &mut progress, |mut config, context, relay| {
+            super::checkpoint::finish_interrupted(&config)?;
             if let Some(snapshot) = Snapshot::awaited_by(&config)? {
                 let path = snapshot.path().display();
                 tracing::info!("the VM was saved, so it resumes from {path}");

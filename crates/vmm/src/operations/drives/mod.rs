@@ -123,8 +123,9 @@ impl Disk {
 
     /// Like [`Disk::grow`], on a thread in the `sandbox` that can change no other file.
     pub fn grow_confined(&self, size: Option<Size>, sandbox: Sandbox) -> Result<Size, Error> {
+        let files = open::written_files(&self.0, sandbox)?;
         let rights = Rights {
-            writable: &[&self.0.path],
+            writable: &Vec::from_iter(files.iter().map(PathBuf::as_path)),
             fencing: true,
             ..Rights::default()
         };
@@ -147,8 +148,9 @@ impl Config {
         let Some(directory) = self.directory() else {
             return disk.grow_confined(size, sandbox);
         };
+        let files = open::written_files(&disk.0, sandbox)?;
         let rights = Rights {
-            writable: &[&disk.0.path, directory],
+            writable: &Vec::from_iter(files.iter().map(PathBuf::as_path).chain([directory])),
             fencing: true,
             ..Rights::default()
         };
@@ -221,6 +223,12 @@ impl Hotplug<'_> {
 
     fn remove(&mut self, serial: &str, keep: Persistence) -> Result<Option<Departure>, Error> {
         let index = self.find_scsi_disk(serial, "removed")?;
+        if let Some(image) = (self.drives.find_written(serial)).filter(Image::has_checkpoints) {
+            return Err(Error::config(format_args!(
+                "{} has checkpoints; delete them first, with `stent checkpoint delete`",
+                image.checkpoint_base().path().display()
+            )));
+        }
         if let (Some(file), Some(path)) = (self.file(keep)?, self.drives.list[index].path()) {
             file.without_disk(&path)?.map(Draft::commit).transpose()?;
         }
