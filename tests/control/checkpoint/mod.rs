@@ -2,12 +2,13 @@
 
 mod faults;
 mod guards;
+mod lasting;
 mod model;
 mod state;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -57,12 +58,16 @@ fn top(site: &Site, disk: usize) -> PathBuf {
 }
 
 fn is_like(site: &Site, disk: usize, twin: &[u8]) -> bool {
-    let (path, top) = (site.root.path().join("twin.raw"), top(site, disk));
+    is_file_like(site, &top(site, disk), twin)
+}
+
+fn is_file_like(site: &Site, file: &Path, twin: &[u8]) -> bool {
+    let path = site.root.path().join("twin.raw");
     fs::write(&path, twin).unwrap();
     let mut compare = Command::new("qemu-img");
     compare
         .args(["compare", "-U", "-f", "raw"])
-        .args([&path, &top]);
+        .args([&path, file]);
     let compared = compare.output().unwrap();
     assert!(
         matches!(compared.status.code(), Some(0 | 1)),
@@ -190,8 +195,9 @@ fn a_guest_that_never_stops_writing_loses_nothing_to_checkpoints_and_merges() {
     let mut vm = site.start(&[]);
     vm.console.send(&format!("churn {PAGES:x}"));
     for order in [["a", "b", "c"], ["c", "b", "a"], ["b", "a", "c"]] {
-        ["a", "b", "c"].map(|name| checkpoint(&site, "create", name));
-        order.map(|name| checkpoint(&site, "delete", name));
+        for (verb, names) in [("create", ["a", "b", "c"]), ("delete", order)] {
+            names.iter().for_each(|name| checkpoint(&site, verb, name));
+        }
     }
     let (status, taken) = site.curl("/v1/checkpoints", &["-d", r#"{"name":"it's <1>"}"#]);
     assert_eq!(

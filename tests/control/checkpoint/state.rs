@@ -6,7 +6,7 @@ use super::*;
 use crate::harness::{Process, SCREEN, drawn_colour};
 
 /// Returns once the guest obeys.
-fn resume(site: &Site, arguments: &[&str]) -> (Process, Console) {
+pub fn resume(site: &Site, arguments: &[&str]) -> (Process, Console) {
     let (child, mut console) = Console::spawn(&mut site.command("run", arguments)).unwrap();
     let process = Process(child);
     site.wait_for_the_socket(&process);

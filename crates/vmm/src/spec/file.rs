@@ -37,6 +37,13 @@ pub(super) fn load(path: &Path) -> Result<Config, Error> {
             from_notepad.display()
         )));
     }
+    if !path.exists() && path.with_added_extension("age").exists() {
+        let shown = path.parent().unwrap_or(&path).display();
+        return Err(Error::config(format_args!(
+            "the backup in {shown} is encrypted; make a VM of it with `stent restore {shown} NEW \
+             --identity FILE`"
+        )));
+    }
     settings_from(&read_settings(&path)?, &path)
 }
 

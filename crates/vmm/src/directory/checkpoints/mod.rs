@@ -144,7 +144,9 @@ impl Index {
         }
         let damaged = |why: &dyn std::fmt::Display| {
             let why = printable(&stent_host::text::shorten(&why.to_string(), 200));
-            format!("is damaged ({why}); put back a copy of it")
+            format!(
+                "is damaged ({why}); put back a copy, or move it away to give up the checkpoints"
+            )
         };
         let Versioned { version } = serde_json::from_str(text).map_err(|it| damaged(&it))?;
         if version != VERSION {

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::journal::{self, Journal, unwritten};
 use super::settings::{self, Edit, Unsynced};
-use super::site::{Site, Top};
+use super::site::{Site, Top, unlisted};
 use super::{NewCheckpoint, describe, failed};
 use crate::directory::checkpoints::{
     Guest, Kind, Layer, MEMORY, MOST_CHECKPOINTS, MOST_LAYERS, Point, PointDisk, SETTINGS, Sign,
@@ -97,7 +97,10 @@ pub(super) fn create(
 
     site.journal
         .put(&directory.join(point.file(SETTINGS)), text.as_bytes())?;
-    let make = |(top, path): (Top, PathBuf)| {
+    let make = |(mut top, path): (Top, PathBuf)| {
+        if let Some((_, disk)) = &mut top.drive {
+            settings::cover(disk, &top.image, &path);
+        }
         make_overlay(&top.image, &path, top.image.size()).map(|overlay| (top, overlay))
     };
     let disks: Vec<_> = disks.into_iter().map(make).collect::<Result<_, _>>()?;
@@ -196,11 +199,7 @@ fn check(site: &Site<'_>, new: &NewCheckpoint, spec: &Spec) -> Result<(), Error>
                 top.image.path().display()
             )
         } else if let Some(top) = attached.iter().find(|it| !is_in_the_file(it)) {
-            format!(
-                "the guest writes to {}, and its vm.toml doesn't say so; add that disk there, or remove \
-             it from the VM",
-                top.image.path().display()
-            )
+            return Err(unlisted(&top.image));
         } else {
             return Ok(());
         },

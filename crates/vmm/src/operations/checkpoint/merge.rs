@@ -10,8 +10,8 @@ use stent_block::{Format, Image, Mirror, MirrorScope, RunningMirror};
 
 use super::failed;
 use super::settings::{self, Edit, Unsynced};
-use super::site::{Site, Top};
-use crate::directory::checkpoints::{Kind, Sign};
+use super::site::{Site, Top, unlisted};
+use crate::directory::checkpoints::{Kind, Sign, State};
 use crate::error::Explain;
 use crate::files::is_same_file;
 use crate::jobs::Callback;
@@ -50,24 +50,9 @@ pub(super) fn merge(
         }
     }
     let next = site.journal.state().merged(parent, child);
-    if is_top {
-        let edit = edit_for(site, parent, &above)?;
-        let sign = edit
-            .as_ref()
-            .map(|_| Sign::Disk(site.journal.state().layer(parent).path.clone()));
-        site.journal.begin(next.clone(), sign)?;
-        replace_top(site, top, edit, move || {
-            mirror
-                .finish(PATIENCE)
-                .map_err(|error| self::unmerged(&above, error))?;
-            // A base's stamp is of a golden image, which no merge touches.
-            if below.has_checkpoints() {
-                below.record_backing().map_err(failed)?;
-            }
-            Ok(below)
-        })?;
-    } else {
-        finish_beneath(site, top, mirror, child, [&below, &above])?;
+    match is_top {
+        true => finish_top(site, top, mirror, parent, below, &next)?,
+        false => finish_beneath(site, top, mirror, child, [&below, &above])?,
     }
     site.journal.adopt(next)
 }
@@ -163,21 +148,45 @@ fn make_room(site: &mut Site<'_>, id: u32, below: &Image, above: &Image) -> Resu
     }
 }
 
-/// Gives nothing if `vm.toml` has no disk on `top`.
-fn edit_for(site: &Site<'_>, parent: u32, top: &Image) -> Result<Option<Edit>, Error> {
-    let (path, layer) = (&site.journal.settings, site.journal.state().layer(parent));
-    let file = SpecFile::read(path)?;
-    let index = file
-        .spec
-        .disks
-        .iter()
-        .position(|it| is_same_file(&it.path, top.path()));
-    let edit = |index: usize| {
-        Edit::new(path, file, |spec| {
-            settings::turn(&mut spec.disks[index], layer, &site.journal.directory)
-        })
+/// Puts the disk on the layer `id`, which is open as `below`, once that has caught up with the top.
+fn finish_top(
+    site: &mut Site<'_>,
+    mut top: Top,
+    mirror: RunningMirror,
+    id: u32,
+    below: Image,
+    next: &State,
+) -> Result<(), Error> {
+    let (journal, above) = (&mut site.journal, top.image.clone());
+    let (layer, file) = (
+        journal.state().layer(id),
+        SpecFile::read(&journal.settings)?,
+    );
+    let uncover = |disk: &mut DiskSpec| settings::uncover(disk, layer, &below, &journal.directory);
+    let index = (file.spec.disks.iter()).position(|it| is_same_file(&it.path, above.path()));
+    if let Some((_, disk)) = &mut top.drive {
+        // Only the file could show, after a kill, that the guest had left the top.
+        index.ok_or_else(|| unlisted(&above))?;
+        uncover(disk)?;
+    }
+    let edit =
+        |index: usize| Edit::new(&journal.settings, file, |it| uncover(&mut it.disks[index]));
+    let (edit, sign) = (
+        index.map(edit).transpose()?,
+        index.map(|_| Sign::Disk(layer.path.clone())),
+    );
+    journal.begin(next.clone(), sign)?;
+    let prepare = move || {
+        mirror
+            .finish(PATIENCE)
+            .map_err(|error| unmerged(&above, error))?;
+        // A base's stamp is of a golden image, which no merge touches.
+        if below.has_checkpoints() {
+            below.record_backing().map_err(failed)?;
+        }
+        Ok(below)
     };
-    index.map(edit).transpose()
+    replace_top(site, top, edit, prepare).map(drop)
 }
 
 /// Puts the overlays that lie on `above` on `below`, once that reads the same.

@@ -75,7 +75,8 @@ impl NewCheckpoint {
 impl Vm {
     /// The VM's checkpoints, the oldest first.
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>, Error> {
-        list_checkpoints(&self.overview().config.lock().clone())
+        let config = self.overview().config.lock().clone();
+        list_checkpoints(&config)
     }
 
     /// Takes a checkpoint. The guest stands still while its I/O drains, however large its disks are,
@@ -198,7 +199,14 @@ pub(crate) fn finish_interrupted(config: &Config) -> Result<(), Error> {
         return Ok(());
     }
     let _lock = crate::directory::VmDirectory::borrow(directory, "a checkpoint")?;
-    Journal::read(config)?.settle()
+    match Journal::read(config)?.settle() {
+        // Files that are left over keep no guest from running.
+        Err(error) if Index::read(directory)?.step.is_none() => {
+            tracing::warn!("cannot clear up after a checkpoint: {error}");
+            Ok(())
+        }
+        settled => settled,
+    }
 }
 
 fn describe(state: &State, point: &Point) -> Checkpoint {

@@ -35,16 +35,30 @@ pub(super) fn cover(disk: &mut DiskSpec, image: &Image, overlay: &Path) {
     (disk.path, disk.format, disk.backing) = (overlay.into(), None, true);
 }
 
-/// Puts a disk on a `layer`. On its base, it has the keys that it had before.
+/// Puts a disk on a `layer`. On its base, it has the format that it had before.
 pub(super) fn turn(disk: &mut DiskSpec, layer: &Layer, directory: &Path) -> Result<(), Error> {
     (disk.path, disk.format, disk.backing) = (directory.join(&layer.path), None, true);
     if let Kind::Base(base) = &layer.kind {
         let format = base.format.as_deref().map(str::parse).transpose();
         (disk.format, disk.backing) = (format.map_err(Error::config)?, base.backing);
-        disk.serial.take_if(|_| !base.had_serial);
-        disk.sector_size.take_if(|_| !base.had_sector_size);
     }
     Ok(())
+}
+
+/// The same for a layer that is open as `image`. Its base also loses what [`cover`] had to add.
+pub(super) fn uncover(
+    disk: &mut DiskSpec,
+    layer: &Layer,
+    image: &Image,
+    directory: &Path,
+) -> Result<(), Error> {
+    if let Kind::Base(base) = &layer.kind {
+        let usual = open::unusual_sectors(&DiskSpec::default(), image);
+        disk.sector_size
+            .take_if(|it| !base.had_sector_size && Some(*it) == usual);
+        disk.serial.take_if(|_| !base.had_serial);
+    }
+    turn(disk, layer, directory)
 }
 
 /// A drive's serial follows from its file's name, and from its namesakes. Where that would now give

@@ -155,25 +155,23 @@ impl Top {
         })
     }
 
-    /// Gives the held guest another image with the same contents.
+    /// Gives the held guest another image with the same contents, which [`Self::drive`] names by now.
     pub fn switch(&self, instance: &mut Instance, image: &Image) -> Result<(), Error> {
         let Some((serial, disk)) = &self.drive else {
             return Ok(());
         };
-        let disk = DiskSpec {
-            path: image.path().into(),
-            format: Some(image.format()).filter(|_| !image.has_checkpoints()),
-            backing: image.backing().is_some(),
-            ..disk.clone()
-        };
-        instance
-            .resources
-            .drives
-            .switch(serial, image.clone(), disk)?;
+        (instance.resources.drives).switch(serial, image.clone(), disk.clone())?;
         instance.resources.tracking.switch(serial, image);
         instance.note_change();
         Ok(())
     }
+}
+
+pub(super) fn unlisted(disk: &Image) -> Error {
+    Error::config(format_args!(
+        "the guest writes to {}, and its vm.toml doesn't say so; add that disk there, or stop the VM",
+        disk.path().display()
+    ))
 }
 
 /// Those of the settings' writable disks that open, by their serials.
