@@ -13,6 +13,7 @@ use std::sync::LazyLock;
 use std::thread;
 
 use ciborium::Value;
+use stent_block::NewImage;
 use stent_cpu::{CarriedPlan, HostFacts, Plan, Wishes};
 use stent_devices::registers::value_of;
 use stent_devices::state::{Saved, decode};
@@ -22,7 +23,10 @@ use crate::config::kernel;
 use crate::{Input, scratch, tree};
 
 const SETTINGS: &str = "kernel = 'kernel'\nmemory = '64M'\nserial = 'none'\nhyperv = 'off'\n\
-    agent = true\nuuid = '6f1d2c3b-4a59-4687-9a0b-1c2d3e4f5061'";
+    agent = true\nuuid = '6f1d2c3b-4a59-4687-9a0b-1c2d3e4f5061'\n\
+    [[disk]]\npath = 'disk.qcow2'\nserial = 'data'";
+const DISK: &str = "disk.qcow2";
+const DISK_SIZE: u64 = 4 << 20;
 const FOR_KVM: &[&str] = &[
     "processor",
     "tsc_khz",
@@ -46,6 +50,10 @@ mod message {
     pub const STATE: u32 = 7;
     pub const GO: u32 = 9;
     pub const REFUSAL: u32 = 11;
+    pub const BLOCKS: u32 = 12;
+    pub const ZEROS: u32 = 13;
+    pub const FLUSH: u32 = 14;
+    pub const HISTORY: u32 = 16;
 }
 
 type Records = Vec<(u32, Vec<u8>)>;
@@ -76,8 +84,9 @@ fn quietly(_: Progress) -> ControlFlow<()> {
 fn config(directory: &Path) -> Config {
     fs::write(directory.join("kernel"), kernel::idle()).unwrap();
     fs::write(directory.join("vm.toml"), SETTINGS).unwrap();
+    (NewImage::default().create(&directory.join(DISK), Some(DISK_SIZE))).unwrap();
     let config = Config::load(directory).unwrap().into_builder();
-    config.registered(false).build()
+    config.registered(false).trust_disks(true).build()
 }
 
 pub fn run(input: &mut Input<'_>) {
@@ -206,12 +215,17 @@ fn restore(input: &mut Input<'_>, directory: &Path) {
 
 fn migration_stream(input: &mut Input<'_>) -> Vec<u8> {
     const OFFER: &[u8] = br#"{"timeout_ms": 30000, "holdings":
-        {"network": "n", "taps": [{"name": "t", "queues": 1, "mtu": 1500}], "ports": [1]}}"#;
+        {"network": "n", "taps": [{"name": "t", "queues": 1, "mtu": 1500}], "ports": [1]},
+        "disks": {"ticket": 7, "disks": {"data": {"is_reserved": false, "has_file_lock": true}}},
+        "stock": {"data": {"size": 4194304,
+            "device": {"identity": "naa.1", "has_file_lock": false, "is_blank": false}}},
+        "last_backup": {"version": 1, "id": "1", "taken_at": "2027-01-01T00:00:00Z",
+            "finished_at": "2027-01-01T00:01:00Z", "kind": "full", "bytes": 1}}"#;
     let json = |input: &mut Input<'_>, json: &[u8]| match input.one_in(4) {
         true => tree::damage_json(input, json),
         false => json.into(),
     };
-    let mut stream = b"stentmig\x01\0\0\0\x01\0\0\0".to_vec();
+    let mut stream = b"stentmig\x01\0\0\0\x02\0\0\0".to_vec();
     input.damage(32, &mut stream);
     let mut tell = |input: &mut Input<'_>, kind: u32, body: &[u8], contents: &[u8]| {
         let head = [input.usually(kind.into()), input.usually(body.len() as u64)];
@@ -230,6 +244,25 @@ fn migration_stream(input: &mut Input<'_>) -> Vec<u8> {
         &field(&records[0].1, "blueprint"),
         &[],
     );
+    for _ in 0..=input.below(8) {
+        let (offset, length) = (
+            input.below(DISK_SIZE / 1024) * 512,
+            (1 + input.below(256)) * 512,
+        );
+        let place = [0, offset, length].map(|it| input.usually(it).to_le_bytes());
+        match input.below(8) {
+            ..4 => {
+                let contents = vec![input.byte(); length as usize];
+                tell(input, message::BLOCKS, place.as_flattened(), &contents);
+            }
+            4..6 => tell(input, message::ZEROS, place.as_flattened(), &[]),
+            6 => tell(input, message::FLUSH, &[], &[]),
+            _ => {
+                let part = input.bytes(256);
+                tell(input, message::HISTORY, part, &[]);
+            }
+        }
+    }
     for (_, record) in of_kind(PAGES) {
         let (place, contents) = record.split_at(PLACE_LENGTH);
         let first = input.usually(value_of(&place[4..]) / 4096).to_le_bytes();
@@ -262,7 +295,15 @@ fn migrate(input: &mut Input<'_>, directory: &Path) {
                 .write_all(&stream)
                 .and(source.shutdown(Shutdown::Write))
         });
-        let arrived = Incoming::over(destination).receive(config(directory), quietly);
+        let config = config(directory);
+        fs::remove_file(directory.join(DISK)).unwrap();
+        let arrived = (Incoming::over(destination).copy_disks(true)).receive(config, quietly);
+        let names = fs::read_dir(directory)
+            .unwrap()
+            .flatten()
+            .map(|it| it.file_name());
+        let mut copies = names.filter(|it| it.to_string_lossy().contains(DISK));
+        assert_eq!(copies.next().is_some(), arrived.is_ok());
         _ = source.shutdown(Shutdown::Both);
         input.reach_if(arrived.inspect(exercise).is_ok(), "an arrival");
     });

@@ -1,6 +1,7 @@
 //! Live migration, on the real binary and a guest that checks its own memory and its disk.
 
 mod carry;
+mod copies;
 mod fencing;
 mod handover;
 mod harness;
