@@ -3,6 +3,7 @@
 mod drives;
 mod info;
 mod make;
+pub mod moving;
 mod naming;
 
 use crate::failure::Failure;
@@ -21,6 +22,7 @@ enum Command {
     Convert(make::Convert),
     #[command(flatten)]
     Drives(drives::Command),
+    Move(moving::Arguments),
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
@@ -29,5 +31,6 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         Command::Info(arguments) => info::run(arguments),
         Command::Convert(arguments) => make::convert(arguments),
         Command::Drives(command) => drives::run(command),
+        Command::Move(arguments) => moving::run(arguments),
     }
 }
