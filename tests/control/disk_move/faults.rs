@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::thread;
 
 use stent_testkit::faults::{Fault, HostWrite, Trap, sweep};
 use stent_testkit::{LoopDevice, wait_until};
@@ -47,7 +48,6 @@ fn check_aftermath(scene: &Scene, to: &Path, told: u64, succeeded: Option<bool>)
 
 fn interrupt_running(scene: &Scene, to: &Path, trap: Trap) -> Option<HostWrite> {
     let (fault, (mut vm, mut told)) = (trap.fault, scene.boot());
-    let trap = trap.only(|write| !write.thread.starts_with("scsi"));
     let armed = trap.attach(vm.process.id());
     let mut command = scene.stent_command(&format!("disk move vm scsi:0 {}", to.display()));
     command.stdout(Stdio::null()).stderr(Stdio::null());
@@ -76,12 +76,31 @@ fn assert_reaches_each_step(hit: &[HostWrite]) {
     }
 }
 
+/// The copy's writes are counted apart, as their number depends on the guest.
+fn sweep_vms(attempt: impl Fn(Trap) -> Option<HostWrite> + Sync) {
+    let others = |it: &HostWrite| {
+        let mut unrelated = ["mirror", "scsi", "recorder"].into_iter();
+        !unrelated.any(|name| it.thread.starts_with(name))
+    };
+    let (attempt, kinds): (_, [fn(&HostWrite) -> bool; 2]) =
+        (&attempt, [others, |it| it.thread == "mirror"]);
+    thread::scope(|threads| {
+        for fault in [Fault::Kill, Fault::NoSpace, Fault::Io] {
+            threads.spawn(move || {
+                let hits =
+                    |kind| (1..).map_while(move |nth| attempt(Trap::new(fault, nth).only(kind)));
+                assert_reaches_each_step(&Vec::from_iter(kinds.into_iter().flat_map(hits)));
+            });
+        }
+    });
+}
+
 fn sweep_running(from: &str, to: &str) {
     if Scene::new(from, "").is_some() {
-        assert_reaches_each_step(&sweep(|trap| {
+        sweep_vms(|trap| {
             let scene = Scene::new(from, "")?;
             interrupt_running(&scene, &scene.outside(to), trap)
-        }));
+        });
     }
 }
 
@@ -108,10 +127,10 @@ mod long {
             Some((LoopDevice::attach(&scene.outside("lun"), &[])?, scene))
         };
         if attach().is_some() {
-            assert_reaches_each_step(&sweep(|trap| {
+            sweep_vms(|trap| {
                 let (device, scene) = attach()?;
                 interrupt_running(&scene, &device.path, trap)
-            }));
+            });
         }
     }
 

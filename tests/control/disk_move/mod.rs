@@ -2,6 +2,7 @@
 
 mod faults;
 mod scene;
+mod storage;
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -250,4 +251,40 @@ fn a_move_ends_although_the_guest_writes_faster_than_it_may_copy() {
     let [old, new] = ["vm/a.raw", "seen.raw"].map(|it| fs::read(scene.outside(it)).unwrap());
     let mut places = old.chunks(65536).zip(new.chunks(65536));
     assert!(places.all(|(old, new)| old[8..65528] == new[8..65528]));
+}
+
+#[test]
+fn the_next_backup_is_still_an_increment_and_checkpoints_must_go_first() {
+    let Some(scene) = Scene::new("a.raw", "") else {
+        return;
+    };
+    let increment = |arguments: &str| {
+        let backup = scene.run(&format!("backup vm {arguments} --json"));
+        let disk = &backup.expect(0, &[]).json()["per_disk"][0];
+        assert_eq!(disk["incremental"], true, "{disk}");
+    };
+    let (vm, _) = scene.boot();
+    scene.run("backup vm first").expect(0, &[]);
+    scene.move_to("far/b.qcow2").expect(0, &[]);
+    increment("second --base first");
+    scene.stop(vm);
+    scene.move_to("far/c.raw").expect(0, &[]);
+    increment("third --base second");
+    scene.qemu_img("compare third/disk0.qcow2 far/c.raw");
+
+    scene.run("checkpoint create vm before").expect(0, &[]);
+    (scene.move_to("far/d.raw")).refused(2, &["stent checkpoint delete"]);
+}
+
+#[test]
+fn a_linked_clone_that_has_moved_frees_its_base() {
+    let Some(scene) = Scene::new("a.raw", "") else {
+        return;
+    };
+    scene.run("clone vm twin --linked").expect(0, &[]);
+    scene.move_to("far/b.raw").refused(5, &["linked clone"]);
+    scene.run("disk move twin scsi:0 far/c.raw").expect(0, &[]);
+    scene.move_to("far/b.raw").expect(0, &[]);
+    scene.judge(0);
+    scene.qemu_img("compare far/b.raw far/c.raw");
 }

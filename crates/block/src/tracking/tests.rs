@@ -10,7 +10,10 @@ const TIB: u64 = 1 << 40;
 
 /// Mostly near the ends of words and leaves.
 fn range(size: u64) -> impl Strategy<Value = Range<u64>> {
-    let near = |unit: u64| (0..=size / unit, 0..4 * GRANULE).prop_map(move |(n, by)| (n * unit + by).saturating_sub(2 * GRANULE));
+    let near = |unit: u64| {
+        (0..=size / unit, 0..4 * GRANULE)
+            .prop_map(move |(n, by)| (n * unit + by).saturating_sub(2 * GRANULE))
+    };
     let start = prop_oneof![0..size, near(64 * GRANULE), near(LEAF_BITS * GRANULE)];
     let length = prop_oneof![0..2u64, 0..3 * GRANULE, 0..200 * GRANULE, 0..size / 2];
     (start, length).prop_map(|(start, length)| start..start + length)
@@ -85,9 +88,19 @@ fn each_kind_of_change_is_marked_before_it_runs_even_where_the_disk_has_grown() 
     for operation in [
         Operation::Read { offset: 0 },
         Operation::Write { offset, fua },
-        Operation::WriteZeroes { range: at(5), unmap, fua },
-        Operation::Fill { range: at(7), pattern, fua },
-        Operation::Discard { ranges: vec![at(9), at(last)] },
+        Operation::WriteZeroes {
+            range: at(5),
+            unmap,
+            fua,
+        },
+        Operation::Fill {
+            range: at(7),
+            pattern,
+            fua,
+        },
+        Operation::Discard {
+            ranges: vec![at(9), at(last)],
+        },
     ] {
         image.check(&operation, 1024).unwrap();
     }
@@ -95,7 +108,10 @@ fn each_kind_of_change_is_marked_before_it_runs_even_where_the_disk_has_grown() 
     let [mut map, mut again] = [(); 2].map(|()| DirtyMap::new(TIB));
     tracker.take_at_rest(&mut map);
     let granules = map.ranges().map(|it| it.start / GRANULE..it.end / GRANULE);
-    assert_eq!(Vec::from_iter(granules), [2..4, 5..6, 7..8, 9..10, last..last + 1]);
+    assert_eq!(
+        Vec::from_iter(granules),
+        [2..4, 5..6, 7..8, 9..10, last..last + 1]
+    );
     tracker.take(&mut again);
     assert!(again.is_empty());
 }

@@ -21,8 +21,8 @@ pub use crate::routes::backup::{
     BackedUp, BackedUpDisk, Backup, BackupFormat, Consistency, Freeze,
 };
 pub use crate::routes::balloon::Balloon;
-pub use crate::routes::disk_move::{ImageFormat, MoveDisk, MovedDisk};
 pub use crate::routes::checkpoints::{Checkpoint, Checkpoints, NewCheckpoint};
+pub use crate::routes::disk_move::{ImageFormat, MoveDisk, MovedDisk};
 pub use crate::routes::drives::{Drive, Drives};
 pub use crate::routes::dump::{Dump, Dumped};
 pub use crate::routes::export::{Export, Exported, ExportedFile};

@@ -79,14 +79,19 @@ impl Running {
     }
 
     fn full(&self, point: u128) {
-        (self.tracking.begin(Uuid::from_u128(point), SERIAL, &self.image)).save();
+        (self
+            .tracking
+            .begin(Uuid::from_u128(point), SERIAL, &self.image))
+        .save();
     }
 
     /// Gives the granules.
     fn increment(&self, point: u128, base: u128) -> Result<Vec<u64>, String> {
         let interval = (self.tracking).begin(Uuid::from_u128(point), SERIAL, &self.image);
         let map = interval.changes_since(Uuid::from_u128(base))?;
-        Ok(Vec::from_iter(map.ranges().flat_map(|it| it.start / GRANULE..it.end.div_ceil(GRANULE))))
+        Ok(Vec::from_iter(map.ranges().flat_map(|it| {
+            it.start / GRANULE..it.end.div_ceil(GRANULE)
+        })))
     }
 
     /// After a doubt about point 1, the full backup is a good base.
@@ -246,7 +251,10 @@ fn a_stopped_vm_makes_points_and_follows_its_own_changes() {
     vm.tracking.end();
     drop(vm);
     forget(home.0.path()).unwrap();
-    assert_has(home.start_on("moved.raw").increment(4, 3).unwrap_err(), &["revert"]);
+    assert_has(
+        home.start_on("moved.raw").increment(4, 3).unwrap_err(),
+        &["revert"],
+    );
 }
 
 #[test]

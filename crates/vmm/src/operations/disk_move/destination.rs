@@ -23,6 +23,8 @@ pub(super) struct Destination {
     /// It goes by its final name from the start.
     pub image: Image,
     pub spec: DiskSpec,
+    /// It and the source are files of one file system.
+    pub is_beside_source: bool,
     /// A device has none.
     file: Option<NotedFile>,
     stage: Stage,
@@ -62,6 +64,7 @@ impl Destination {
             Self {
                 image,
                 spec,
+                is_beside_source: false,
                 file: None,
                 stage: Stage::PartialDevice,
                 _leftover: None,
@@ -80,6 +83,8 @@ impl Destination {
             let metadata = file.metadata().map_err(|it| failed(&spec.path, &it))?;
             Self {
                 image: open(Some(file), &spec, false)?,
+                is_beside_source: source.metadata.is_file()
+                    && source.metadata.dev() == metadata.dev(),
                 file: Some(NotedFile::new(spec.path.clone(), &metadata)),
                 spec,
                 stage: Stage::PartialFile(partial),

@@ -25,6 +25,8 @@ const TICK: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The same, while the guest stands still.
 const HELD_PATIENCE: Duration = Duration::from_secs(10);
+/// More than is copied in a tick.
+const RESERVE: u64 = 1 << 30;
 
 /// Dropping it calls the move off, unless it has been [committed](Self::commit).
 pub(super) struct Mover {
@@ -60,6 +62,7 @@ impl Mover {
         settings: Option<PathBuf>,
         progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
+        Progress::tell(progress, "opening files", 0, source.size)?;
         let place = request.path.clone();
         detached(&place, PATIENCE, progress, move |_| {
             home.as_deref().into_iter().for_each(note::settle);
@@ -100,6 +103,7 @@ impl Mover {
             true => MirrorScope::Everything,
             false => MirrorScope::Data,
         };
+        let crowds_source = self.destination().is_beside_source;
         let mirror = Mirror::new(image, scope).map_err(uncopied)?;
         let handle = mirror.handle();
         handle.set_bandwidth(self.request.bandwidth);
@@ -111,6 +115,9 @@ impl Mover {
         while !mirror.wait_until_ready(TICK).map_err(uncopied)? {
             let (done, total) = handle.progress();
             report("copying", done, total)?;
+            if crowds_source {
+                check_room(image)?;
+            }
         }
         let (done, total) = handle.progress();
         report("switching", done, total)?;
@@ -226,6 +233,20 @@ impl Drop for Mover {
         if let Some(directory) = self.settings.as_deref().and_then(Path::parent) {
             note::settle(directory);
         }
+    }
+}
+
+/// A copy that filled the source's own file system would pause the guest.
+fn check_room(source: &Image) -> Result<(), Error> {
+    let Ok(space) = rustix::fs::fstatvfs(source.descriptor()) else {
+        return Ok(());
+    };
+    let [free, all] = [space.f_bavail, space.f_blocks].map(|it| it.saturating_mul(space.f_frsize));
+    match free < RESERVE.min(all / 20) {
+        true => Err(uncopied(io::Error::other(
+            "the copy would fill the file system that the disk is on; free space, or choose another",
+        ))),
+        false => Ok(()),
     }
 }
 

@@ -12,6 +12,7 @@ use super::destination::is_device;
 use super::mover::Mover;
 use super::source::Source;
 use crate::directory::{Absence, VmDirectory, absence};
+use crate::operations::checkpoint;
 use crate::plan::Layout;
 use crate::resources::{Drive, open};
 use crate::spec::DiskSpec;
@@ -32,6 +33,7 @@ impl Config {
                 "these settings have no vm.toml that could name the new place; load them from one",
             ));
         };
+        checkpoint::finish_interrupted(self)?;
         let _lock = borrow(home)?;
         let disk = self.disk_with_serial(&request.serial)?;
         let places = [settings, &disk.path, &request.path].map(writable_for);
