@@ -282,7 +282,7 @@ fn a_linked_clone_that_has_moved_frees_its_base() {
         return;
     };
     scene.run("clone vm twin --linked").expect(0, &[]);
-    scene.move_to("far/b.raw").refused(5, &["linked clone"]);
+    scene.move_to("far/b.raw").refused(2, &["linked clone"]);
     scene.run("disk move twin scsi:0 far/c.raw").expect(0, &[]);
     scene.move_to("far/b.raw").expect(0, &[]);
     scene.judge(0);

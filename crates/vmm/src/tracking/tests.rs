@@ -304,11 +304,15 @@ fn nor_is_one_who_keeps_the_file_open_through_it() {
 fn the_parts_of_version_1_are_read() {
     let home = Home::new();
     let (tracking, image) = (Tracking::new(None), home.open("disk.raw", false));
-    let history = r#"{"points":[{"id":1,"size":16777216,"used":1,"files":[]}],"origin":"","count":1}"#;
+    let history =
+        r#"{"points":[{"id":1,"size":16777216,"used":1,"files":[]}],"origin":"","count":1}"#;
     let rest = format!(r#"{{"rest":{{"history":{history},"company":0}}}}"#);
     let leaf = [&[0; 12][..], &1u64.to_le_bytes(), &8u64.to_le_bytes()].concat();
     let map = [&SIZE.to_le_bytes()[..], &leaf, &[0xff; 4]].concat();
-    for (message, body) in [(r#"{"disk":{"fixed":[],"file":null}}"#, &[][..]), (&rest, &map)] {
+    for (message, body) in [
+        (r#"{"disk":{"fixed":[],"file":null}}"#, &[][..]),
+        (&rest, &map),
+    ] {
         let first = format!("\x01{{\"version\":1,\"serial\":\"records\",\"message\":{message}}}\n");
         for part in [first.into_bytes(), [&[0], body].concat()] {
             tracking.receive(&part, |_| Some(image.clone()));

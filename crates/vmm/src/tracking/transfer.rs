@@ -209,7 +209,9 @@ impl Arrivals {
                 }
             }
             (Message::File(id), Some(arrival)) => arrival.add_file(id, body),
-            (Message::Rest { history, company }, Some(arrival)) => arrival.complete(history, company, body),
+            (Message::Rest { history, company }, Some(arrival)) => {
+                arrival.complete(history, company, body)
+            }
             _ => {}
         }
     }
@@ -247,7 +249,12 @@ impl Arrival {
             "the disk's read-only files here differ from those on the host that it came from".into()
         });
         disk.store = store.map_err(|it| fault = Some(unwritable(it))).ok();
-        Self { disk, files: 0, is_near, fault }
+        Self {
+            disk,
+            files: 0,
+            is_near,
+            fault,
+        }
     }
 
     fn add_file(&mut self, id: u128, bytes: &[u8]) {

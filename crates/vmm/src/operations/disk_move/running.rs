@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::DiskMove;
 use super::mover::Mover;
-use super::source::Source;
+use super::source::{Source, check_movable};
 use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
 use crate::lifecycle::Hold;
@@ -65,6 +65,7 @@ impl Vm {
             let (spec, sectors) = found.expect("it is a disk");
             Ok((image, spec, sectors))
         })?;
+        check_movable(&spec)?;
         let source = Source::new(&image, spec, sectors)?;
         let (home, settings) = (self.directory().map(PathBuf::from), self.config().source);
         let serial = request.serial.clone();

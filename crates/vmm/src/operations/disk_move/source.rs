@@ -26,29 +26,32 @@ pub(super) struct Source {
     backing: Option<PathBuf>,
 }
 
+pub(super) fn check_movable(disk: &DiskSpec) -> Result<(), Error> {
+    let objection = if disk.shared {
+        "is shared, and the other VMs would not follow; stop them all, copy it with `stent disk \
+         convert`, and change each one's vm.toml"
+    } else if disk.backing && Image::is_checkpoint_overlay(&disk.path) {
+        "has checkpoints; delete them first, with `stent checkpoint delete`"
+    } else {
+        return Ok(());
+    };
+    let path = disk.path.display();
+    Err(Error::config(format_args!("{path} {objection}")))
+}
+
 impl Source {
     pub fn new(image: &Image, spec: DiskSpec, sectors: Sectors) -> Result<Self, Error> {
-        let path = image.path();
-        let objection = if image.is_shared() {
-            "is shared, and the other VMs would not follow; stop them all, copy it with `stent disk \
-             convert`, and change each one's vm.toml"
-        } else if image.has_checkpoints() {
-            "has checkpoints; delete them first, with `stent checkpoint delete`"
-        } else {
-            let file = image.descriptor().try_clone_to_owned().map(File::from);
-            let metadata = file.and_then(|file| file.metadata());
-            return Ok(Self {
-                spec,
-                size: image.size(),
-                sectors,
-                metadata: metadata.map_err(|error| Error::unreadable("disk", path, &error))?,
-                is_read_only: image.is_read_only(),
-                has_snapshots: image.has_snapshots(),
-                backing: image.backing().map(|it| it.path().into()),
-            });
-        };
-        let path = path.display();
-        Err(Error::config(format_args!("{path} {objection}")))
+        let file = image.descriptor().try_clone_to_owned().map(File::from);
+        let metadata = file.and_then(|file| file.metadata());
+        Ok(Self {
+            spec,
+            size: image.size(),
+            sectors,
+            metadata: metadata.map_err(|error| Error::unreadable("disk", image.path(), &error))?,
+            is_read_only: image.is_read_only(),
+            has_snapshots: image.has_snapshots(),
+            backing: image.backing().map(|it| it.path().into()),
+        })
     }
 
     /// Its file, if the move is to delete that, or else why not, unless it was asked not to.

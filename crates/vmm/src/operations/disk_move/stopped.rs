@@ -10,7 +10,7 @@ use stent_sandbox::Rights;
 use super::DiskMove;
 use super::destination::is_device;
 use super::mover::Mover;
-use super::source::Source;
+use super::source::{Source, check_movable};
 use crate::directory::{Absence, VmDirectory, absence};
 use crate::operations::checkpoint;
 use crate::plan::Layout;
@@ -36,6 +36,7 @@ impl Config {
         checkpoint::finish_interrupted(self)?;
         let _lock = borrow(home)?;
         let disk = self.disk_with_serial(&request.serial)?;
+        check_movable(&disk)?;
         let places = [settings, &disk.path, &request.path].map(writable_for);
         let writable = Vec::from_iter(places.iter().map(PathBuf::as_path).chain([home]));
         let rights = Rights {

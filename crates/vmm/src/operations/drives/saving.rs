@@ -6,7 +6,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::files::Replacement;
+use crate::files::{Replacement, is_same_file};
 use crate::plan::{Layout, Place};
 use crate::spec::{DiskSpec, SpecFile, Target, unsaved, unwritten};
 use crate::{Bus, Error};
@@ -79,7 +79,7 @@ impl SettingsFile {
         let before = self.file.spec.disks.clone();
         for (old, new) in changes {
             let mut disks = before.iter();
-            let index = disks.position(|disk| is_same_file((&disk.path, old)));
+            let index = disks.position(|disk| is_same_file(&disk.path, old));
             let index = index.ok_or_else(|| {
                 let old = old.display();
                 unsaved(&self.path, format_args!("it has no disk {old}; add that"))
@@ -119,7 +119,9 @@ impl SettingsFile {
         let mut places = self.layout.cdroms.iter();
         let index = places.position(|place| place.serial.as_deref() == Some(serial));
         let mut paths = self.file.spec.cdroms.iter().map(|it| it.path.as_deref());
-        let index = index.or_else(|| paths.position(|it| it.zip(old).is_some_and(is_same_file)));
+        let index = index.or_else(|| {
+            paths.position(|it| it.zip(old).is_some_and(|(it, old)| is_same_file(it, old)))
+        });
         let Some(index) = index else {
             return Ok(None);
         };
@@ -129,7 +131,7 @@ impl SettingsFile {
 
     fn find_disk(&self, image: &Path) -> Option<usize> {
         let mut disks = self.file.spec.disks.iter();
-        disks.position(|disk| is_same_file((&disk.path, image)))
+        disks.position(|disk| is_same_file(&disk.path, image))
     }
 
     fn draft(mut self) -> Result<Draft, Error> {
@@ -182,9 +184,4 @@ impl Draft {
 
 fn or_temporary(error: Error) -> Error {
     Error::config(format_args!("{error}, or make the change a temporary one"))
-}
-
-fn is_same_file((one, other): (&Path, &Path)) -> bool {
-    one == other
-        || (one.canonicalize().ok()).is_some_and(|it| other.canonicalize().ok() == Some(it))
 }
