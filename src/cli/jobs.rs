@@ -113,6 +113,10 @@ fn describe(job: &Job) -> String {
         Some(JobResult::Dump(dumped)) => row("Dumped", HumanBytes(dumped.written_bytes)),
         Some(JobResult::Migration(moved)) => row("Moved", migrate::describe(moved)),
         Some(JobResult::Checkpoint(it)) => checkpoint::line(it),
+        Some(JobResult::DiskMove(moved)) => {
+            let notes = moved.notes.iter().map(|it| row("Note", printable(it)));
+            crate::disk::moving::describe(moved) + &String::from_iter(notes)
+        }
         _ => String::new(),
     }
 }
