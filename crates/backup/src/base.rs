@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::folder::layers;
+use crate::layer::layers;
 use crate::lock::Lock;
 use crate::{Error, MAX_CHAIN, Manifest, Recipients, Stored};
 
@@ -68,12 +68,8 @@ impl Base {
             None => "lacks this disk",
             Some(disk) if disk.bytes > size => "has a larger disk of this serial",
             Some(disk) => {
-                let mut layers = layers(&self.chain, disk).into_iter();
-                return layers.find_map(|(index, _, file)| {
-                    let path = self.chain[index].path(file);
-                    let is_there = path.metadata().is_ok_and(|it| it.len() == file.bytes);
-                    (!is_there).then(|| format!("{} is missing or damaged", path.display()))
-                });
+                let lacking = layers(&self.chain, disk).into_iter().find(|it| !it.is_there());
+                return lacking.map(|it| format!("{} is missing or damaged", it.path().display()));
             }
         };
         Some(format!("the backup {name} {why}"))

@@ -22,12 +22,6 @@ impl Checksum {
         (this.to_string() == text).then_some(this)
     }
 
-    pub fn of(contents: &[u8]) -> Self {
-        let mut this = Self::default();
-        this.add(0, contents);
-        this
-    }
-
     /// Takes whole blocks, or else the end of the file. Adding a block again takes it out.
     pub fn add(&mut self, offset: u64, bytes: &[u8]) {
         let blocks = (offset..).step_by(BLOCK).zip(bytes.chunks(BLOCK));

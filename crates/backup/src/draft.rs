@@ -164,6 +164,7 @@ impl Draft {
             source: new.source.to_string_lossy().into(),
             increment: new.increment,
             over: None,
+            under_bytes: None,
             full_because: new.full_because,
         };
         self.disk_count += 1;

@@ -7,7 +7,10 @@ use std::{fs, io};
 use stent_host::text::printable;
 use uuid::Uuid;
 
-use crate::{Disk, Error, ListedFile, MAX_CHAIN, Manifest};
+use crate::checked::{CheckedFile, Links};
+use crate::{Disk, Error, Fault, ListedFile, MAX_CHAIN, Manifest, Meter, Tell};
+
+pub(crate) const CHECKING: &str = "checking the backup";
 
 /// A backup, and where it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,6 +114,20 @@ impl Stored {
         staged.unwrap_or_else(|| self.directory.join(&file.file))
     }
 
+    /// Compares the files with their sizes and checksums alone, and gives each one's fault, if any.
+    /// They may be links.
+    pub fn check(&self, files: &[ListedFile], tell: Tell<'_>) -> Result<Vec<Option<Fault>>, Error> {
+        let meter = Meter::new(tell, CHECKING, files.iter().map(|it| it.bytes));
+        let check = |listed: &ListedFile| {
+            let path = self.path(listed);
+            let file = CheckedFile::open(&path, listed, Links::Follow);
+            let fault = file.and_then(|it| it.finish(|at| meter.reach(at))).err();
+            meter.end_part(listed.bytes)?;
+            fault.map(|it| it.sort(&path)).transpose()
+        };
+        files.iter().map(check).collect()
+    }
+
     /// The backups beside it that build on it.
     pub fn dependents(&self) -> Vec<Self> {
         let mut others = backups_in(self.folder()).unwrap_or_default();
@@ -122,9 +139,9 @@ impl Stored {
 }
 
 /// How the name of each file that a prune is making ends.
-pub(crate) const STAGED: &str = ".merging";
+pub(crate) const STAGED: &str = ".stent-merging";
 /// And that of a directory that it is removing.
-pub(crate) const DROPPED: &str = ".pruned";
+pub(crate) const DROPPED: &str = ".stent-pruned";
 
 /// Each directory of the folder that is or may be a backup, in no order. Links are not followed.
 pub(crate) fn scan(folder: &Path) -> Result<Vec<Result<Stored, Error>>, Error> {
@@ -175,27 +192,4 @@ pub fn backups_in(folder: &Path) -> Result<Vec<Stored>, Error> {
 pub fn newest(folder: &Path, vm: Uuid) -> Result<Option<Stored>, Error> {
     let mut backups = backups_in(folder)?.into_iter();
     Ok(backups.rfind(|it| it.manifest.vm == Some(vm)))
-}
-
-/// The files that make up a disk of the chain's first backup, from the top down. Each comes with
-/// the index of its backup. It stops where the chain does.
-pub(crate) fn layers<'a>(
-    chain: &'a [Stored],
-    top: &'a Disk,
-) -> Vec<(usize, &'a Disk, &'a ListedFile)> {
-    let mut layers = Vec::new();
-    for (index, Stored { manifest, .. }) in chain.iter().enumerate() {
-        let Some(disk) = Some(top)
-            .filter(|_| index == 0)
-            .or(manifest.disk(&top.serial))
-        else {
-            break;
-        };
-        let names = [&disk.file].into_iter().chain(&disk.over);
-        layers.extend(names.map(|name| (index, disk, manifest.listed(name))));
-        if !disk.increment {
-            break;
-        }
-    }
-    layers
 }

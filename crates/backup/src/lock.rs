@@ -18,6 +18,10 @@ impl Lock {
         Self::take(backup, false, "is being pruned")
     }
 
+    pub fn exclusive(backup: &Path) -> Result<Self, Error> {
+        Self::take(backup, true, "is in use by a backup, a restore, a check or a prune")
+    }
+
     fn take(backup: &Path, is_exclusive: bool, why_not: &str) -> Result<Self, Error> {
         let paths = ["", AGE].map(|it| backup.join(format!("{SETTINGS}{it}")));
         let Some(path) = paths.iter().find(|it| it.is_file()) else {
@@ -25,9 +29,8 @@ impl Lock {
         };
         // NFS gives an exclusive lock only to a writer.
         let writable = is_exclusive.then(|| File::options().read(true).write(true).open(path));
-        let Ok(file) = writable.and_then(Result::ok).map_or_else(|| open(path), Ok) else {
-            return Ok(Self(None));
-        };
+        let file = writable.and_then(Result::ok).map_or_else(|| open(path), Ok);
+        let file = file.map_err(|error| Error::unreadable(path, &error))?;
         let locked = match is_exclusive {
             true => file.try_lock(),
             false => file.try_lock_shared(),

@@ -98,6 +98,9 @@ pub struct Disk {
     /// overwritten wherever `file` hides it, so its checksum leaves those blocks out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub over: Option<String>,
+    /// The size of the disk in that file, if it is qcow2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub under_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub full_because: Option<String>,
 }
@@ -281,6 +284,7 @@ impl Manifest {
                     .iter()
                     .all(|it| is_sibling(it) && *it != disk.file)
                 && u8::from(is_raw) + u8::from(disk.increment) + u8::from(disk.over.is_some()) < 2
+                && disk.over.iter().all(|it| self.size_under(disk, it) <= disk.bytes)
                 && (!is_raw || self.listed(&disk.file).bytes == disk.bytes)
         };
         let stems = BTreeSet::from_iter(disks.iter().map(|it| stem(&it.file)));
@@ -297,6 +301,13 @@ impl Manifest {
                         && serials.len() == disks.len()),
             "its parts contradict each other",
         )
+    }
+
+    fn size_under(&self, disk: &Disk, over: &str) -> u64 {
+        match over.ends_with(".raw") {
+            true => self.listed(over).bytes,
+            false => disk.under_bytes.unwrap_or(disk.bytes),
+        }
     }
 
     pub(crate) fn text(&self) -> String {

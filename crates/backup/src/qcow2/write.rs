@@ -5,9 +5,7 @@ use std::ops::Range;
 
 use stent_block::is_zero;
 
-use super::{
-    BACKING_FORMAT_EXTENSION, COPIED, ENTRIES, HEADER_LENGTH, MAGIC, ZERO, bytes, format_of,
-};
+use super::{COPIED, ENTRIES, Header, ZERO, l1_entries};
 use crate::stored::ClusterFile;
 use crate::{CLUSTER, ListedFile};
 
@@ -42,7 +40,7 @@ impl Writer {
             size,
             backing,
             runs: Vec::new(),
-            l1: vec![0; size.div_ceil(CLUSTER * ENTRIES).max(1) as usize],
+            l1: vec![0; l1_entries(size) as usize],
             freed: Vec::new(),
         }
     }
@@ -151,45 +149,21 @@ impl Writer {
         let table_at = self.file.count();
         let table = Vec::from_iter((blocks_at..table_at).map(|block| block * CLUSTER));
         let mut table = table.chunks(ENTRIES as usize).map(bytes);
-        let header = self.header(l1_at, table_at, table.len() as u32);
+        let header = Header {
+            size: self.size,
+            backing: self.backing,
+            l1_at,
+            refcount_table_at: table_at,
+            refcount_table_clusters: table.len() as u32,
+        };
         let last = table.next_back().unwrap_or_default();
         for cluster in table {
             self.file.append(&cluster)?;
         }
-        self.file.finish(name, &header, &last)
+        self.file.finish(name, &header.bytes(), &last)
     }
+}
 
-    fn header(&self, l1_at: u64, refcount_table_at: u64, refcount_clusters: u32) -> Vec<u8> {
-        let mut extensions = Vec::new();
-        if let Some(format) = self.backing.as_deref().map(format_of) {
-            extensions.extend(BACKING_FORMAT_EXTENSION.to_be_bytes());
-            extensions.extend((format.len() as u32).to_be_bytes());
-            extensions.extend(format.bytes());
-        }
-        // Padding, and the extension of type 0 that ends the list.
-        extensions.resize(extensions.len().next_multiple_of(8) + 8, 0);
-        let name = self.backing.as_deref().unwrap_or_default();
-        let name_at = (self.backing.as_ref()).map_or(0, |_| HEADER_LENGTH + extensions.len());
-        let (version, cipher, refcount_order) = (3u32, 0u32, 4u32);
-        let no_snapshots_or_features = [0; 36];
-        [
-            MAGIC,
-            &version.to_be_bytes(),
-            &(name_at as u64).to_be_bytes(),
-            &(name.len() as u32).to_be_bytes(),
-            &CLUSTER.ilog2().to_be_bytes(),
-            &self.size.to_be_bytes(),
-            &cipher.to_be_bytes(),
-            &(self.l1.len() as u32).to_be_bytes(),
-            &(l1_at * CLUSTER).to_be_bytes(),
-            &(refcount_table_at * CLUSTER).to_be_bytes(),
-            &refcount_clusters.to_be_bytes(),
-            &no_snapshots_or_features,
-            &refcount_order.to_be_bytes(),
-            &(HEADER_LENGTH as u32).to_be_bytes(),
-            &extensions,
-            name.as_bytes(),
-        ]
-        .concat()
-    }
+fn bytes(entries: &[u64]) -> Vec<u8> {
+    Vec::from_iter(entries.iter().map(|it| it.to_be_bytes())).into_flattened()
 }
