@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
+use stent::backup::Identities;
 use stent::{Backup, Verification};
 use stent_host::text::printable;
 
@@ -14,20 +15,24 @@ use crate::{output, progress, sandbox};
 
 /// Check that a backup is as it was made
 ///
-/// It reads all of the backup's data, and changes nothing. The exit status is 0 only if every file
-/// is intact.
+/// It reads all of the backup's data and that of its bases, and changes nothing. The exit status is
+/// 0 only if every file is intact.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A directory that `stent backup` made, or a copy of one
     #[arg(value_name = "BACKUP")]
     backup: PathBuf,
+    /// Decrypt it too, with the age key in this file
+    #[arg(long, value_name = "FILE")]
+    identity: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let found = Backup::verify_confined(&arguments.backup, sandbox::default()?, progress::show())?;
+    let (keys, sandbox) = (keys(arguments.identity)?, sandbox::default()?);
+    let found = Backup::verify_with_keys(&arguments.backup, keys, sandbox, progress::show())?;
     if !found.has_checksums {
         tracing::warn!("an earlier stent made it, without checksums, so only sizes were checked");
     }
@@ -42,6 +47,11 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     ))
 }
 
+/// Those of `--identity`.
+pub fn keys(file: Option<PathBuf>) -> Result<Option<Identities>, stent::Error> {
+    Ok(file.map(Identities::from_file).transpose()?)
+}
+
 fn to_json(found: &Verification) -> Value {
     let files = (found.files.iter())
         .map(|file| json!({ "file": file.name, "bytes": file.bytes, "fault": file.fault }));
@@ -49,6 +59,9 @@ fn to_json(found: &Verification) -> Value {
         "intact": found.is_intact(),
         "checksums": found.has_checksums,
         "taken_at": found.taken_at,
+        "encrypted": found.is_encrypted,
+        "decrypted": found.is_decrypted,
+        "bases": found.bases,
         "files": Vec::from_iter(files),
     })
 }
@@ -62,5 +75,11 @@ fn describe(found: &Verification) -> String {
             (None, false) => row("Right size", format!("{name}, {size}")),
         }
     });
-    row("Taken", printable(&found.taken_at)) + &String::from_iter(files)
+    let bases = (!found.bases.is_empty()).then(|| row("Builds on", found.bases.join(", ")));
+    let encryption = found.is_encrypted.then(|| match found.is_decrypted {
+        true => row("Encrypted", "and opens with this key"),
+        false => row("Encrypted", "pass `--identity` to check that it opens"),
+    });
+    let rows = bases.into_iter().chain(encryption).chain(files);
+    row("Taken", printable(&found.taken_at)) + &String::from_iter(rows)
 }

@@ -203,6 +203,11 @@ impl Draft<'_> {
         make(&path).inspect(|_| self.made.push(path))
     }
 
+    /// Takes charge of a file that is about to be made.
+    pub fn reserve(&mut self, name: &str) -> Result<(), Error> {
+        self.made_by(name, |_| Ok(()))
+    }
+
     pub fn subdirectory(&mut self, name: &str) -> Result<(), Error> {
         let directory = self.directory;
         self.made_by(name, |path| {

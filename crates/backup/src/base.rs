@@ -68,7 +68,9 @@ impl Base {
             None => "lacks this disk",
             Some(disk) if disk.bytes > size => "has a larger disk of this serial",
             Some(disk) => {
-                let lacking = layers(&self.chain, disk).into_iter().find(|it| !it.is_there());
+                let lacking = layers(&self.chain, disk)
+                    .into_iter()
+                    .find(|it| !it.is_there());
                 return lacking.map(|it| format!("{} is missing or damaged", it.path().display()));
             }
         };

@@ -43,7 +43,11 @@ impl Chain {
         Manifest::of(directory)?;
         let mut locks = vec![Lock::shared(directory)?];
         let (backups, ending) = Stored::open(directory)?.chain(|base| {
-            locks.extend((!base.is_symlink()).then(|| Lock::shared(base)).transpose()?);
+            locks.extend(
+                (!base.is_symlink())
+                    .then(|| Lock::shared(base))
+                    .transpose()?,
+            );
             Ok(())
         });
         match ending {
@@ -120,11 +124,15 @@ impl Chain {
             ..3 => Links::Follow,
             _ => Links::Refuse,
         };
-        let (file, keys) = (CheckedFile::open(&backup.path(listed), listed, links)?, self.keys.as_ref());
+        let (file, keys) = (
+            CheckedFile::open(&backup.path(listed), listed, links)?,
+            self.keys.as_ref(),
+        );
         let is_legible = keys.is_some() || !backup.manifest.is_encrypted();
         let mut read = Ok(());
         if let Some(layer) = layer.filter(|_| is_legible) {
-            read = (layer.leave_out_hidden(&file, meter)).and_then(|()| self.follow_tables(layer, &file, meter));
+            read = (layer.leave_out_hidden(&file, meter))
+                .and_then(|()| self.follow_tables(layer, &file, meter));
         }
         // That includes the tables that only qemu-img reads.
         if is_legible && backup.manifest.is_encrypted() && read.is_ok() {

@@ -19,6 +19,8 @@ mod meter;
 mod prune;
 mod qcow2;
 mod stored;
+#[doc(hidden)]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod writer;

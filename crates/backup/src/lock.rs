@@ -19,7 +19,11 @@ impl Lock {
     }
 
     pub fn exclusive(backup: &Path) -> Result<Self, Error> {
-        Self::take(backup, true, "is in use by a backup, a restore, a check or a prune")
+        Self::take(
+            backup,
+            true,
+            "is in use by a backup, a restore, a check or a prune",
+        )
     }
 
     fn take(backup: &Path, is_exclusive: bool, why_not: &str) -> Result<Self, Error> {

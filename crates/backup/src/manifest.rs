@@ -284,7 +284,10 @@ impl Manifest {
                     .iter()
                     .all(|it| is_sibling(it) && *it != disk.file)
                 && u8::from(is_raw) + u8::from(disk.increment) + u8::from(disk.over.is_some()) < 2
-                && disk.over.iter().all(|it| self.size_under(disk, it) <= disk.bytes)
+                && disk
+                    .over
+                    .iter()
+                    .all(|it| self.size_under(disk, it) <= disk.bytes)
                 && (!is_raw || self.listed(&disk.file).bytes == disk.bytes)
         };
         let stems = BTreeSet::from_iter(disks.iter().map(|it| stem(&it.file)));

@@ -39,7 +39,10 @@ impl<'a> Meter<'a> {
             return Ok(());
         }
         self.told.set(Some(Instant::now()));
-        let done = self.earlier_parts.get().saturating_add(self.this_part.get());
+        let done = self
+            .earlier_parts
+            .get()
+            .saturating_add(self.this_part.get());
         match (self.tell)(self.step, done.min(self.total), self.total) {
             true => Ok(()),
             false => Err(Error::new(

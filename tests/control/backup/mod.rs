@@ -1,7 +1,10 @@
 //! `stent backup`, without an agent. The lab has one.
 
+mod chains;
+mod encryption;
 mod export;
 mod increments;
+mod prune;
 mod restore;
 mod settings;
 mod stopped;

@@ -39,7 +39,7 @@ fn edit(site: &Site, change: impl FnOnce(String) -> String) {
 
 /// A start that is not refused fails the test, and doesn't hang it.
 #[track_caller]
-fn expect_refusal(site: &Site, arguments: &[&str], words: &[&str]) {
+pub fn expect_refusal(site: &Site, arguments: &[&str], words: &[&str]) {
     let (log, before) = (site.root.path().join("log"), names_in(&site.directory));
     let mut command = site.command("run", arguments);
     command.arg("--cmdline=hello").stdout(Stdio::null());
@@ -231,7 +231,7 @@ fn a_version_1_backup_that_has_run_already_is_left_as_it_is() {
 #[test]
 fn a_description_that_is_newer_or_names_other_files_is_refused() {
     for (from, to, words) in [
-        ("\"version\": 2", "\"version\": 3", "upgrade stent"),
+        ("\"version\": 2", "\"version\": 4", "upgrade stent"),
         ("disk0.raw", "../guest.elf", "names a file elsewhere"),
         ("checksum", "checksun", "lacks a checksum"),
     ] {

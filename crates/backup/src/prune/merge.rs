@@ -30,12 +30,22 @@ const REWRITE_RATIO: u64 = 4;
 
 pub(super) fn merge(merger: &Merger<'_>, options: &Prune, tell: Tell<'_>) -> Result<(), Error> {
     // They may have been settled since the plan was made.
-    let chain = [merger.into].into_iter().chain(merger.dropped.iter().copied());
+    let chain = [merger.into]
+        .into_iter()
+        .chain(merger.dropped.iter().copied());
     let chain = chain.map(|it| Stored::open(&it.directory));
     let chain = chain.collect::<Result<Vec<_>, _>>()?;
     let manifest = &chain[0].manifest;
-    let recipients = manifest.is_encrypted().then(|| Recipients::parse(&manifest.recipients));
-    let increments = || manifest.disks.iter().enumerate().filter(|it| it.1.increment);
+    let recipients = manifest
+        .is_encrypted()
+        .then(|| Recipients::parse(&manifest.recipients));
+    let increments = || {
+        manifest
+            .disks
+            .iter()
+            .enumerate()
+            .filter(|it| it.1.increment)
+    };
     let work = Work {
         options,
         recipients: recipients.transpose()?,
@@ -68,7 +78,10 @@ struct Work<'a> {
 
 impl Work<'_> {
     fn merge_disk(&self, all: &[Layer<'_>], staging: &mut Staging<'_>) -> Result<Disk, Error> {
-        let (mut disk, (bottom, upper)) = (all[0].disk.clone(), all.split_last().expect("a disk has a file"));
+        let (mut disk, (bottom, upper)) = (
+            all[0].disk.clone(),
+            all.split_last().expect("a disk has a file"),
+        );
         let upper_bytes = (upper.iter().map(|it| it.file.bytes)).fold(0, u64::saturating_add);
         disk.increment = bottom.disk.increment;
         let backing = if disk.increment {
@@ -126,11 +139,16 @@ impl Work<'_> {
         let old_size = under.as_ref().map(|it| it.layer.size());
         let edge = old_size.filter(|&it| it < disk.bytes && !it.is_multiple_of(CLUSTER));
         let mut edge = edge.map(|it| it / CLUSTER);
-        read_layers(layers, self.options.keys.as_ref(), &self.meter, |cluster, bytes| {
-            edge.take_if(|it| *it == cluster);
-            under.as_mut().map(|it| it.hide(cluster)).transpose()?;
-            put(cluster, bytes)
-        })?;
+        read_layers(
+            layers,
+            self.options.keys.as_ref(),
+            &self.meter,
+            |cluster, bytes| {
+                edge.take_if(|it| *it == cluster);
+                under.as_mut().map(|it| it.hide(cluster)).transpose()?;
+                put(cluster, bytes)
+            },
+        )?;
         if let Some((under, cluster)) = under.zip(edge) {
             put(cluster, under.hide(cluster)?)?;
         }
@@ -140,7 +158,9 @@ impl Work<'_> {
     fn link(&self, layer: &Layer<'_>, staging: &Staging<'_>) -> Result<(), Error> {
         use io::ErrorKind::{CrossesDevices, PermissionDenied, Unsupported};
         match fs::hard_link(layer.path(), staging.scratch()) {
-            Err(error) if [CrossesDevices, PermissionDenied, Unsupported].contains(&error.kind()) => {
+            Err(error)
+                if [CrossesDevices, PermissionDenied, Unsupported].contains(&error.kind()) =>
+            {
                 copy(layer, staging, &self.meter)
             }
             linked => linked.map_err(|error| staging.explain(&error)),
@@ -197,7 +217,9 @@ fn copy(layer: &Layer<'_>, staging: &Staging<'_>, meter: &Meter<'_>) -> Result<(
         from = index + 1;
     }
     let finished = target.finish("", source.size());
-    finished.and_then(|_| staging.give_away()).map_err(unwritten)
+    finished
+        .and_then(|_| staging.give_away())
+        .map_err(unwritten)
 }
 
 /// Writes each of the backup's increments into the raw image that it lies over.
@@ -205,7 +227,8 @@ pub(super) fn settle(directory: &Path, tell: Tell<'_>) -> Result<(), Error> {
     let backup = Stored::open(directory)?;
     let disks = backup.manifest.disks.iter();
     let disks = disks.map(|disk| layers(slice::from_ref(&backup), disk));
-    let unsettled = (disks.enumerate()).filter(|(_, layers)| layers.iter().any(Layer::is_unsettled));
+    let unsettled =
+        (disks.enumerate()).filter(|(_, layers)| layers.iter().any(Layer::is_unsettled));
     let unsettled = Vec::from_iter(unsettled);
     if unsettled.is_empty() {
         return Ok(());
@@ -251,7 +274,11 @@ fn write_through(
         ..OpenOptions::default()
     };
     let image = Image::open(&path, &options).map_err(|error| {
-        let kind = if error.kind.is_busy() { ErrorKind::Busy } else { ErrorKind::Host };
+        let kind = if error.kind.is_busy() {
+            ErrorKind::Busy
+        } else {
+            ErrorKind::Host
+        };
         Error::new(kind, error)
     })?;
     let failed = |error: stent_block::IoError| unwritten(error.cause);

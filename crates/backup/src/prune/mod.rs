@@ -34,13 +34,16 @@ pub struct Prune {
     pub trusted: Option<Recipients>,
 }
 
+/// What a prune does with a backup.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fate {
+    /// It is among its VM's last.
     Kept,
     /// It is kept although it is not among the last, for this reason.
     Spared(String),
     /// It is removed, and the backup of this name has what it needed of it.
     Merged(String),
+    /// It is removed, and no kept backup needed it.
     Removed,
 }
 
@@ -121,10 +124,13 @@ impl Prune {
 
     fn carry_out(&self, plan: &Plan, tell: Tell<'_>) -> Result<(), Error> {
         plan.touched().try_for_each(staging::tidy)?;
-        let (unneeded, needed): (Vec<_>, Vec<_>) = plan.touched().partition(|it| plan.is_unneeded(it));
+        let (unneeded, needed): (Vec<_>, Vec<_>) =
+            plan.touched().partition(|it| plan.is_unneeded(it));
         // First, as that makes room for the merges.
         unneeded.into_iter().rev().try_for_each(remove::remove)?;
-        needed.into_iter().try_for_each(|it| merge::settle(&it.directory, tell))?;
+        needed
+            .into_iter()
+            .try_for_each(|it| merge::settle(&it.directory, tell))?;
         for merger in plan.merges() {
             merge::merge(&merger, self, tell)?;
             merger.dropped.into_iter().try_for_each(remove::remove)?;
@@ -141,7 +147,11 @@ impl Prune {
             Some(keys) => keys.public_keys(),
         };
         let trusted = self.trusted.as_ref().map(Recipients::keys);
-        let is_trusted = |it: &&String| keys.iter().chain(trusted.iter().flatten()).any(|key| key == *it);
+        let is_trusted = |it: &&String| {
+            keys.iter()
+                .chain(trusted.iter().flatten())
+                .any(|key| key == *it)
+        };
         match manifest.recipients.iter().find(|it| !is_trusted(it)) {
             _ if !manifest.recipients.iter().any(|it| keys.contains(it)) => {
                 Some("it is encrypted to other keys than those of `--identity`".into())

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use stent_block::LinkedClone;
+
 use super::{Fate, Prune, Verdict, staging};
 use crate::layer::layers;
 use crate::{Error, Stored};
@@ -50,7 +52,8 @@ impl Plan {
                     .map(|why| format!("{heir} builds on it, and {why}")),
                 _ => None,
             };
-            why.into_iter().for_each(|it| fates[index] = Fate::Spared(it));
+            why.into_iter()
+                .for_each(|it| fates[index] = Fate::Spared(it));
         }
 
         let is_unfinished = |it: &Stored| it.manifest.vm.is_some() && staging::is_unfinished(it);
@@ -128,10 +131,8 @@ fn wanted(backups: &[Stored], keep: usize) -> Vec<Fate> {
 }
 
 fn has_clones(backup: &Stored) -> bool {
-    (backup.manifest.disks.iter()).any(|disk| {
-        let file = std::fs::File::open(backup.directory.join(format!("{}.clones", disk.file)));
-        file.is_ok()
-    })
+    let mut paths = backup.manifest.files().iter().map(|it| backup.path(it));
+    paths.any(|path| LinkedClone::all(&path).is_ok_and(|it| !it.is_empty()))
 }
 
 /// Older backups are the last resort if one that stays is damaged. This reads no disk.

@@ -12,7 +12,10 @@ use crate::{Error, MANIFEST, Manifest, Stored};
 /// The backup goes at one stroke, by taking a hidden name. Its files follow.
 pub(super) fn remove(backup: &Stored) -> Result<(), Error> {
     let mut name = std::ffi::OsString::from(".");
-    name.extend([backup.directory.file_name().unwrap_or_default(), DROPPED.as_ref()]);
+    name.extend([
+        backup.directory.file_name().unwrap_or_default(),
+        DROPPED.as_ref(),
+    ]);
     let hidden = backup.folder().join(name);
     let remove = || {
         fs::rename(&backup.directory, &hidden)?;
@@ -43,7 +46,9 @@ pub(super) fn finish_earlier(folder: &Path) -> Result<(), Error> {
     for entry in entries.flatten() {
         let (name, hidden) = (entry.file_name(), entry.path());
         let name = name.to_string_lossy();
-        let name = name.strip_prefix('.').and_then(|it| it.strip_suffix(DROPPED));
+        let name = name
+            .strip_prefix('.')
+            .and_then(|it| it.strip_suffix(DROPPED));
         let Some(name) = name.filter(|_| entry.file_type().is_ok_and(|it| it.is_dir())) else {
             continue;
         };

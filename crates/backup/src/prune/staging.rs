@@ -105,7 +105,11 @@ fn staged_files(backup: &Stored) -> io::Result<Vec<PathBuf>> {
 
 /// Whether a prune stopped in the middle of changing it.
 pub(super) fn is_unfinished(backup: &Stored) -> bool {
-    let mut below = backup.manifest.disks.iter().filter_map(|it| it.over.as_ref());
+    let mut below = backup
+        .manifest
+        .disks
+        .iter()
+        .filter_map(|it| it.over.as_ref());
     below.any(|it| it.ends_with(".raw")) || !staged_files(backup).is_ok_and(|it| it.is_empty())
 }
 

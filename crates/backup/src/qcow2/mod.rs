@@ -70,7 +70,7 @@ fn l1_entries(size: u64) -> u64 {
 }
 
 /// As QEMU calls the format of a backup's file.
-fn format_of(name: &str) -> &'static str {
+pub(crate) fn format_of(name: &str) -> &'static str {
     match name.ends_with(".raw") {
         true => "raw",
         false => "qcow2",

@@ -66,8 +66,7 @@ impl<R: Read + Seek> Reader<R> {
             refcount_table_clusters: (entry(bytes, 56) >> 32) as u32,
         };
         let expected = header.bytes();
-        (bytes.starts_with(&expected) && is_zero(&bytes[expected.len()..]))
-            .then_some(header)
+        (bytes.starts_with(&expected) && is_zero(&bytes[expected.len()..])).then_some(header)
     }
 
     pub fn backing(&self) -> Option<&str> {

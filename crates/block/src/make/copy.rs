@@ -4,13 +4,11 @@ use std::ops::{ControlFlow, Range};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
-use crate::host::is_zero;
+use crate::host::data_runs;
 use crate::{Image, IoError, MakeError};
 
 const CHUNK_SIZE: u64 = 2 << 20;
 const CHUNKS_AHEAD: usize = 4;
-/// The shortest run of zeros that is left out: a host's page.
-const GRAIN: usize = 4096;
 
 /// What to do where the source has zeros.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,16 +95,4 @@ fn read(
         start = end;
     }
     Ok(())
-}
-
-pub(super) fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    for (start, grain) in (0..).step_by(GRAIN).zip(bytes.chunks(GRAIN)) {
-        match runs.last_mut() {
-            _ if is_zero(grain) => {}
-            Some(run) if run.end == start => run.end += grain.len(),
-            _ => runs.push(start..start + grain.len()),
-        }
-    }
-    runs
 }

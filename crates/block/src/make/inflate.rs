@@ -12,7 +12,7 @@ use std::thread;
 use flate2::Decompress;
 use parking_lot::Mutex;
 
-use super::copy::data_runs;
+use crate::host::data_runs;
 use crate::mapped::inflate;
 use crate::vmdk::GrainStream;
 use crate::{Format, Image, MakeError, OpenError, OpenErrorKind};

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use thiserror::Error;
 
 use crate::error::{check_whole, invalid};
-use crate::host::Host;
+use crate::host::{Host, data_runs};
 use crate::image::file;
 use crate::raw::RawFile;
 use crate::{
@@ -143,6 +143,34 @@ impl NewImage {
             copy::copy(source, target, copy::Gaps::Skip, progress)
         })?;
         Ok(format)
+    }
+
+    /// Makes an image of the pieces that `fill` writes, by their offsets, leaving out their zeros.
+    /// `fill` calls the work off by breaking, as it must once a write has.
+    pub fn fill(
+        &self,
+        path: &Path,
+        size: u64,
+        sectors: Option<Sectors>,
+        fill: impl FnOnce(&mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> ControlFlow<()>,
+    ) -> Result<(), MakeError> {
+        let format = self.check_copy(path)?;
+        (self.keeping(format, sectors)).make_copy(path, format, size, None, |image| {
+            let mut written = Ok(());
+            let filled = fill(&mut |offset, bytes| {
+                written = (data_runs(bytes).into_iter())
+                    .try_for_each(|run| image.write_at(offset + run.start as u64, &bytes[run]));
+                match written {
+                    Ok(()) => ControlFlow::Continue(()),
+                    Err(_) => ControlFlow::Break(()),
+                }
+            });
+            written?;
+            match filled {
+                ControlFlow::Continue(()) => Ok(image.flush()?),
+                ControlFlow::Break(()) => Err(MakeError::Cancelled),
+            }
+        })
     }
 
     /// With the source's sectors, if the format records any and no others were asked for.

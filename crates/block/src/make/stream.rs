@@ -6,8 +6,8 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::copy::data_runs;
 use super::{Draft, NewImage, failed, inflate};
+use crate::host::data_runs;
 use crate::mapped::Layout;
 use crate::vmdk::{self, GrainStream};
 use crate::{

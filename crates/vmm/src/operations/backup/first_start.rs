@@ -4,17 +4,17 @@
 use std::fs;
 use std::io;
 use std::ops::ControlFlow;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use stent_backup::{Fault, ListedFile, MANIFEST, Manifest, STARTED_MANIFEST, Stored};
 use uuid::Uuid;
 
 use super::PATIENCE;
 use super::capture::tpm_file;
-use super::manifest::{FILE_NAME, ListedFile, Manifest, STARTED_NAME};
 use super::settings::{HEADING, without_heading};
-use super::verify::{self, Fault};
 use crate::files::sync_directory_of;
-use crate::progress::detached;
+use crate::progress::{Relay, detached};
 use crate::spec::{self, Config, SpecFile};
 use crate::{Error, Progress, resources};
 
@@ -29,12 +29,25 @@ pub(crate) fn check_first_start(
     let Some(manifest) = Manifest::of_unstarted(&directory)? else {
         return check_later_start(settings, &directory);
     };
+    if let Some(obstacle) = manifest.obstacle_to_start() {
+        return Err(needs_restore(&directory, obstacle));
+    }
+    let issued = manifest.generation_id;
     // People edit the settings of a copy.
     let files = manifest.files().iter();
     let files = Vec::from_iter(files.filter(|it| it.file != spec::FILE_NAME).cloned());
     tracing::info!("this is the first start of a backup, so its files are checked");
     let (place, listed) = (directory.clone(), files.clone());
-    let check = move |relay: &_| verify::check(&place, &listed, relay);
+    let check = move |relay: &Relay| {
+        let backup = Stored {
+            directory: place.canonicalize().unwrap_or(place),
+            manifest,
+        };
+        check_unshared(&backup)?;
+        Ok(backup.check(&listed, &|step, done, total| {
+            relay.tell(step, done, total).is_ok()
+        })?)
+    };
     let faults = detached(&directory, PATIENCE, progress, check)?;
     let complaints = files.iter().zip(faults).filter_map(|(listed, fault)| {
         match fault? {
@@ -46,15 +59,15 @@ pub(crate) fn check_first_start(
     });
     let complaints = Vec::from_iter(complaints).join(", and ");
     // Another start may have come first, and its guest have written.
-    if !complaints.is_empty() && directory.join(FILE_NAME).exists() {
+    if !complaints.is_empty() && directory.join(MANIFEST).exists() {
         return Err(Error::config(format_args!(
             "the backup in {} is damaged: {complaints}; copy it again, or restore another that \
-             passes `stent verify`. To run it as it is, rename its {FILE_NAME} to {STARTED_NAME}",
+             passes `stent verify`. To run it as it is, rename its {MANIFEST} to {STARTED_MANIFEST}",
             directory.display()
         )));
     }
     // An id that the user has chosen stays.
-    let issued = manifest.generation_id().or_else(|| id_in_file(settings));
+    let issued = issued.or_else(|| id_in_file(settings));
     if settings
         .spec
         .generation_id
@@ -65,19 +78,43 @@ pub(crate) fn check_first_start(
     Ok(())
 }
 
+fn needs_restore(directory: &Path, why: impl std::fmt::Display) -> Error {
+    let shown = directory.display();
+    Error::config(format_args!(
+        "the backup in {shown} {why}, so no VM can use it as it is; make one with `stent restore \
+         {shown} NEW`"
+    ))
+}
+
+/// Refuses to let a guest write to a backup that other backups need as it is.
+fn check_unshared(backup: &Stored) -> Result<(), Error> {
+    // A prune that was stopped may have left such a link.
+    let is_linked = |disk: &&stent_backup::Disk| {
+        (backup.directory.join(&disk.file).metadata()).is_ok_and(|it| it.nlink() > 1)
+    };
+    let why = match backup.manifest.id {
+        None => None,
+        Some(_) => (backup.dependents().first())
+            .map(|it| format!("is the base of {}", it.name()))
+            .or((backup.manifest.disks.iter().find(is_linked))
+                .map(|it| format!("shares its {} by a hard link", it.file))),
+    };
+    why.map_or(Ok(()), |why| Err(needs_restore(&backup.directory, why)))
+}
+
 fn check_later_start(settings: &mut Config, directory: &Path) -> Result<(), Error> {
-    let started = directory.join(STARTED_NAME);
+    let started = directory.join(STARTED_MANIFEST);
     if started.exists() {
         // These settings were loaded before the first start.
         let issued = Manifest::read(&started).ok().flatten();
-        if issued.and_then(|it| it.generation_id()) == settings.spec.generation_id {
+        if issued.and_then(|it| it.generation_id) == settings.spec.generation_id {
             settings.spec.generation_id = id_in_file(settings).or(settings.spec.generation_id);
         }
         return Ok(());
     }
     match settings_text(settings) {
         Some((path, text)) if text.starts_with(HEADING) => Err(Error::config(format_args!(
-            "the backup in {} is incomplete, as it has no {FILE_NAME}; copy it again. To run it \
+            "the backup in {} is incomplete, as it has no {MANIFEST}; copy it again. To run it \
              unchecked, remove the first line of {}",
             directory.display(),
             path.display()
@@ -123,8 +160,8 @@ pub(crate) fn end_first_start(settings: &Config) -> Result<(), Error> {
         if let Some(((path, _), id)) = settings_text(settings).zip(settings.spec.generation_id) {
             save_id(&path, id)?;
         }
-        let started = directory.join(STARTED_NAME);
-        fs::rename(directory.join(FILE_NAME), &started)?;
+        let started = directory.join(STARTED_MANIFEST);
+        fs::rename(directory.join(MANIFEST), &started)?;
         sync_directory_of(&started)
     };
     end().map_err(|error| {

@@ -2,13 +2,12 @@
 
 mod base;
 mod capture;
-mod checksum;
 mod copy;
 mod export;
 mod first_start;
 mod freeze;
-mod manifest;
 mod options;
+mod restore;
 mod served;
 mod settings;
 mod source;
@@ -26,6 +25,7 @@ pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
 pub use freeze::Freeze;
 pub(crate) use freeze::Frozen;
 pub use options::{BackupFormat, BackupOptions, ExportBase, ExportOptions};
+pub use restore::{DiskToReplace, restored_files};
 pub(crate) use settings::without_heading;
 pub(crate) use source::Subject;
 pub use verify::*;

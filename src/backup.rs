@@ -1,1 +1,0 @@
-//! Checks, restores and prunes backups.

@@ -1,0 +1,107 @@
+//! `stent prune`, and a fault at each of its writes.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use stent_testkit::faults::{self, Fault};
+use stent_testkit::output;
+
+use super::chains::Bench;
+use crate::harness::names_in;
+
+/// Each file below the folder.
+fn listing(bench: &Bench) -> BTreeSet<String> {
+    let entries = walkdir::WalkDir::new(&bench.series.folder).into_iter();
+    BTreeSet::from_iter(entries.map(|it| it.unwrap().path().display().to_string()))
+}
+
+#[test]
+fn a_dry_run_says_what_the_prune_then_does() {
+    let Some(bench) = Bench::new(&["a", "b", "c"], false) else {
+        return;
+    };
+    let before = listing(&bench);
+    let planned = bench
+        .stent("prune all --keep 2 --json --dry-run")
+        .expect(0, &[])
+        .json();
+    assert_eq!(listing(&bench), before);
+    let done = bench
+        .stent("prune all --keep 2 --json")
+        .expect(0, &[])
+        .json();
+    assert_eq!(planned["backups"], done["backups"]);
+    assert_eq!(done["backups"][0]["merged_into"], "b");
+    assert_eq!(names_in(&bench.series.folder), ["b", "c"]);
+    bench.stent("prune all --keep 0").refused(2, &[]);
+    bench
+        .stent("prune all/c --keep 1")
+        .refused(2, &["name the folder"]);
+}
+
+/// `a` and `b` are merged into `c`, which `d` builds on.
+fn survives_a_fault_at_each_write(is_encrypted: bool, is_swept: impl Fn(Fault) -> bool) {
+    let Some(bench) = Bench::new(&["a", "b", "c", "d"], is_encrypted) else {
+        return;
+    };
+    let (series, line) = (&bench.series, "prune all --keep 2 --identity key.txt");
+    let copy = |from, to: &str| {
+        _ = fs::remove_dir_all(bench.root.path().join(to));
+        output(
+            Command::new("cp")
+                .args(["-a", from, to])
+                .current_dir(&bench.root),
+        );
+    };
+    // Whatever is still called a backup must be whole, and not only those that are to stay.
+    let judge = || {
+        let names = names_in(&series.folder).into_iter();
+        names
+            .filter(|it| !it.starts_with('.'))
+            .for_each(|it| series.assert_restores(&it));
+        let plain = series.decrypt(&bench.root.path().join("plain"));
+        ["c", "d"]
+            .iter()
+            .for_each(|it| series.assert_recovers(&plain, it));
+    };
+    copy("all", "fresh");
+    bench.stent(line).expect(0, &[]);
+    let finished = listing(&bench);
+    let hit = faults::sweep(|trap| {
+        let fault = Some(trap.fault).filter(|&it| is_swept(it))?;
+        copy("fresh", "all");
+        let (output, hit) = trap.run(&bench.command(line));
+        println!("{fault:?} at {hit:?}: {output:?}");
+        assert!(fault == Fault::Kill || matches!(output.status.code(), Some(0 | 3)));
+        judge();
+        bench.stent(line).expect(0, &[]);
+        assert_eq!(listing(&bench), finished);
+        series.assert_restores("d");
+        hit
+    });
+    let calls = BTreeSet::from_iter(hit.iter().map(|it| it.call));
+    assert!(
+        ["write", "sync", "rename", "unlink"]
+            .iter()
+            .all(|it| calls.contains(it))
+    );
+}
+
+#[test]
+fn a_kill_at_any_write_loses_no_backup_and_the_next_prune_finishes() {
+    survives_a_fault_at_each_write(false, |it| it == Fault::Kill);
+}
+
+#[test]
+fn nor_does_a_full_or_failing_disk() {
+    survives_a_fault_at_each_write(false, |it| it != Fault::Kill);
+}
+
+mod long {
+    #[test]
+    #[ignore = "age decrypts the folder after each fault"]
+    fn nor_does_any_fault_in_an_encrypted_chain() {
+        super::survives_a_fault_at_each_write(true, |_| true);
+    }
+}
