@@ -155,6 +155,9 @@ fn a_restored_vm_runs_and_a_replaced_disk_is_backed_up_in_full() {
     let mut vm = site.start(&[]);
     stent("restore b vm --disk D0").refused(5, &[]);
     vm.power_off();
+    stent("checkpoint create vm one").expect(0, &[]);
+    stent("restore b vm --disk D0").refused(2, &["has checkpoints"]);
+    stent("checkpoint delete vm one").expect(0, &[]);
     stent("restore b vm --disk D0").expect(0, &[]);
     stent("backup vm c --base b").expect(0, &[]);
     assert!(site.root.path().join("c/disk0.raw").exists());

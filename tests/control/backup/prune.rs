@@ -34,14 +34,14 @@ fn a_dry_run_says_what_the_prune_then_does() {
     assert_eq!(planned["backups"], done["backups"]);
     assert_eq!(done["backups"][0]["merged_into"], "b");
     assert_eq!(names_in(&bench.series.folder), ["b", "c"]);
-    bench.stent("prune all --keep 0").refused(2, &[]);
+    bench.stent("prune all --keep 0").expect(2, &[]);
     bench
         .stent("prune all/c --keep 1")
         .refused(2, &["name the folder"]);
 }
 
 /// `a` and `b` are merged into `c`, which `d` builds on.
-fn survives_a_fault_at_each_write(is_encrypted: bool, is_swept: impl Fn(Fault) -> bool) {
+fn survives_a_fault_at_each_write(is_encrypted: bool) {
     let Some(bench) = Bench::new(&["a", "b", "c", "d"], is_encrypted) else {
         return;
     };
@@ -67,17 +67,22 @@ fn survives_a_fault_at_each_write(is_encrypted: bool, is_swept: impl Fn(Fault) -
     };
     copy("all", "fresh");
     bench.stent(line).expect(0, &[]);
-    let finished = listing(&bench);
+    let (finished, mut judged) = (listing(&bench), BTreeSet::new());
     let hit = faults::sweep(|trap| {
-        let fault = Some(trap.fault).filter(|&it| is_swept(it))?;
+        let fault = trap.fault;
         copy("fresh", "all");
         let (output, hit) = trap.run(&bench.command(line));
         println!("{fault:?} at {hit:?}: {output:?}");
         assert!(fault == Fault::Kill || matches!(output.status.code(), Some(0 | 3)));
-        judge();
-        bench.stent(line).expect(0, &[]);
-        assert_eq!(listing(&bench), finished);
-        series.assert_restores("d");
+        // Many faults leave the same files behind.
+        let sum = |path: &String| crc32fast::hash(&fs::read(path).unwrap_or_default());
+        let names = listing(&bench);
+        if judged.insert((Vec::from_iter(names.iter().map(sum)), names)) {
+            judge();
+            bench.stent(line).expect(0, &[]);
+            assert_eq!(listing(&bench), finished);
+            series.assert_restores("d");
+        }
         hit
     });
     let calls = BTreeSet::from_iter(hit.iter().map(|it| it.call));
@@ -89,19 +94,14 @@ fn survives_a_fault_at_each_write(is_encrypted: bool, is_swept: impl Fn(Fault) -
 }
 
 #[test]
-fn a_kill_at_any_write_loses_no_backup_and_the_next_prune_finishes() {
-    survives_a_fault_at_each_write(false, |it| it == Fault::Kill);
-}
-
-#[test]
-fn nor_does_a_full_or_failing_disk() {
-    survives_a_fault_at_each_write(false, |it| it != Fault::Kill);
+fn a_fault_at_any_write_loses_no_backup_and_the_next_prune_finishes() {
+    survives_a_fault_at_each_write(false);
 }
 
 mod long {
     #[test]
     #[ignore = "age decrypts the folder after each fault"]
     fn nor_does_any_fault_in_an_encrypted_chain() {
-        super::survives_a_fault_at_each_write(true, |_| true);
+        super::survives_a_fault_at_each_write(true);
     }
 }

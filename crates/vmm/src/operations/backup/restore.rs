@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::capture::tpm_file;
 use super::without_heading;
+use crate::directory::checkpoints::Index;
 use crate::directory::{Absence, VmDirectory, absence};
 use crate::plan::Layout;
 use crate::resources::STORE_NAME;
@@ -63,6 +64,9 @@ impl DiskToReplace {
             )));
         };
         let shown = disk.path.display();
+        let has_checkpoints = (Index::read(&directory)?.now)
+            .layer_at(&directory, &disk.path)
+            .is_some();
         let refusal = match absence(&directory) {
             _ if super::is_unstarted(&directory) => format!("{name} is a backup; name a VM"),
             Some(Absence::Migrated) => format!(
@@ -73,9 +77,9 @@ impl DiskToReplace {
                  and shut it down first"
             ),
             None if disk.shared => format!("{shown} is shared with other VMs; name a new file"),
-            None if disk.backing && directory.join("checkpoints").is_dir() => format!(
-                "{shown} may belong to a checkpoint; delete the checkpoints first, or name a new file"
-            ),
+            None if has_checkpoints => {
+                format!("{shown} has checkpoints; delete them first, or name a new file")
+            }
             None if disk.path.metadata().is_ok_and(|it| !it.is_file()) => format!(
                 "{shown} is a device, which can't be replaced at one stroke; restore the disk to a \
                  new file, and run `stent disk convert FILE {shown} --force`"
