@@ -26,7 +26,9 @@ mod migrate;
 mod output;
 mod profile;
 mod progress;
+mod prune;
 mod report;
+mod restore;
 mod run;
 mod running;
 mod sandbox;
@@ -74,6 +76,8 @@ enum Command {
     Agent(agent::Arguments),
     Backup(backup::Arguments),
     Verify(verify::Arguments),
+    Restore(restore::Arguments),
+    Prune(prune::Arguments),
     Checkpoint(checkpoint::Arguments),
     Balloon(balloon::Arguments),
     Report(report::Arguments),
@@ -123,6 +127,8 @@ fn main() -> ExitCode {
         Command::Agent(arguments) => agent::run(arguments),
         Command::Backup(arguments) => backup::run(arguments),
         Command::Verify(arguments) => verify::run(arguments),
+        Command::Restore(arguments) => restore::run(arguments),
+        Command::Prune(arguments) => prune::run(arguments),
         Command::Checkpoint(arguments) => checkpoint::run(arguments),
         Command::Balloon(arguments) => balloon::run(arguments),
         Command::Report(arguments) => report::run(arguments),
