@@ -8,6 +8,7 @@
 //! `STENT_FUZZ_CASES` makes them longer. Mocks stand in for a tap, passt, swtpm and a vhost-user backend,
 //! and only the first two send damaged data.
 
+pub mod backup;
 pub mod checkpoint;
 pub mod config;
 mod devices;

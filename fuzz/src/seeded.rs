@@ -175,3 +175,9 @@ fn tracking() {
     ];
     run(crate::tracking::run, 40, &goals);
 }
+
+#[test]
+fn backup() {
+    let goals = ["a refusal", "a forgery", "a merge"];
+    run(crate::backup::run, 40, &goals);
+}
