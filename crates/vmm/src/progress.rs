@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Size};
 
 /// How often the caller of [`detached`] is asked whether to go on, while the work says nothing.
 const TICK: Duration = Duration::from_millis(100);
@@ -133,6 +133,44 @@ pub(crate) fn detached<T: Send + 'static>(
         (Ok(Ok(value)), _) => Ok(value),
         (_, Some(error)) | (Ok(Err(error)), None) => Err(error),
         (Err(_), None) => Err(Error::panicked()),
+    }
+}
+
+/// Keeps long work to a bandwidth.
+pub(crate) struct Pacer {
+    bytes_per_second: u64,
+    due: Instant,
+}
+
+impl Pacer {
+    /// `work` is as in "a backup".
+    pub fn new(bandwidth: Size, least: Size, work: &str) -> Result<Self, Error> {
+        if bandwidth < least {
+            return Err(Error::config(format_args!(
+                "{work} would never end at {bandwidth} a second; give a bandwidth of {least} or more"
+            )));
+        }
+        Ok(Self {
+            bytes_per_second: bandwidth.bytes(),
+            due: Instant::now(),
+        })
+    }
+
+    /// Waits until so many more bytes may go, and meanwhile asks whether to `go_on`.
+    pub fn spend(
+        &mut self,
+        bytes: usize,
+        mut go_on: impl FnMut() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        // Sleeps last longer than they should, which a little credit makes up for.
+        let earliest = Instant::now().checked_sub(TICK / 5).unwrap_or(self.due);
+        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        self.due = self.due.max(earliest) + cost;
+        while let Some(left) = self.due.checked_duration_since(Instant::now()) {
+            go_on()?;
+            thread::sleep(left.min(TICK));
+        }
+        Ok(())
     }
 }
 

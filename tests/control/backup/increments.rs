@@ -143,7 +143,7 @@ fn a_request_that_makes_no_sense_is_refused_and_leaves_nothing() {
         ("--base vm", "no backup.json"),
         ("--disk LOG", "choose among SYSTEM, DATA"),
         ("--max-chain 0", "from 1 to"),
-        ("--bandwidth 1K", "at least"),
+        ("--bandwidth 1K", "64K or more"),
         ("--encrypt-to age1x", "recipient"),
     ] {
         let arguments = Vec::from_iter(["new"].into_iter().chain(line.split(' ')));

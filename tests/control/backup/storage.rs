@@ -114,7 +114,7 @@ fn a_backup_to_a_destination_that_hangs_from_the_start_is_called_off_and_cleans_
         let (client, mut ticks) = (Client::new(&site.directory).unwrap(), 0);
         let (path, (sender, outcome)) = (volume.path().join("b"), std::sync::mpsc::channel());
         std::thread::spawn(move || {
-            sender.send(client.backup(&Backup::new(path), |_| {
+            _ = sender.send(client.backup(&Backup::new(path), |_| {
                 ticks += 1;
                 match ticks {
                     ..3 => ControlFlow::Continue(()),

@@ -191,7 +191,7 @@ pub(super) fn tpm_file() -> String {
 }
 
 /// swtpm writes through, and is idle.
-pub(crate) fn read_tpm(instance: &Instance) -> Result<Option<Vec<u8>>, Error> {
+fn read_tpm(instance: &Instance) -> Result<Option<Vec<u8>>, Error> {
     let Some(named) = instance.resources.tpm.as_ref().map(Tpm::state) else {
         return Ok(None);
     };

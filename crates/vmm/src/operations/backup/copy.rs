@@ -1,7 +1,6 @@
 //! A backup's own thread. It does all the I/O at the destination, and may hang there for good.
 
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use stent_backup::{DiskWriter, Draft, Facts, MAX_CHAIN, NewDisk, Recipients};
@@ -15,14 +14,12 @@ use super::settings;
 use super::source::{Access, BackupSource, Subject, source_failed};
 use crate::directory::leftovers::{self, Leftover};
 use crate::jobs::Callback;
-use crate::progress::Relay;
+use crate::progress::{Pacer, Relay};
 use crate::{Backup, BackupKind, Consistency, Error, Size};
 
 const COPYING: &str = "copying";
 /// Each report wakes the caller's thread, and waits for it.
 const REPORT_INTERVAL: Duration = Duration::from_millis(10);
-/// How far a copy with a cap may catch up after a stall, and how long it sleeps between reports.
-const BURST: Duration = Duration::from_millis(100);
 const LEAST_BANDWIDTH: Size = Size::from_bytes(64 << 10);
 
 pub(crate) fn back_up(
@@ -31,7 +28,9 @@ pub(crate) fn back_up(
     options: &BackupOptions,
     progress: Callback<'_>,
 ) -> Result<Backup, Error> {
-    check(options)?;
+    check_max_chain(options.max_chain)?;
+    let pace = |bandwidth| Pacer::new(bandwidth, LEAST_BANDWIDTH, "a backup");
+    let pacer = options.bandwidth.map(pace).transpose()?;
     let keys = Some(&options.encrypt_to).filter(|it| !it.is_empty());
     let recipients = keys.map(Recipients::parse).transpose()?;
     let request = BackupRequest {
@@ -42,24 +41,16 @@ pub(crate) fn back_up(
     };
     let (directory, options) = (directory.to_owned(), options.clone());
     subject.lend(request, progress, move |source, relay| {
-        make(source, &directory, &options, recipients, relay)
+        make(source, &directory, &options, recipients, pacer, relay)
     })
 }
 
-fn check(options: &BackupOptions) -> Result<(), Error> {
-    if !(1..=MAX_CHAIN).contains(&(options.max_chain as usize)) {
-        return Err(Error::config(format_args!(
-            "a chain can't be limited to {} backups; give `--max-chain` from 1 to {MAX_CHAIN}",
-            options.max_chain
-        )));
-    }
-    match options.bandwidth {
-        Some(rate) if rate.bytes() < LEAST_BANDWIDTH.bytes() => Err(Error::config(format_args!(
-            "a backup at {} bytes a second would never end; give `--bandwidth` at least \
-             {LEAST_BANDWIDTH}, with its unit",
-            rate.bytes()
+fn check_max_chain(limit: u32) -> Result<(), Error> {
+    match (1..=MAX_CHAIN).contains(&(limit as usize)) {
+        true => Ok(()),
+        false => Err(Error::config(format_args!(
+            "a chain can't be limited to {limit} backups; give `--max-chain` from 1 to {MAX_CHAIN}"
         ))),
-        _ => Ok(()),
     }
 }
 
@@ -68,6 +59,7 @@ fn make(
     directory: &Path,
     options: &BackupOptions,
     recipients: Option<Recipients>,
+    pacer: Option<Pacer>,
     relay: &Relay,
 ) -> Result<Backup, Error> {
     let vm = source.uuid;
@@ -90,7 +82,7 @@ fn make(
         Leftover::record(home, path)
     })?;
     let (mut backup, facts, total) = source.confined(Access::Writing(&partial), |source| {
-        fill(source, &mut draft, point, options, relay)
+        fill(source, &mut draft, point, options, pacer, relay)
     })?;
     draft.publish(facts, || relay.tell("finishing", total, total))?;
     let kind = match backup.base {
@@ -107,6 +99,7 @@ fn fill(
     draft: &mut Draft,
     base: Option<Found<Uuid>>,
     options: &BackupOptions,
+    pacer: Option<Pacer>,
     relay: &Relay,
 ) -> Result<(Backup, Facts, u64), Error> {
     let mut copy = InstantCopy::new(source.backlog()).map_err(Error::host("start a thread"))?;
@@ -133,7 +126,7 @@ fn fill(
         })?);
         bases.push(basis);
     }
-    let copied = copy_disks(&mut copy, &mut writers, draft, options.bandwidth, relay)?;
+    let copied = copy_disks(&mut copy, &mut writers, draft, pacer, relay)?;
     let names = Vec::from_iter(writers.iter().map(|it| it.name().to_owned()));
     let (_, total) = copy.progress();
     for writer in writers {
@@ -170,11 +163,11 @@ fn copy_disks(
     copy: &mut InstantCopy,
     writers: &mut [DiskWriter],
     draft: &Draft,
-    bandwidth: Option<Size>,
+    mut pacer: Option<Pacer>,
     relay: &Relay,
 ) -> Result<Vec<u64>, Error> {
     let mut copied = vec![0; writers.len()];
-    let (mut reported, mut due) = (Instant::now(), Instant::now());
+    let mut reported = Instant::now();
     while let Some(piece) = copy.step().map_err(source_failed)? {
         let (writer, start) = (&mut writers[piece.disk], piece.offset);
         let written = match (piece.bytes, piece.zeros) {
@@ -188,21 +181,17 @@ fn copy_disks(
             .filter(|it| !is_zero(it))
             .map(<[_]>::len)
             .sum::<usize>() as u64;
-        if let Some(rate) = bandwidth {
-            let cost = Duration::from_secs_f64(piece.bytes.len() as f64 / rate.bytes() as f64);
-            due = due.max(Instant::now().checked_sub(BURST).unwrap_or(due)) + cost;
-        }
-        loop {
+        let length = piece.bytes.len();
+        let mut report = || {
             if reported.elapsed() >= REPORT_INTERVAL {
                 let (done, total) = copy.progress();
                 relay.tell(COPYING, done, total)?;
                 reported = Instant::now();
             }
-            match due.checked_duration_since(Instant::now()) {
-                Some(wait) => thread::sleep(wait.min(BURST)),
-                None => break,
-            }
-        }
+            Ok(())
+        };
+        report()?;
+        (pacer.iter_mut()).try_for_each(|it| it.spend(length, &mut report))?;
     }
     Ok(copied)
 }

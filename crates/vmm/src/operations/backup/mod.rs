@@ -18,12 +18,11 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Duration;
 
-pub(crate) use capture::{read_tpm, state_files};
+pub(crate) use capture::state_files;
 pub(crate) use copy::back_up;
 pub(crate) use export::serve;
 pub(crate) use first_start::{check_first_start, end_first_start, is_unstarted};
 pub use freeze::Freeze;
-pub(crate) use freeze::Frozen;
 pub use options::{BackupFormat, BackupOptions, ExportBase, ExportOptions};
 pub use restore::{DiskToReplace, restored_files};
 pub(crate) use settings::without_heading;
