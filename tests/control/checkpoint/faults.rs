@@ -8,6 +8,7 @@ use super::*;
 /// Whether the VM runs, the verb and the name.
 type Case = (bool, &'static str, &'static str);
 
+const TWO: [&str; 2] = ["old", "late"];
 const STOPPED: [Case; 4] = [
     (false, "create", "new"),
     (false, "revert", "old"),
@@ -20,7 +21,7 @@ const RUNNING: [Case; 3] = [
     (true, "delete", "late"),
 ];
 
-/// A VM with two checkpoints, and what its disk held at each and holds now.
+/// A VM with checkpoints, and what its disk held at each and holds now.
 struct Original {
     site: Site,
     kept: Vec<(&'static str, Vec<Vec<u8>>)>,
@@ -28,10 +29,10 @@ struct Original {
 }
 
 impl Original {
-    fn new() -> Self {
+    fn new(names: &[&'static str]) -> Self {
         let ((site, mut now), mut kept) = (site_with(&["a.raw"], MIB / 2), Vec::new());
         write(&site, None, &mut now, 0, 0, 9);
-        for (round, name) in (1..).zip(["old", "late"]) {
+        for (round, name) in (1..).zip(names.iter().copied()) {
             checkpoint(&site, "create", name);
             kept.push((name, now.clone()));
             for page in [1, 40 * round] {
@@ -97,6 +98,10 @@ impl Original {
         }
         vm.power_off();
         assert_like(&site, &now);
+        if kept.is_empty() {
+            checkpoint(&site, "create", "last");
+            kept.push(("last", now));
+        }
         for (name, then) in kept.iter().rev() {
             checkpoint(&site, "revert", name);
             assert_like(&site, then);
@@ -109,11 +114,11 @@ impl Original {
 }
 
 /// With each fault at every `stride`th write, each from another start.
-fn sweep(cases: &[Case], stride: usize) {
+fn sweep(checkpoints: &[&'static str], cases: &[Case], stride: usize) {
     if !can_run() {
         return;
     }
-    let original = Original::new();
+    let original = Original::new(checkpoints);
     for &case in cases {
         for (index, fault) in [Fault::Kill, Fault::NoSpace, Fault::Io]
             .into_iter()
@@ -128,24 +133,61 @@ fn sweep(cases: &[Case], stride: usize) {
 
 #[test]
 fn some_faults_lose_nothing_of_a_stopped_vm() {
-    sweep(&STOPPED, 23);
+    sweep(&TWO, &STOPPED, 23);
 }
 
 #[test]
 fn some_faults_lose_nothing_of_a_running_vm() {
-    sweep(&RUNNING, 23);
+    sweep(&TWO, &RUNNING, 23);
+}
+
+#[test]
+fn wherever_a_revert_is_killed_the_variables_go_with_the_settings() {
+    let site = Site::new("");
+    let store = site.file("uefi-vars.fd");
+    fs::write(site.file("vm.toml"), "").unwrap();
+    fs::write(&store, "then").unwrap();
+    checkpoint(&site, "create", "a");
+    let has_gone_back = |nth| {
+        fs::write(site.file("vm.toml"), "").unwrap();
+        fs::write(&store, "now").unwrap();
+        let (_, hit) = Trap::new(Fault::Kill, nth).run(&command(&site, "revert", &["a"]));
+        attempt(&site, "delete", &["none"]).refused(2, &["no checkpoint called"]);
+        let has_gone_back = settings(&site).contains("generation-id");
+        let expected = if has_gone_back { "then" } else { "now" };
+        assert_eq!(fs::read_to_string(&store).unwrap(), expected, "{hit:?}");
+        hit.map(|_| has_gone_back)
+    };
+    let outcomes = Vec::from_iter((1..).map_while(has_gone_back));
+    assert!(outcomes.contains(&true) && outcomes.contains(&false));
 }
 
 mod long {
     #[test]
     #[ignore = "it takes minutes"]
+    fn no_fault_in_taking_the_first_checkpoint_loses_anything() {
+        super::sweep(&[], &[(false, "create", "new"), (true, "create", "new")], 1);
+    }
+
+    #[test]
+    #[ignore = "it takes minutes"]
+    fn no_fault_in_deleting_the_last_checkpoint_loses_anything() {
+        super::sweep(
+            &["old"],
+            &[(false, "delete", "old"), (true, "delete", "old")],
+            1,
+        );
+    }
+
+    #[test]
+    #[ignore = "it takes minutes"]
     fn no_fault_loses_anything_of_a_stopped_vm() {
-        super::sweep(&super::STOPPED, 1);
+        super::sweep(&super::TWO, &super::STOPPED, 1);
     }
 
     #[test]
     #[ignore = "it takes minutes"]
     fn no_fault_loses_anything_of_a_running_vm() {
-        super::sweep(&super::RUNNING, 1);
+        super::sweep(&super::TWO, &super::RUNNING, 1);
     }
 }
