@@ -1,6 +1,7 @@
 //! No write is lost and no guest is spoilt, whatever happens round a VM: on the real binary, with
 //! loop devices for a SAN and frozen file systems for hung storage.
 
+mod backups;
 mod caches;
 mod changed_disks;
 mod handover;

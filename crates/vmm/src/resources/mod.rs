@@ -55,13 +55,13 @@ use unused::Unused;
 /// machine.
 pub(crate) struct Resources {
     pub drives: Drives,
-    pub tracking: Tracking,
     pub network: Network,
     pub tpm: Option<Tpm>,
     new_store: Unused,
     store: Option<Store>,
     identities: Identities,
     pub directory: Option<VmDirectory>,
+    pub tracking: Tracking,
     /// Each file as it was when it was released.
     stamps: Vec<Option<Stamp>>,
     /// What can show, after a handover of unknown outcome, that the files are still this VM's.

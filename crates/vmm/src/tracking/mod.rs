@@ -42,6 +42,7 @@ const UNTRACKED: &str = "the disk's changes have not been tracked since the base
 const STUCK: &str = "the VM's directory does not answer";
 /// How long a step waits for another's files. Going without the lock only ever loses history.
 const PATIENCE: Duration = Duration::from_secs(5);
+const HELD_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The tracking of one VM's disks. Clones share it.
 #[derive(Clone)]
@@ -113,8 +114,12 @@ impl Tracking {
     }
 
     fn lock(&self) -> Option<MutexGuard<'_, Disks>> {
+        self.lock_within(PATIENCE)
+    }
+
+    fn lock_within(&self, patience: Duration) -> Option<MutexGuard<'_, Disks>> {
         match &self.0 {
-            Kind::Running(disks) => disks.try_lock_for(PATIENCE).filter(|it| !it.has_ended),
+            Kind::Running(disks) => disks.try_lock_for(patience).filter(|it| !it.has_ended),
             Kind::Stopped(_) => None,
         }
     }
@@ -172,7 +177,7 @@ impl Tracking {
     /// Closes the open interval. A running guest must be held, and for that this reads and writes no
     /// file.
     pub fn begin(&self, point: Uuid, serial: &str, image: &Image) -> Interval {
-        let source = match (&self.0, self.lock().as_deref_mut()) {
+        let source = match (&self.0, self.lock_within(HELD_PATIENCE).as_deref_mut()) {
             (Kind::Stopped(directory), _) => {
                 match stopped::begin(directory, point, serial, image) {
                     Ok((history, store)) => Source::Stored(history, store),
@@ -239,8 +244,9 @@ impl Tracking {
             for serial in Vec::from_iter(this.disks.keys().cloned()) {
                 this.seal(&serial);
             }
-            *this = Disks::default();
-            this.has_ended = true;
+            // The watcher stays, as closing it is slow, and a destination may wait for our taps.
+            this.disks.clear();
+            (this.arrivals, this.has_ended) = (Arrivals::default(), true);
         }
     }
 }

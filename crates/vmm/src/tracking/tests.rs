@@ -321,3 +321,25 @@ fn the_parts_of_version_1_are_read() {
     tracking.adopt(SERIAL, &image);
     assert_eq!(Running { tracking, image }.increment(2, 1), Ok(vec![3]));
 }
+
+#[test]
+fn without_a_lease_whoever_opens_the_file_is_a_doubt_until_it_is_closed() {
+    let home = Home::new();
+    if std::os::unix::fs::chown(home.path("disk.raw"), Some(1), None).is_err() {
+        return stent_testkit::skip("only root can give a file away");
+    }
+    let without_leases = || {
+        let mut own = rustix::thread::capabilities(None).unwrap();
+        own.effective.remove(rustix::thread::CapabilitySet::LEASE);
+        rustix::thread::set_capabilities(None, own).unwrap();
+        let vm = home.start();
+        vm.full(10);
+        assert_eq!(vm.increment(11, 10), Ok(vec![]));
+        let other = File::open(home.path("disk.raw")).unwrap();
+        assert_has(vm.increment(12, 11).unwrap_err(), &["only the owner"]);
+        assert_has(vm.increment(1, 12).unwrap_err(), &["only the owner"]);
+        drop(other);
+        assert_eq!(vm.increment(2, 1), Ok(vec![]));
+    };
+    std::thread::scope(|scope| _ = scope.spawn(without_leases));
+}
