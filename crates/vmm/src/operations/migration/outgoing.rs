@@ -70,6 +70,8 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
             record.write();
         }
         let terms = propose(&mut link, &offer, &blueprint, timeout)?;
+        // At once, as this takes whoever has just opened a disk for the destination.
+        let past = tracking.history();
         let offered = if copies_disks { images } else { Vec::new() };
         let mirrors = Mirrors::start(&link, &offered, &terms.wanted);
         let mut mirrors = mirrors.inspect_err(|error| link.refuse(error))?;
@@ -78,8 +80,9 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
             mirrors.never_slow_the_guest();
         }
         link.set_cap(cap);
-        let copied = copy_disks(&mut link, &mut mirrors).and_then(|()| {
-            history::send(&mut link, tracking.history())?;
+        let copied = copy_disks(&mut link, &mut mirrors);
+        let copied = copied.and_then(|()| history::send(&mut link, past));
+        let copied = copied.and_then(|()| {
             let pages = vm.ask(|instance| Sender::new(&instance.machine))?;
             let mut cargo = Cargo {
                 pages,
