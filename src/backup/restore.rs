@@ -83,12 +83,6 @@ impl Restore {
         let read = || restored_files(&chain, &directory.path);
         let (settings, files) = confined(self.sandbox, Rights::default(), read)?;
         let mut draft = directory.begin()?;
-        for (name, bytes) in &files {
-            if let Some((parent, _)) = name.split_once('/') {
-                draft.subdirectory(parent)?;
-            }
-            draft.write(name, bytes)?;
-        }
         let manifest = chain.manifest();
         let tasks = Vec::from_iter(manifest.disks.iter().map(|disk| Task {
             disk,
@@ -100,6 +94,12 @@ impl Restore {
             draft.reserve(task.disk.name())?;
         }
         let mut restored = self.make(&chain, &tasks, &[&directory.path], &mut progress)?;
+        for (name, bytes) in &files {
+            if let Some((parent, _)) = name.split_once('/') {
+                draft.subdirectory(parent)?;
+            }
+            draft.write(name, bytes)?;
+        }
         draft.finish(&settings)?;
         if manifest.partial {
             let note =

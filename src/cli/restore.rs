@@ -6,9 +6,10 @@ use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use stent::backup::{Restore, Restored};
 
+use crate::create::follow;
 use crate::failure::Failure;
 use crate::status::row;
-use crate::{output, progress, sandbox, verify};
+use crate::{output, sandbox, verify};
 
 /// Make a VM, or one of its disks, from a backup
 ///
@@ -36,7 +37,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let mut restore = Restore::new(arguments.backup);
     (restore.keys, restore.sandbox) = (verify::keys(arguments.identity)?, sandbox::default()?);
-    let (target, progress) = (&arguments.vm, progress::show());
+    let (target, progress) = (&arguments.vm, follow());
     let is_vm = target.is_dir() || target.extension().is_some_and(|it| it == "toml");
     let restored = match &arguments.disk {
         None => restore.vm(target, progress),

@@ -6,42 +6,37 @@ use crate::layer::layers;
 use crate::lock::Lock;
 use crate::{Error, MAX_CHAIN, Manifest, Recipients, Stored};
 
-/// No prune drops or changes the backup while this lasts.
+/// No prune drops or changes the backup while this lasts. One may still merge those below it.
 #[derive(Debug)]
 pub struct Base {
-    chain: Vec<Stored>,
-    ending: Result<(), Error>,
+    stored: Stored,
+    chain_length: usize,
     _lock: Lock,
 }
 
 impl Base {
     /// It fails if the directory is no backup, or is being pruned. It reads no disk.
     pub fn open(directory: &Path) -> Result<Self, Error> {
-        let lock = Lock::shared(directory)?;
-        let walk = || Stored::open(directory).map(|it| it.chain(|_| Ok(())));
-        let (mut chain, mut ending) = walk()?;
-        // A prune may have merged its older backups just then.
-        if ending.is_err() {
-            (chain, ending) = walk()?;
-        }
+        let _lock = Lock::shared(directory)?;
+        let stored = Stored::open(directory)?;
         Ok(Self {
-            chain,
-            ending,
-            _lock: lock,
+            chain_length: stored.clone().chain(|_| Ok(())).0.len(),
+            stored,
+            _lock,
         })
     }
 
     pub fn stored(&self) -> &Stored {
-        &self.chain[0]
+        &self.stored
     }
 
     pub fn manifest(&self) -> &Manifest {
-        &self.stored().manifest
+        &self.stored.manifest
     }
 
     /// With itself and the full backup.
     pub fn chain_length(&self) -> usize {
-        self.chain.len()
+        self.chain_length
     }
 
     /// Why a disk of this serial and size can't be an increment on this, as a clause that can follow
@@ -52,7 +47,7 @@ impl Base {
         size: u64,
         recipients: Option<&Recipients>,
     ) -> Option<String> {
-        let (manifest, name) = (self.manifest(), self.stored().name());
+        let (manifest, name) = (self.manifest(), self.stored.name());
         let why = match manifest.disk(serial) {
             _ if manifest.id.is_none() => "was made before stent tracked changes",
             _ if manifest.recipients != recipients.map(Recipients::keys).unwrap_or_default() => {
@@ -62,18 +57,30 @@ impl Base {
                     false => "is not encrypted",
                 }
             }
-            _ if self.ending.is_err() => "has a broken chain, as `stent verify` shows",
-            _ if self.chain.len() >= MAX_CHAIN => "ends a chain that is as long as one can be",
-            _ if !self.stored().directory.ends_with(&name) => "has a name that is not UTF-8",
+            _ if self.chain_length >= MAX_CHAIN => "ends a chain that is as long as one can be",
+            _ if !self.stored.directory.ends_with(&name) => "has a name that is not UTF-8",
             None => "lacks this disk",
             Some(disk) if disk.bytes > size => "has a larger disk of this serial",
-            Some(disk) => {
-                let lacking = layers(&self.chain, disk)
-                    .into_iter()
-                    .find(|it| !it.is_there());
-                return lacking.map(|it| format!("{} is missing or damaged", it.path().display()));
-            }
+            // A prune may have removed a file just as it was looked for.
+            Some(_) => return self.damage(serial).and_then(|_| self.damage(serial)),
         };
         Some(format!("the backup {name} {why}"))
+    }
+
+    /// As the chain is now.
+    fn damage(&self, serial: &str) -> Option<String> {
+        let (chain, ending) = self.stored.clone().chain(|_| Ok(()));
+        if ending.is_err() || Stored::open(&self.stored.directory).as_ref() != Ok(&self.stored) {
+            let name = self.stored.name();
+            return Some(format!(
+                "the backup {name} has a broken chain, as `stent verify` shows"
+            ));
+        }
+        let mut layers = layers(&chain, self.manifest().disk(serial)?).into_iter();
+        let lacking = layers.find(|it| !it.is_there())?;
+        Some(format!(
+            "{} is missing or damaged",
+            lacking.path().display()
+        ))
     }
 }

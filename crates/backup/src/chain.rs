@@ -80,7 +80,8 @@ impl Chain {
         let own = &self.backups[0];
         let disks = Vec::from_iter((own.manifest.disks.iter()).map(|it| layers(&self.backups, it)));
         let all = || disks.iter().flatten();
-        let layer_of = |file| all().find(|it| std::ptr::eq(it.file, file));
+        let tops = || disks.iter().flat_map(|it| it.iter().take(2));
+        let layer_of = |file| tops().find(|it| std::ptr::eq(it.file, file));
         let files = (own.manifest.files().iter()).map(|file| (own, file, layer_of(file)));
         let below = all().filter(|it| !std::ptr::eq(it.backup, own));
         let files = Vec::from_iter(files.chain(below.map(|it| (it.backup, it.file, Some(it)))));

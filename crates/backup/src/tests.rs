@@ -217,9 +217,10 @@ fn nothing_is_pruned_while_a_backup_that_stays_is_damaged_or_in_use() {
     let reading = Chain::open(&series.folder.join("c"), None).unwrap();
     assert_eq!(prune(&series, 2).unwrap_err().kind, ErrorKind::Busy);
     drop(reading);
-    let _building = Base::open(&series.folder.join("c")).unwrap();
+    let building = Base::open(&series.folder.join("c")).unwrap();
     assert_eq!(prune(&series, 1).unwrap_err().kind, ErrorKind::Busy);
     prune(&series, 2).unwrap();
+    assert_eq!(building.obstacle("D0", GIB, None), None);
     series.assert_restores("c");
 }
 
@@ -357,5 +358,21 @@ fn keys_are_read_as_editors_save_them_and_a_secret_one_is_never_shown() {
                 .to_string();
             assert!(refusal.contains("is a secret key") && !refusal.contains(testing::KEY));
         }
+    }
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    #[ignore = "it hashes 2 GiB several times"]
+    fn an_image_has_several_clusters_of_l1_entries_and_of_counts() {
+        let (_root, mut series) = series(&[9 << 40]);
+        series.qcow2 = true;
+        (0..33_000).for_each(|it| series.disks[0].set(it, 1));
+        series.disks[0].set((9 << 24) - 1, 2);
+        series.take("a", None);
+        series.assert_recovers(&series.folder, "a");
+        series.assert_restores("a");
     }
 }
