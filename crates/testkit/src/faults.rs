@@ -137,15 +137,15 @@ impl Trap {
             let signal = libc::WSTOPSIG(status);
             if signal != libc::SIGTRAP | 0x80 {
                 let is_event = status >> 16 != 0;
-                let passed_on = if is_event { 0 } else { signal as usize };
-                ptrace(libc::PTRACE_SYSCALL, thread, passed_on);
+                let passed_on = if is_event { 0 } else { signal.cast_unsigned() };
+                ptrace(libc::PTRACE_SYSCALL, thread, passed_on as usize);
                 continue;
             }
             if let Some((_, mut registers)) = victim.filter(|it| it.0 == thread) {
-                registers.rax = match self.fault {
-                    Fault::NoSpace => -libc::ENOSPC,
-                    _ => -libc::EIO,
-                } as u64;
+                registers.rax = failure(match self.fault {
+                    Fault::NoSpace => libc::ENOSPC,
+                    _ => libc::EIO,
+                });
                 set_registers(thread, &registers);
                 break;
             }
@@ -239,6 +239,11 @@ fn next_stop(process: pid_t) -> Option<(pid_t, c_int)> {
     }
 }
 
+/// What a system call returns for an error.
+fn failure(number: c_int) -> u64 {
+    i64::from(-number).cast_unsigned()
+}
+
 fn kill(process: pid_t, signal: c_int) {
     // SAFETY: no memory is involved.
     unsafe { libc::kill(process, signal) };
@@ -257,7 +262,7 @@ fn registers_at_entry(thread: pid_t) -> Option<user_regs_struct> {
         libc::ptrace(libc::PTRACE_GETREGS, thread, 0usize, &raw mut registers);
         registers
     };
-    (registers.rax == -libc::ENOSYS as u64).then_some(registers)
+    (registers.rax == failure(libc::ENOSYS)).then_some(registers)
 }
 
 fn set_registers(thread: pid_t, registers: &user_regs_struct) {

@@ -82,8 +82,8 @@ fn sweep_vms(attempt: impl Fn(Trap) -> Option<HostWrite> + Sync) {
         let mut unrelated = ["mirror", "scsi", "recorder"].into_iter();
         !unrelated.any(|name| it.thread.starts_with(name))
     };
-    let (attempt, kinds): (_, [fn(&HostWrite) -> bool; 2]) =
-        (&attempt, [others, |it| it.thread == "mirror"]);
+    let kinds: [fn(&HostWrite) -> bool; 2] = [others, |it| it.thread == "mirror"];
+    let attempt = &attempt;
     thread::scope(|threads| {
         for fault in [Fault::Kill, Fault::NoSpace, Fault::Io] {
             threads.spawn(move || {
