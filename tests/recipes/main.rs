@@ -18,13 +18,23 @@ fn patterned() -> Vec<u8> {
 
 #[test]
 fn a_backup_is_verified_and_restored() {
-    let Some((host, mut original)) = Host::start(Guest::Idle) else {
+    let tools = require_program("age", "age").and(require_program("qemu-img", "qemu-utils"));
+    let Some((host, mut original)) = tools.and_then(|_| Host::start(Guest::Idle)) else {
         return;
     };
     fs::write(host.path(DISK), patterned()).unwrap();
-    let [back_up, verify] = recipe("Back up a VM");
-    host.paste(&back_up);
-    host.paste(&verify);
+    for step in recipe::<3>("Back up a VM") {
+        host.paste(&step);
+    }
+    let [decrypt, convert] = recipe("Recover a disk without stent");
+    let [make_key, encrypt, restore_with_key] = recipe("Encrypt backups");
+    let [prune] = recipe("Remove old backups");
+    for step in [make_key, encrypt, prune, restore_with_key, decrypt, convert] {
+        host.paste(&step);
+    }
+    assert!(host.read("ehr1-decrypted/disk0.raw") == patterned());
+    assert!(host.read("disk0.raw") == patterned());
+    assert!(host.path("backups/secret/disk0.qcow2").exists());
 
     let [stop, copy, run] = recipe("Restore a backup");
     host.paste(&stop);
@@ -35,8 +45,38 @@ fn a_backup_is_verified_and_restored() {
     restored.console.until("ready");
     host.wait_for("ehr1-restored", &mut restored);
     assert!(host.read("ehr1-restored/disk0.raw") == patterned());
-    assert!(host.path("ehr1-restored/restored.json").exists());
-    host.paste(&verify);
+}
+
+#[test]
+fn a_product_pulls_a_backup_and_one_disk_is_restored() {
+    let tools = require_program("nbdcopy", "libnbd-bin");
+    let Some((host, mut vm)) = tools.and_then(|_| Host::start(Guest::Idle)) else {
+        return;
+    };
+    fs::write(host.path("ehr1/data.raw"), patterned()).unwrap();
+    host.paste("stent disk add ehr1 ehr1/data.raw,serial=DATA");
+    let [serve, read, end, serve_again] = recipe("Let a backup product pull over NBD");
+    for step in [&serve, &read, &end] {
+        host.paste(step);
+    }
+    assert!(host.read("pulled.raw") == patterned());
+    let id = stent::LastBackup::read(host.path("ehr1"))
+        .unwrap()
+        .unwrap()
+        .id;
+    assert_has(
+        host.paste(&serve_again.replace("ID", &id)),
+        &["1048576", "clean"],
+    );
+    host.paste(&end);
+
+    host.paste("mkdir backups; stent backup ehr1 backups/tuesday; stent stop ehr1");
+    vm.shell.wait();
+    fs::write(host.path("ehr1/data.raw"), vec![0; 1 << 20]).unwrap();
+    let [restore] = recipe("Restore one disk");
+    host.paste(&restore);
+    assert!(host.read("ehr1/data.raw") == patterned());
+    host.paste("qemu-img compare data.qcow2 pulled.raw");
 }
 
 #[test]
@@ -70,22 +110,25 @@ fn a_checkpoint_undoes_later_writes_more_than_once() {
         return;
     };
     let before = vm.writes();
-    let [save, copy] = recipe("Take a checkpoint");
-    host.paste(&save);
+    let [take] = recipe("Take a checkpoint");
+    // This guest can go on only with its memory.
+    let listed = host.paste(&take.replace("before-upgrade", "before-upgrade --memory"));
+    assert_has(listed, &["before-upgrade"]);
     let disk_then = host.read(DISK);
-    host.paste(&copy);
 
     let [put_back, run] = recipe("Go back to a checkpoint");
     for _ in 0..2 {
         // The guest fails if its memory and its disk are from different times.
         assert!(vm.writes() > before);
-        wait_until(|| host.read(DISK) != disk_then);
         host.paste(&put_back);
         vm.shell.wait();
         assert!(host.read(DISK) == disk_then);
         vm = host.open(&run);
         host.wait_for("ehr1", &mut vm);
     }
+    let [delete] = recipe("Delete a checkpoint");
+    host.paste(&delete);
+    wait_until(|| host.read(DISK) != disk_then);
     assert!(vm.writes() > before);
 }
 
@@ -123,7 +166,7 @@ fn the_certificates_are_those_that_a_migration_needs() {
 }
 
 #[test]
-fn a_disk_is_added_grown_and_removed() {
+fn a_disk_is_added_grown_moved_and_removed() {
     let Some((host, _vm)) = Host::start(Guest::Idle) else {
         return;
     };
@@ -136,7 +179,7 @@ fn a_disk_is_added_grown_and_removed() {
     let is_saved = || {
         String::from_utf8(host.read("ehr1/vm.toml"))
             .unwrap()
-            .contains("logs.raw")
+            .contains("logs.")
     };
     let [create, add] = recipe("Add a disk");
     host.paste(&create);
@@ -147,11 +190,15 @@ fn a_disk_is_added_grown_and_removed() {
     host.paste(&grow);
     assert_eq!(size_in_gib(), Some(150));
 
+    let [move_it] = recipe("Move a disk");
+    host.paste(&move_it);
+    assert!(is_saved() && !host.path("ehr1/logs.raw").exists());
+
     let [remove] = recipe("Remove a disk");
     host.paste(&remove);
     assert_eq!((size_in_gib(), is_saved()), (None, false));
-    let image = fs::metadata(host.path("ehr1/logs.raw")).unwrap();
-    assert_eq!(image.len(), 150 << 30);
+    let image = host.json("stent disk info ehr1/logs.qcow2 --json");
+    assert_eq!(image["size"], 150u64 << 30);
 }
 
 #[test]
