@@ -52,6 +52,8 @@ enum Task {
         #[arg(allow_hyphen_values = true, value_name = "FILTER")]
         arguments: Vec<OsString>,
     },
+    /// Inject a fault at every host write of checkpoints, moves and prunes, and make long seeded runs
+    SweepTest,
     /// Run the tests on real iSCSI and NFS servers, in the AMD lab
     StorageTest {
         /// Name filters and options for the test harness, such as --nocapture
@@ -118,6 +120,7 @@ fn run(task: Task) -> Result<u8> {
             test::install()?;
             test::lab_tests(&arguments)?;
         }
+        Task::SweepTest => test::sweeps()?,
         Task::StorageTest { arguments } => storage_lab::run(&arguments)?,
         Task::Guest => println!("{}", guest::build()?.display()),
         Task::Uefi => println!("{}", uefi::build()?.display()),

@@ -157,7 +157,7 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
     }
     transcript::run(
         cargo
-            .args(["--", "--ignored"])
+            .args(["--", "--ignored", "--skip=sweeps::"])
             .args(arguments)
             // Two guests at once would each take twice as long, and run into the kernel's timeouts.
             .env("RUST_TEST_THREADS", "1")
@@ -167,6 +167,17 @@ pub fn lab_tests(arguments: &[OsString]) -> Result<()> {
             .env("PATH", uefi::virt_firmware::search_path()?)
             .env(vhost_user::VARIABLE, vhost_user::backend()?)
             .stdin(Stdio::null()),
+    )
+}
+
+/// Runs the tests in modules named `sweeps`, which need no lab, but are too long for CI.
+pub fn sweeps() -> Result<()> {
+    install()?;
+    cargo("test --workspace --no-fail-fast --lib --test=control -- --ignored sweeps::")?;
+    transcript::run(
+        workspace::cargo()
+            .args(["test", "--workspace", "--test=durability", "backups::"])
+            .env("STENT_BACKUP_RUNS", "10"),
     )
 }
 
