@@ -48,9 +48,9 @@ install_package() {
 
 step 'dpkg installs it'
 # Any VMs of this machine's own are no part of the check.
-if [ -d /var/lib/stent ]; then
-    mount -t tmpfs -o "$(stat --format='mode=%a,uid=%u,gid=%g' /var/lib/stent)" none /var/lib/stent
-fi
+for own in /var/lib/stent /var/backups/stent; do
+    [ ! -d $own ] || mount -t tmpfs -o "$(stat --format='mode=%a,uid=%u,gid=%g' $own)" none $own
+done
 install_package
 [ -z "$(dpkg --verify stent)" ] || fail "$(dpkg --verify stent)"
 chgrp kvm /dev/kvm
@@ -124,12 +124,36 @@ expect ehr1 stent top --once --interval 0.1
 expect '^stent_vms 1' curl --silent --show-error --noproxy '*' http://127.0.0.1:9785/metrics
 expect . stent backup /var/lib/stent/ehr1 /run/backups/ehr1/monday --freeze off
 
+step 'the timer backs the VM up without a restart, and keeps the last two'
+expect '^$' systemd-analyze verify --man=no stent-backup@ehr1.timer
+mkdir /etc/systemd/system/stent-backup@ehr1.service.d /var/backups/stent/neighbour
+printf '[Service]\nEnvironment=KEEP=2 "OPTIONS=--freeze off"\n' \
+    >/etc/systemd/system/stent-backup@ehr1.service.d/check.conf
+systemctl enable --quiet stent-backup@ehr1.timer
+back_up() {
+    # Backups are named by the second.
+    sleep 1
+    systemctl start stent-backup@ehr1
+    newest=$(find /var/backups/stent/ehr1 -mindepth 1 -maxdepth 1 -name '2*' | sort | tail -n 1)
+    expect . stent verify "$newest"
+}
+back_up
+back_up
+back_up
+expect '^backing file: ' qemu-img info "$newest/disk0.qcow2"
+expect '^2$' sh -c 'ls /var/backups/stent/ehr1 | wc -l'
+expect '^ehr1$' sh -c "ls /proc/$pid/root/var/backups/stent | paste -s"
+expect '^stent_vm_last_backup_timestamp_seconds.* [1-9]' stent metrics
+
 step 'after a save, the unit resumes the guest'
 expect saved stent save /var/lib/stent/ehr1 /run/backups/ehr1/snapshot
 while systemctl is-active --quiet stent@ehr1; do sleep 0.1; done
+back_up
 systemctl start stent@ehr1
 pid=$(systemctl show --property=MainPID --value stent@ehr1)
 expect 'resumes from /run/backups' cat /run/services.log
+back_up
+expect '^backing file: ' qemu-img info "$newest/disk0.qcow2"
 
 step 'an upgrade leaves the VM running'
 install_package

@@ -34,12 +34,28 @@ const COPIES: &[(&str, &str)] = &[
     ("resources/hyper-v", "usr/share/stent/hyper-v"),
     ("resources/ocf/vm.sh", "usr/lib/ocf/resource.d/stent/vm"),
     (
+        "resources/systemd/nightly-backup.sh",
+        "usr/lib/stent/nightly-backup",
+    ),
+    (
+        "resources/systemd/stent-backup@.service",
+        "usr/lib/systemd/system/stent-backup@.service",
+    ),
+    (
+        "resources/systemd/stent-backup@.timer",
+        "usr/lib/systemd/system/stent-backup@.timer",
+    ),
+    (
         "resources/systemd/stent-metrics.service",
         "usr/lib/systemd/system/stent-metrics.service",
     ),
     (
         "resources/systemd/stent@.service",
         "usr/lib/systemd/system/stent@.service",
+    ),
+    (
+        "resources/systemd/stent.sysctl",
+        "usr/lib/sysctl.d/30-stent.conf",
     ),
     (
         "resources/systemd/stent.sysusers",
