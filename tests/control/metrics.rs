@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
+use std::time::SystemTime;
 
 use serde_json::json;
 use stent_control::MAX_CLIENTS;
@@ -99,4 +100,59 @@ fn one_scrape_has_every_vm_and_all_that_the_dashboard_plots() {
     )
     .unwrap();
     output(Command::new(promtool).args(["check", "rules"]).arg(file));
+}
+
+#[test]
+fn the_last_good_backup_outlasts_a_restart_and_a_job_shows_while_it_runs() {
+    if !require_kvm() {
+        return;
+    }
+    let site = Site::new("[[disk]]\npath = 'a.raw'\n");
+    fs::write(site.file("a.raw"), vec![1; 16 << 20]).unwrap();
+    let registry = site.root.path().join("run");
+    let start = || {
+        let vm = site.launch(site.command("run", &[]).env("STENT_RUNTIME_DIR", &registry));
+        site.wait_for_the_socket(&vm.process);
+        vm
+    };
+    let scrape = || {
+        output(
+            Command::new(STENT)
+                .arg("metrics")
+                .env("STENT_RUNTIME_DIR", &registry),
+        )
+    };
+    let value = |name: &str| -> f64 {
+        let text = scrape();
+        let line = text
+            .lines()
+            .find(|it| it.starts_with(&format!("stent_{name}{{")));
+        line.expect(name)
+            .rsplit(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+
+    let (vm, before) = (start(), now());
+    assert_eq!(value("vm_last_backup_timestamp_seconds"), 0.0);
+    site.stent("backup", &["good"]).expect(0, &[]);
+    let taken = value("vm_last_backup_timestamp_seconds");
+    assert!((before..now()).contains(&taken));
+    assert_eq!(value("vm_last_backup_bytes"), f64::from(16 << 20));
+
+    site.stent("backup", &["good"]).expect(2, &[]);
+    site.stent("backup", &["slow", "--bandwidth=1M", "--detach"])
+        .expect(0, &[]);
+    assert_has(scrape(), &["stent_job_done_bytes{", r#"kind="backup""#]);
+    assert_eq!(value("vm_jobs_running"), 1.0);
+    site.stent("jobs", &["--cancel"]).expect(0, &[]);
+    assert_eq!(value("vm_jobs_running"), 0.0);
+    assert_eq!(value("vm_job_failures_total"), 1.0);
+
+    drop(vm);
+    let _vm = start();
+    assert!((value("vm_last_backup_timestamp_seconds") - taken).abs() < 0.002);
 }

@@ -5,6 +5,7 @@ mod agent;
 mod bench;
 mod bios;
 mod clone;
+mod database;
 mod enlightenments;
 mod host_faults;
 mod import;
