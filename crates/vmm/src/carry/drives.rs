@@ -93,8 +93,8 @@ fn check_checkpoints(was: &DiskSpec, own: &DiskSpec) -> Result<(), Error> {
         return Ok(());
     }
     Err(unfit(format_args!(
-        "the settings here name {}, and know other checkpoints than it has; copy its vm.toml again, \
-         or delete its checkpoints first, with `stent checkpoint delete`",
+        "the settings here name {}, and know other checkpoints than it has; copy its vm.toml and \
+         `checkpoints` again, or delete its checkpoints first, with `stent checkpoint delete`",
         own.path.display()
     )))
 }

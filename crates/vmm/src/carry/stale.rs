@@ -116,11 +116,22 @@ impl Note {
             let path = std::path::absolute(image.path()).unwrap_or_default();
             format!("{}:{}", host.nodename().to_string_lossy(), path.display())
         };
-        let name = image.identity().map_or_else(by_place, String::from);
-        let digest = Uuid::new_v5(&Uuid::nil(), name.as_bytes()).as_u64_pair().0;
-        Some(Self::beside(
-            &directory?.join(format!("device-{digest:016x}")),
-        ))
+        let digest = |name: &str| {
+            let digest = Uuid::new_v5(&Uuid::nil(), name.as_bytes()).as_u64_pair().0;
+            format!("-{digest:016x}")
+        };
+        // A device that is only read has no identity, so the name has both.
+        let (place, identity) = (digest(&by_place()), image.identity().map(digest));
+        let key = identity.as_ref().unwrap_or(&place);
+        let entries = fs::read_dir(directory?).into_iter().flatten().flatten();
+        let found = entries.map(|it| it.path()).find(|path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with("device-") && name.contains(key) && name.ends_with(EXTENSION)
+        });
+        let name = format!("device{place}{}", identity.unwrap_or_default());
+        found
+            .map(Self)
+            .or(Some(Self::beside(&directory?.join(name))))
     }
 
     pub fn path(&self) -> &Path {
@@ -140,7 +151,8 @@ impl Note {
     /// Whether `image` is a copy that the guest has left or never had, and nothing has used it since.
     pub fn describes(&self, image: &Image) -> bool {
         let is_unchanged = |it: &Contents| it.left.is_some() && it.left == Fingerprint::of(image);
-        (self.read()).is_some_and(|it| it.is_filling(image) || is_unchanged(&it))
+        (self.read())
+            .is_some_and(|it| !image.is_device() && it.is_filling(image) || is_unchanged(&it))
     }
 
     /// It goes on describing the copy that was left, which the new one has yet to replace.
@@ -182,6 +194,7 @@ fn notes(resources: &Resources) -> impl Iterator<Item = (&str, Image, Note)> {
     let directory = (resources.directory.as_ref()).and_then(|it| it.path().canonicalize().ok());
     let disks = resources.drives.written_by_serial();
     disks.filter_map(move |(serial, image)| {
+        let image = image.checkpoint_base().clone();
         let note = Note::of(&image, directory.as_deref())?;
         Some((serial, image, note))
     })
@@ -190,6 +203,12 @@ fn notes(resources: &Resources) -> impl Iterator<Item = (&str, Image, Note)> {
 /// Refuses a disk that is not the guest's.
 pub(crate) fn check(resources: &Resources) -> Result<(), Error> {
     check_all_but(resources, |_| false)
+}
+
+/// The same, for a disk of the VM in `directory` that is opened apart from a start.
+pub(crate) fn check_image(image: &Image, directory: Option<&Path>) -> Result<(), Error> {
+    let base = image.checkpoint_base();
+    Note::of(base, directory).map_or(Ok(()), |note| note.check(base))
 }
 
 pub(crate) fn check_all_but(

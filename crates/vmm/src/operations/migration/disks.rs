@@ -34,6 +34,9 @@ struct OfferedDisk {
     is_reserved: bool,
     /// Its lock is on a file, where any host would see it.
     has_file_lock: bool,
+    /// An older source doesn't say.
+    #[serde(default)]
+    is_file: bool,
 }
 
 /// The destination's answer.
@@ -85,6 +88,7 @@ impl Disks {
                 identity: image.checkpoint_base().identity().map(String::from),
                 is_reserved: image.checkpoint_base().reserves(),
                 has_file_lock: has_file_lock(&image),
+                is_file: !image.checkpoint_base().is_device(),
             };
             (serial.into(), disk)
         };
@@ -159,6 +163,12 @@ pub(super) fn accept(
                 "the source has no lock on {path}, so it has ended, or this is not the disk that the \
                  guest uses; give both sides the same file, on storage whose locks work between hosts, \
                  or give both `--copy-disks`"
+            )));
+        }
+        if !sees_lock && base.is_device() && theirs.is_some_and(|it| it.is_file) {
+            return Err(Error::config(format_args!(
+                "{path} is a device, and the disk that the guest uses is a file; if the disk has \
+                 moved, copy the source's vm.toml again"
             )));
         }
         if base.reserves() && theirs.is_some_and(|it| it.is_reserved) {

@@ -161,9 +161,10 @@ fn build_and_fill(
     let patience = Duration::from_millis(offer.timeout_ms).saturating_mul(PATIENCE_FACTOR);
     link.set_patience(patience.clamp(LEAST_PATIENCE, MOST_PATIENCE));
     let blueprint = Blueprint::from_bytes(&link.expect(Kind::Blueprint)?)?;
+    let own = config.spec.disks.clone();
     let (mut config, ports) = carry::shape(&blueprint, config, true)?;
     *copies = match &offer.stock {
-        Some(stock) if copies_disks => Copies::prepare(&mut config, stock)?,
+        Some(stock) if copies_disks => Copies::prepare(&mut config, &own, stock)?,
         Some(_) => {
             return Err(Error::config(
                 "the source would copy its disks, and the destination has not agreed to that; start \
@@ -176,6 +177,7 @@ fn build_and_fill(
     let fill = |instance: &mut Instance| fill(instance, link, offer.disks, copies);
     let source = Some(offer.network);
     let instance = admit::arrive_as((config, ports), &blueprint, source, context, fill)?;
+    copies.keep();
     let last_backup = directory.zip(offer.last_backup);
     if offer.stock.is_some() || last_backup.is_some() {
         // Not in the guest's pause.
@@ -238,7 +240,6 @@ fn fill(
     agreement.close(&resources.drives)?;
     // Before its first instruction, so that a log without this line proves the opposite.
     tracing::info!(target: ARRIVAL_TARGET, "the guest has arrived");
-    copies.keep();
     Ok(())
 }
 

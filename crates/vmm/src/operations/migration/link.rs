@@ -13,12 +13,14 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use rustls::Connection;
 use vm_memory::VolatileSlice;
 
-use super::cap::{BURST, Cap};
 use super::watch::{TICK, Watch};
+use crate::progress::Pacer;
 use crate::{Error, ErrorKind};
 
 /// What TLS is given at once, which stays in the processor's cache.
 const BOUNCE_SIZE: usize = 64 << 10;
+/// What is sent between two looks at the cap. The destination must never wait long for more.
+const BURST: usize = 64 << 10;
 const MOST_SEGMENTS: usize = libc::UIO_MAXIOV as usize;
 
 pub(super) struct Link {
@@ -30,7 +32,7 @@ pub(super) struct Link {
     pub has_failed_to_send: bool,
     /// Of the protocol, once both sides have greeted.
     pub version: u32,
-    cap: Option<Cap>,
+    cap: Option<Pacer>,
     is_pausing: bool,
 }
 
@@ -87,7 +89,7 @@ impl Link {
         self.socket.patience
     }
 
-    pub fn set_cap(&mut self, cap: Option<Cap>) {
+    pub fn set_cap(&mut self, cap: Option<Pacer>) {
         self.cap = cap;
     }
 
@@ -112,7 +114,7 @@ impl Link {
     }
 
     fn spend(&mut self, bytes: usize) -> Result<(), Error> {
-        (self.cap.iter_mut()).try_for_each(|cap| cap.spend(bytes, &self.socket.watch))
+        (self.cap.iter_mut()).try_for_each(|cap| cap.spend(bytes, || self.socket.watch.check()))
     }
 
     fn send_now(&mut self, bytes: &[u8]) -> Result<(), Error> {

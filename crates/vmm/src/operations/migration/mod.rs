@@ -5,7 +5,6 @@
 //! Disks that the destination doesn't reach can be copied first, and then follow the guest's writes.
 
 mod address;
-mod cap;
 mod copy;
 mod disks;
 mod handover;

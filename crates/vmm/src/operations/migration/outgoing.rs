@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use stent_block::Image;
 
 use super::address::Endpoint;
-use super::cap::Cap;
 use super::copy::{Mirrors, take_stock};
 use super::disks::{Disks, Terms};
 use super::handover::Cargo;
@@ -22,10 +21,12 @@ use crate::error::Explain;
 use crate::instance::Instance;
 use crate::lifecycle::{Inbox, Request};
 use crate::plan::Blueprint;
-use crate::{Error, ErrorKind, Vm};
+use crate::progress::Pacer;
+use crate::{Error, ErrorKind, Size, Vm};
 
 /// Huge pages for a large guest take long to clear.
 const BUILD_PATIENCE: Duration = Duration::from_secs(600);
+const LEAST_BANDWIDTH: Size = Size::from_bytes(256 << 10);
 
 pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<Migrated, Error> {
     let start = Instant::now();
@@ -34,7 +35,8 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         migration.timeout,
         migration.copies_disks,
     );
-    let cap = migration.bandwidth.map(Cap::new).transpose()?;
+    let cap = |bandwidth| Pacer::new(bandwidth, LEAST_BANDWIDTH, "a migration");
+    let cap = migration.bandwidth.map(cap).transpose()?;
     let (blueprint, network, disks, images) = vm.ask(|instance| {
         instance.lifecycle.check_settled()?;
         let (network, drives) = (&instance.resources.network, &instance.resources.drives);

@@ -132,8 +132,7 @@ impl Landing {
         let path = resolve(&disk.path).map_err(failed)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let partial = path.with_file_name(format!(".{name}.partial"));
-        let named = || disk.path.extension()?.to_str()?.parse().ok();
-        let format = disk.format.or_else(named).unwrap_or(Format::Raw);
+        let format = format_of(disk);
         let is_4kn = format == Format::Vhdx && disk.sector_size == Some(SectorSize::Native4K);
         let is_512n = format == Format::Vhdx && disk.sector_size == Some(SectorSize::Native512);
         let new = NewImage {
@@ -252,6 +251,24 @@ impl Drop for Landing {
             _ if file.old.is_none() || !file.path.exists() => _ = fs::remove_file(self.note.path()),
             _ => {}
         }
+    }
+}
+
+fn format_of(disk: &DiskSpec) -> Format {
+    let named = || disk.path.extension()?.to_str()?.parse().ok();
+    disk.format.or_else(named).unwrap_or(Format::Raw)
+}
+
+/// Refuses a copy whose next cold start, by the host's `own` settings, would show other sectors.
+pub(super) fn check_sectors(disk: &DiskSpec, own: &[DiskSpec]) -> Result<(), Error> {
+    let is_4kn = |it: &DiskSpec| it.sector_size == Some(SectorSize::Native4K);
+    let forgets = own.iter().any(|it| it.path == disk.path && !is_4kn(it));
+    match is_4kn(disk) && forgets && format_of(disk) != Format::Vhdx {
+        true => Err(refusal(
+            disk,
+            "the guest has 4Kn sectors, which only VHDX records; add `sector-size = \"4kn\"` to it",
+        )),
+        false => Ok(()),
     }
 }
 

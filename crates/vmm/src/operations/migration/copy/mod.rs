@@ -4,6 +4,7 @@
 //! that it lacks. From then on `Blocks` and `Zeros` come among the pages, and are applied in order.
 //! Each has a [`Place`], and the contents of `Blocks` follow the message.
 
+mod ends;
 mod landing;
 mod receive;
 mod send;

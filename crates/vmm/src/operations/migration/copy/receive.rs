@@ -10,12 +10,14 @@ use zerocopy::FromBytes;
 use super::super::link::Link;
 use super::super::slow::wait_for_disks;
 use super::super::wire::{KEEP_ALIVE, Kind};
-use super::landing::Landing;
+use super::ends::Ends;
+use super::landing::{Landing, check_sectors};
 use super::{LARGEST_WRITE, Place, Stock, Wanted};
 use crate::error::Explain;
 use crate::instance::Instance;
 use crate::plan::Layout;
 use crate::resources::DriveSpec;
+use crate::spec::DiskSpec;
 use crate::{Config, Error, ErrorKind};
 
 /// A device that can't free space writes zeros, and the source must hear of it meanwhile.
@@ -29,17 +31,44 @@ const ALIGNMENT: usize = 4096;
 pub(in super::super) struct Copies {
     landings: Vec<(String, Landing)>,
     /// In the same order, while they are being filled.
-    images: Vec<Image>,
+    filling: Vec<Filling>,
     buffer: Vec<u8>,
-    /// The sum of their sizes, and of how far each has been written.
+    /// The sum of their sizes.
     size: u64,
-    reached: Vec<u64>,
+}
+
+struct Filling {
+    image: Image,
+    /// How far it has been written.
+    reached: u64,
+    /// Only a device has them.
+    ends: Option<Ends>,
+    /// And the guest has yet to arrive.
+    has_written_ends: bool,
+}
+
+impl Filling {
+    /// Gives what of `range` is to be written now.
+    fn divert(&mut self, range: Range<u64>, data: Option<&[u8]>) -> Range<u64> {
+        match &mut self.ends {
+            Some(ends) => ends.divert(&range, data),
+            None => range,
+        }
+    }
+}
+
+impl Drop for Filling {
+    fn drop(&mut self) {
+        if self.has_written_ends {
+            _ = Ends::erase(&self.image);
+        }
+    }
 }
 
 impl Copies {
     /// Makes room for each disk that the source has in `stock` and this host doesn't reach, and has
-    /// `config` open it there.
-    pub fn prepare(config: &mut Config, stock: &Stock) -> Result<Self, Error> {
+    /// `config` open it there. `own` are the disks as this host's settings have them.
+    pub fn prepare(config: &mut Config, own: &[DiskSpec], stock: &Stock) -> Result<Self, Error> {
         let (spec, mut this) = (&mut config.spec, Self::default());
         let places = Layout::of(spec)?.disks;
         let stocked = Vec::from_iter(spec.disks.iter().zip(places).map(|(disk, place)| {
@@ -60,6 +89,7 @@ impl Copies {
             if let Some((landing, file)) =
                 Landing::prepare(disk, theirs, config.directory.as_deref())?
             {
+                check_sectors(disk, own)?;
                 disk.file = file.and_then(|it| config.descriptors.add(vec![it.into()]));
                 this.landings.push((serial.clone(), landing));
                 this.size += theirs.size;
@@ -87,8 +117,16 @@ impl Copies {
             let image = drives.find_written(serial).ok_or_else(Error::panicked)?;
             image.acquire().map_err(Explain::explain)?;
             landing.begin()?;
-            self.images.push(image);
-            self.reached.push(0);
+            let ends = landing.is_device().then(|| Ends::of(image.size()));
+            if ends.is_some() {
+                Ends::erase(&image).map_err(unwritten)?;
+            }
+            self.filling.push(Filling {
+                image,
+                reached: 0,
+                ends,
+                has_written_ends: false,
+            });
             self.buffer.resize(LARGEST_WRITE + ALIGNMENT, 0);
         }
         // By the time that the guest runs, their paths lead to them.
@@ -105,19 +143,25 @@ impl Copies {
 
     /// About how much has come, and how much there is. The first pass goes from start to end.
     pub fn progress(&self) -> (u64, u64) {
-        (self.reached.iter().sum(), self.size)
+        (self.filling.iter().map(|it| it.reached).sum(), self.size)
     }
 
     pub fn write(&mut self, link: &mut Link, place: &[u8]) -> Result<(), Error> {
-        let (image, range) = self.locate(link, place, LARGEST_WRITE as u64)?;
+        let (copy, range) = locate(&mut self.filling, link, place, LARGEST_WRITE as u64)?;
         let start = self.buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT;
         let data = &mut self.buffer[start..][..(range.end - range.start) as usize];
         link.receive(data)?;
-        image.write_at(range.start, data).map_err(unwritten)
+        let now = copy.divert(range.clone(), Some(data));
+        let data = &data[(now.start - range.start) as usize..(now.end - range.start) as usize];
+        match data.is_empty() {
+            true => Ok(()),
+            false => copy.image.write_at(now.start, data).map_err(unwritten),
+        }
     }
 
     pub fn zero(&mut self, link: &mut Link, place: &[u8]) -> Result<(), Error> {
-        let (image, range) = self.locate(link, place, u64::MAX)?;
+        let (copy, range) = locate(&mut self.filling, link, place, u64::MAX)?;
+        let (range, image) = (copy.divert(range, None), &copy.image);
         let mut spoke = Instant::now();
         for start in range.clone().step_by(LARGEST_ZEROING) {
             let end = range.end.min(start + LARGEST_ZEROING as u64);
@@ -130,49 +174,54 @@ impl Copies {
         Ok(())
     }
 
-    fn locate(
-        &mut self,
-        link: &Link,
-        place: &[u8],
-        longest: u64,
-    ) -> Result<(Image, Range<u64>), Error> {
-        let mut find = || {
-            let place = Place::read_from_bytes(place).ok()?;
-            let [disk, offset, length] = [place.disk, place.offset, place.length].map(u64::from);
-            let image = self.images.get(disk as usize)?;
-            let end = offset
-                .checked_add(length)
-                .filter(|&it| it <= image.size())?;
-            if !(1..=longest).contains(&length) || !(offset | length).is_multiple_of(SECTOR_SIZE) {
-                return None;
-            }
-            let reached = &mut self.reached[disk as usize];
-            *reached = end.max(*reached);
-            Some((image.clone(), offset..end))
-        };
-        find().ok_or_else(|| link.violation("blocks outside the disks that were asked for"))
-    }
-
     pub fn flush(&self, link: &mut Link) -> Result<(), Error> {
-        if self.images.is_empty() {
+        if self.filling.is_empty() {
             return Ok(());
         }
-        let images = self.images.clone();
+        let images = Vec::from_iter(self.filling.iter().map(|it| it.image.clone()));
         let flush = move || images.iter().try_for_each(Image::flush);
         wait_for_disks(flush, || link.tell(Kind::Working, &[]))?.map_err(unwritten)
     }
 
-    /// Gives the files their names, durably.
-    pub fn install(&self) -> Result<(), Error> {
+    /// Gives the files their names and the devices their ends, durably.
+    pub fn install(&mut self) -> Result<(), Error> {
+        for copy in &mut self.filling {
+            if let Some(ends) = copy.ends.take() {
+                copy.has_written_ends = true;
+                ends.write(&copy.image).map_err(unwritten)?;
+            }
+        }
         self.landings.iter().try_for_each(|(_, it)| it.install())?;
         self.landings.iter().try_for_each(|(_, it)| it.sync_name())
     }
 
     /// The guest has arrived. Dropping them now frees the stale copies, which may take long.
     pub fn keep(&mut self) {
-        self.images.clear();
+        for mut copy in self.filling.drain(..) {
+            copy.has_written_ends = false;
+        }
         self.landings.iter_mut().for_each(|(_, it)| it.keep());
     }
+}
+
+fn locate<'a>(
+    copies: &'a mut [Filling],
+    link: &Link,
+    place: &[u8],
+    longest: u64,
+) -> Result<(&'a mut Filling, Range<u64>), Error> {
+    let found = Place::read_from_bytes(place).ok().and_then(|place| {
+        let [disk, offset, length] = [place.disk, place.offset, place.length].map(u64::from);
+        let copy = copies.get_mut(disk as usize)?;
+        let end = offset
+            .checked_add(length)
+            .filter(|&it| it <= copy.image.size())?;
+        let is_fit =
+            (1..=longest).contains(&length) && (offset | length).is_multiple_of(SECTOR_SIZE);
+        copy.reached = end.max(copy.reached);
+        is_fit.then_some((copy, offset..end))
+    });
+    found.ok_or_else(|| link.violation("blocks outside the disks that were asked for"))
 }
 
 fn check_present(path: &Path) -> Result<(), Error> {
