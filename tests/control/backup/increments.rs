@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use stent::{BackupKind, LastBackup};
+use stent::{BackupKind, BackupOptions, Config, Disk, LastBackup, Serial, Vm};
 use stent_testkit::{output, require_kvm, require_program};
 
 use super::storage::copy;
@@ -116,6 +116,12 @@ fn a_disk_that_is_copied_in_full_despite_a_base_says_why_everywhere() {
     };
     let partial = back_up(&site, "1 --disk DATA");
     assert_eq!(each(&partial, "serial"), json!(["DATA"]));
+    assert!(
+        LastBackup::read(&site.directory)
+            .unwrap()
+            .unwrap()
+            .is_partial
+    );
     assert_has(
         partial["notes"].to_string(),
         &["a.raw, which was not chosen"],
@@ -168,4 +174,41 @@ fn a_full_backup_in_qcow2_has_no_holes_to_read_and_keeps_to_its_bandwidth() {
     assert_same(copy, site.file("b.raw"));
     let settings = fs::read(site.root.path().join("b/vm.toml")).unwrap();
     assert_has(settings, &["disk0.qcow2", "disk1.qcow2"]);
+}
+
+#[test]
+fn series_of_other_disks_in_one_folder_each_build_on_their_own() {
+    let site = two_disks();
+    let whole = back_up(&site, "1 --base .");
+    let data = back_up(&site, "2 --base . --disk DATA");
+    let system = back_up(&site, "3 --base . --disk SYSTEM");
+    assert_eq!(system["base"], whole["id"]);
+    assert_eq!(back_up(&site, "4 --base . --disk DATA")["base"], data["id"]);
+    let last = LastBackup::read(&site.directory).unwrap().unwrap();
+    assert_eq!(last.id, whole["id"]);
+    let again = back_up(&site, "5 --base .");
+    assert_eq!(each(&again, "incremental"), json!([true, true]));
+}
+
+#[test]
+fn two_vms_that_have_neither_a_uuid_nor_a_directory_are_not_taken_for_one() {
+    if !require_kvm() {
+        return;
+    }
+    let site = two_disks();
+    let back_up = |vm: &Vm, name: &str, base: Option<&str>| {
+        let mut options = BackupOptions::default();
+        options.base = base.map(|it| site.root.path().join(it));
+        let go_on = |_| std::ops::ControlFlow::Continue(());
+        vm.backup_with(site.root.path().join(name), &options, go_on)
+    };
+    let [one, other] = ["a.raw", "b.raw"].map(|disk| {
+        let config = Config::builder().kernel(site.file("guest.elf"));
+        let config = config.cmdline("desktop").serial(Serial::none());
+        Vm::start(config.disk(Disk::new(site.file(disk))).build()).unwrap()
+    });
+    let first = back_up(&one, "1", None).unwrap();
+    assert_eq!(back_up(&one, "2", Some("1")).unwrap().base, Some(first.id));
+    let refusal = back_up(&other, "3", Some("1")).unwrap_err();
+    assert_has(refusal.to_string(), &["another VM"]);
 }

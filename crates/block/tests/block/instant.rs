@@ -227,6 +227,20 @@ fn a_narrowed_copy_costs_what_changed_and_writes_elsewhere_keep_nothing() {
 }
 
 #[test]
+fn a_view_asks_the_file_only_once_where_a_run_of_data_ends() {
+    let scratch = Scratch::new();
+    let (image, view) = (full(&scratch, 4 * MIB), backlog(scratch.0.path()));
+    let view = InstantView::new(view).unwrap();
+    view.handle().add(&image);
+    assert_eq!(view.extent_at(0, 0).unwrap().length, 4 << 20);
+    // A second look would move the file's position.
+    let file = image.descriptor();
+    rustix::fs::seek(file, rustix::fs::SeekFrom::Start(0)).unwrap();
+    assert_eq!(view.extent_at(0, 1 << 20).unwrap().length, 3 << 20);
+    assert_eq!(rustix::fs::tell(file), Ok(0));
+}
+
+#[test]
 fn a_view_whose_backlog_has_no_room_gives_errors_and_never_new_data() {
     let scratch = Scratch::new();
     let (image, mut backlog) = (full(&scratch, 4 * MIB), backlog(scratch.0.path()));

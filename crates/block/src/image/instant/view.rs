@@ -1,18 +1,27 @@
 //! Reading an instant anywhere, and as often as one likes.
 
+use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::scratch::Scratch;
 use super::state::CopyState;
 use super::{Backlog, CHUNK, CopyHandle, Image, check_is_sound};
 use crate::{Extent, IoError, SECTOR_SIZE};
 
+/// About one for each reader.
+const REMEMBERED_RUNS: usize = 32;
+
 /// Disks as they were, for any number of threads. They count from 0, in the order in which they
 /// were added. Dropping it frees the backlog.
 pub struct InstantView {
     shared: Arc<CopyState>,
     scratch: Arc<Scratch>,
+    /// The latest runs of data, each with its disk. Finding one's end walks all its extents.
+    data: Mutex<VecDeque<(usize, Range<u64>)>>,
 }
 
 impl InstantView {
@@ -20,7 +29,12 @@ impl InstantView {
     pub fn new(backlog: Backlog) -> io::Result<Self> {
         let shared = Arc::new(CopyState::new(backlog));
         let scratch = Scratch::start(&shared)?;
-        Ok(Self { shared, scratch })
+        let data = Mutex::default();
+        Ok(Self {
+            shared,
+            scratch,
+            data,
+        })
     }
 
     pub fn handle(&self) -> CopyHandle {
@@ -58,6 +72,22 @@ impl InstantView {
         answer.inspect_err(|error| self.shared.fail(error))
     }
 
+    /// It may call a hole data, if that has been made since an earlier answer.
+    fn extent_now(&self, disk: usize, start: u64) -> io::Result<Extent> {
+        let has_it = |(index, run): &&(usize, Range<u64>)| *index == disk && run.contains(&start);
+        if let Some((_, run)) = self.data.lock().iter().find(has_it) {
+            let (length, allocated) = (run.end - start, true);
+            return Ok(Extent { length, allocated });
+        }
+        let extent = self.ask_image(disk, |it| it.extent_at(start))?;
+        if extent.allocated {
+            let mut data = self.data.lock();
+            data.truncate(REMEMBERED_RUNS - 1);
+            data.push_front((disk, start..start + extent.length));
+        }
+        Ok(extent)
+    }
+
     /// Replaces what has been read of one chunk, if a request has taken that.
     fn put_back(&self, index: usize, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         let (state, start) = (self.shared.state.lock(), offset - offset % CHUNK);
@@ -87,14 +117,14 @@ impl InstantView {
             offset - offset % SECTOR_SIZE,
             (offset + 1).next_multiple_of(CHUNK),
         );
-        // Asking where data ends can be slow, and the guest may have filled many chunks in a row.
+        // The guest may have filled many chunks in a row, which need no look at the image.
         let is_blank = self.shared.state.lock().disks[disk].blank.contains(offset);
         let now = match is_blank {
             true => Extent {
                 length: chunk_end - start,
                 allocated: false,
             },
-            false => self.ask_image(disk, |it| it.extent_at(start))?,
+            false => self.extent_now(disk, start)?,
         };
         let state = self.shared.state.lock();
         state.check()?;

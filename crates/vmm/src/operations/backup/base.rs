@@ -3,24 +3,38 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use stent_backup::{Base, MANIFEST, SETTINGS};
+use stent_backup::{Base, MANIFEST, Recipients, SETTINGS, Stored};
 use stent_block::DirtyMap;
 use uuid::Uuid;
 
 use super::capture::CapturedDisk;
+use super::source::BackupSource;
 use crate::{BackedUpDisk, Error};
 
 /// A base, or a clause that says why there is none.
 pub(super) type Found<T> = Result<T, String>;
 
-/// `path` is a backup of the VM, or a folder of backups.
-pub(super) fn find(path: &Path, vm: Uuid) -> Result<Found<Base>, Error> {
-    let shown = path.display();
+/// `path` is a backup of the VM, or a folder of backups. A folder may hold several series of one VM,
+/// with other disks or other recipients, so it gives the newest of those that fit best.
+pub(super) fn find(
+    path: &Path,
+    source: &BackupSource,
+    recipients: Option<&Recipients>,
+) -> Result<Found<Base>, Error> {
+    let (shown, vm) = (path.display(), source.uuid);
     let is_folder = ![MANIFEST, SETTINGS]
         .iter()
         .any(|it| path.join(it).is_file());
     if is_folder {
-        return Ok(match stent_backup::newest(path, vm)? {
+        // A plain backup must meet an encrypted series, and be refused.
+        let keys = recipients.map(Recipients::keys);
+        let fit = |Stored { manifest, .. }: &Stored| {
+            let held = source.serials.iter().filter_map(|it| manifest.disk(it));
+            (keys.as_ref() == Some(&manifest.recipients), held.count())
+        };
+        let backups = stent_backup::backups_in(path)?.into_iter();
+        let own = backups.filter(|it| it.manifest.vm == Some(vm));
+        return Ok(match own.max_by_key(fit) {
             Some(newest) => Ok(Base::open(&newest.directory)?),
             None => Err(format!("{shown} has no earlier backup of this VM")),
         });

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -35,6 +36,11 @@ impl Home {
         let link = PathBuf::from_iter(instance.resources.directory.as_ref()?.path().components());
         let is = fs::read_link(link).unwrap_or_else(|_| was.clone());
         Some(Self { was, is })
+    }
+
+    /// For a VM that has no UUID.
+    pub fn stand_in_uuid(&self) -> Uuid {
+        Uuid::new_v5(&Uuid::NAMESPACE_URL, self.is.as_os_str().as_bytes())
     }
 }
 
@@ -77,11 +83,15 @@ pub(super) struct BackupRequest<'a> {
 pub(super) struct DiskChoice(pub Vec<String>);
 
 impl DiskChoice {
-    pub fn check(&self, drives: &[DriveInfo]) -> Result<(), Error> {
+    /// The serials of those that it takes.
+    pub fn among(&self, drives: &[DriveInfo]) -> Result<Vec<String>, Error> {
         let disks = drives.iter().filter(|it| !it.is_cdrom && !it.is_shared);
-        let serials = Vec::from_iter(disks.filter_map(|it| it.serial.as_deref()));
+        let serials = Vec::from_iter(disks.clone().filter_map(|it| it.serial.as_deref()));
         let Some(unknown) = self.0.iter().find(|it| !serials.contains(&it.as_str())) else {
-            return Ok(());
+            return Ok(disks
+                .filter(|it| self.takes(it))
+                .flat_map(|it| it.serial.clone())
+                .collect());
         };
         let remedy = match serials.join(", ") {
             all if all.is_empty() => "it has none that can be backed up".into(),

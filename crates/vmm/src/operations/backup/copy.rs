@@ -62,8 +62,8 @@ fn make(
     pacer: Option<Pacer>,
     relay: &Relay,
 ) -> Result<Backup, Error> {
-    let vm = source.uuid;
-    let find = |path| source.confined(Access::Reading, |_| base::find(path, vm));
+    let keys = recipients.as_ref();
+    let find = |path| source.confined(Access::Reading, |it| base::find(path, it, keys));
     let base = options.base.as_deref().map(find).transpose()?;
     let point = (base.as_ref()).map(|found| {
         let base = found.as_ref().map_err(Clone::clone)?;
@@ -84,12 +84,13 @@ fn make(
     let (mut backup, facts, total) = source.confined(Access::Writing(&partial), |source| {
         fill(source, &mut draft, point, options, pacer, relay)
     })?;
+    let is_partial = facts.partial;
     draft.publish(facts, || relay.tell("finishing", total, total))?;
     let kind = match backup.base {
         Some(_) => BackupKind::Incremental,
         None => BackupKind::Full,
     };
-    source.record(&mut backup, kind);
+    source.record(&mut backup, kind, is_partial);
     Ok(backup)
 }
 

@@ -72,26 +72,26 @@ impl ExportServer {
         let unusable = |error| cannot_listen(&self.socket, &error);
         let listener = Listener::unix(&self.socket).map_err(unusable)?;
         let socket = UnixListener::from(listener.socket.try_clone().map_err(unusable)?);
-        let (mut backup, was_used) =
+        let (mut backup, was_used, is_partial) =
             source.confined(Access::Serving, |it| self.serve(it, &socket, relay))?;
         if was_used {
-            source.record(&mut backup, BackupKind::Export);
+            source.record(&mut backup, BackupKind::Export, is_partial);
         }
         Ok(backup)
     }
 
-    /// Also tells whether any client asked about a disk.
+    /// Also tells whether any client asked about a disk, and whether a disk was not chosen.
     fn serve(
         &self,
         source: &BackupSource,
         socket: &UnixListener,
         relay: &Relay,
-    ) -> Result<(Backup, bool), Error> {
+    ) -> Result<(Backup, bool, bool), Error> {
         let base = match &self.options.base {
             None => None,
             Some(ExportBase::Point(id)) => Some(Ok(parse_point(id)?)),
             Some(ExportBase::Backup(path)) => {
-                Some(base::find(path, source.uuid)?.and_then(|it| base::point(&it)))
+                Some(base::find(path, source, None)?.and_then(|it| base::point(&it)))
             }
         };
         let view = InstantView::new(source.backlog()).map_err(Error::host("start a thread"))?;
@@ -147,7 +147,7 @@ impl ExportServer {
         });
         ended.map_err(Error::host("serve the export"))??;
         view.check().map_err(source_failed)?;
-        Ok((outcome(), requests.load(Relaxed) > 0))
+        Ok((outcome(), requests.load(Relaxed) > 0, capture.is_partial))
     }
 
     fn describe(&self, backup: Backup, disks: &[ServedDisk<'_>], files: &[ServedFile]) -> Export {

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::ops::ControlFlow;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -37,8 +36,10 @@ pub(crate) enum Subject<'a> {
 
 pub(super) struct BackupSource {
     pub home: Option<Home>,
-    /// What its backups know it by.
+    /// What its backups know it by. A prune must not take two VMs for one.
     pub uuid: Uuid,
+    /// Those of the chosen disks.
+    pub serials: Vec<String>,
     origin: InstantOrigin,
 }
 
@@ -70,9 +71,13 @@ impl Subject<'_> {
             Self::Running(vm) => vm.lend(&request, progress, work),
             Self::Stopped(path, sandbox) => {
                 let vm = StoppedVm::borrow(path, &request)?;
-                let (home, uuid) = (Some(vm.home()), vm.uuid());
-                let origin = InstantOrigin::Stopped(vm.into(), sandbox);
-                let source = BackupSource::new(home, uuid, origin);
+                let home = vm.home();
+                let source = BackupSource {
+                    uuid: vm.uuid().unwrap_or_else(|| home.stand_in_uuid()),
+                    home: Some(home),
+                    serials: vm.serials.clone(),
+                    origin: InstantOrigin::Stopped(vm.into(), sandbox),
+                };
                 detached(request.place, PATIENCE, progress, |it| work(source, it))
             }
         }
@@ -80,13 +85,6 @@ impl Subject<'_> {
 }
 
 impl BackupSource {
-    /// A prune must not take two VMs that have no UUID for one.
-    fn new(home: Option<Home>, uuid: Option<Uuid>, origin: InstantOrigin) -> Self {
-        let of_home = |it: &Home| Uuid::new_v5(&Uuid::NAMESPACE_URL, it.is.as_os_str().as_bytes());
-        let uuid = uuid.or(home.as_ref().map(of_home)).unwrap_or_default();
-        Self { home, uuid, origin }
-    }
-
     pub fn directory(&self) -> Option<&Path> {
         self.home.as_ref().map(|it| it.is.as_path())
     }
@@ -135,8 +133,13 @@ impl BackupSource {
     }
 
     /// Notes it as the VM's last good one. It is good even if that fails.
-    pub fn record(&self, backup: &mut Backup, kind: BackupKind) {
-        let last = LastBackup::of(backup, kind);
+    pub fn record(&self, backup: &mut Backup, kind: BackupKind, is_partial: bool) {
+        let is_whole =
+            |directory| matches!(LastBackup::read(directory), Ok(Some(it)) if !it.is_partial);
+        if is_partial && self.directory().is_some_and(is_whole) {
+            return;
+        }
+        let last = LastBackup::of(backup, kind, is_partial);
         if let InstantOrigin::Running(.., jobs) = &self.origin {
             jobs.note_backup(&last);
         }
@@ -158,15 +161,22 @@ impl Vm {
         work: impl FnOnce(BackupSource, &Relay) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let choice = request.choice.clone();
-        let (home, uuid) = self.ask_in_time(&mut progress, move |instance| {
-            choice.check(&Vec::from_iter(
-                instance.resources.drives.iter().map(Drive::info),
-            ))?;
-            Ok((Home::of(instance), instance.config().spec.uuid))
+        let (home, uuid, serials) = self.ask_in_time(&mut progress, move |instance| {
+            let drives = Vec::from_iter(instance.resources.drives.iter().map(Drive::info));
+            let (home, uuid) = (Home::of(instance), instance.config().spec.uuid);
+            // A VM that has neither gets a new generation id at each start.
+            let of_this_run = Uuid::new_v5(&instance.generation.id, b"backups");
+            let uuid = uuid.or(home.as_ref().map(Home::stand_in_uuid));
+            Ok((home, uuid.unwrap_or(of_this_run), choice.among(&drives)?))
         })?;
         let ((ready, is_ready), (capture, captured)) = (mpsc::channel(), mpsc::channel());
         let origin = InstantOrigin::Running(ready, captured, self.jobs.clone());
-        let source = BackupSource::new(home, uuid, origin);
+        let source = BackupSource {
+            home,
+            uuid,
+            serials,
+            origin,
+        };
         let (mut copy, mut failure) = (None, None);
         let mut attend = |now: Progress| {
             Progress::tell(&mut progress, now.step, now.done, now.total)?;

@@ -27,6 +27,7 @@ pub(super) struct StoppedVm {
     config: Config,
     directory: PathBuf,
     choice: DiskChoice,
+    pub serials: Vec<String>,
     /// Why its disks are like those of a power cut, if they are.
     unclean: Option<&'static str>,
     _lock: VmDirectory,
@@ -39,7 +40,7 @@ impl StoppedVm {
         let _lock = VmDirectory::borrow(&directory, request.noun)?;
         // Other work may have changed the settings before the lock was taken.
         let config = Config::load(path)?.lasting();
-        request.choice.check(&config.drives()?)?;
+        let serials = request.choice.among(&config.drives()?)?;
         let name = directory.display();
         if !config.spec.vhost_user_scsi.is_empty() {
             return Err(Error::config(format_args!(
@@ -66,6 +67,7 @@ impl StoppedVm {
         }
         Ok(Self {
             choice: request.choice.clone(),
+            serials,
             config,
             directory,
             unclean,

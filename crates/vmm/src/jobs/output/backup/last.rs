@@ -32,6 +32,9 @@ pub struct LastBackup {
     pub kind: BackupKind,
     /// The disks' bytes that it copied, or that its clients read.
     pub bytes: u64,
+    /// Whether some of the VM's disks were not chosen. Such a one never replaces the record of a
+    /// whole one, as it would hide that the other disks' backups are failing.
+    pub is_partial: bool,
 }
 
 /// What a [`LastBackup`] was.
@@ -55,6 +58,8 @@ struct StoredLastBackup {
     finished_at: String,
     kind: BackupKind,
     bytes: u64,
+    #[serde(default)]
+    partial: bool,
 }
 
 impl From<LastBackup> for StoredLastBackup {
@@ -67,6 +72,7 @@ impl From<LastBackup> for StoredLastBackup {
             finished_at: spell(last.finished),
             kind: last.kind,
             bytes: last.bytes,
+            partial: last.is_partial,
         }
     }
 }
@@ -89,6 +95,7 @@ impl TryFrom<StoredLastBackup> for LastBackup {
             finished: parse(&stored.finished_at)?,
             kind: stored.kind,
             bytes: stored.bytes,
+            is_partial: stored.partial,
         })
     }
 }
@@ -113,12 +120,13 @@ impl LastBackup {
     }
 
     /// For one that has just finished.
-    pub(crate) fn of(backup: &Backup, kind: BackupKind) -> Self {
+    pub(crate) fn of(backup: &Backup, kind: BackupKind, is_partial: bool) -> Self {
         Self {
             id: backup.id.clone(),
             time: backup.time,
             finished: SystemTime::now(),
             kind,
+            is_partial,
             bytes: backup.per_disk.iter().map(|disk| disk.copied_bytes).sum(),
         }
     }
