@@ -42,7 +42,7 @@ pub struct Arguments {
     /// Encrypt to this age recipient, or to those in this file. It can be repeated
     #[arg(long, value_name = "RECIPIENT|FILE")]
     encrypt_to: Vec<PathBuf>,
-    /// Make a full backup if the base's chain already has this many [default: 30]
+    /// Make every Nth backup a full one [default: 30]
     #[arg(long, value_name = "N")]
     max_chain: Option<u32>,
     /// How a full, unencrypted copy of a disk is stored [default: raw]

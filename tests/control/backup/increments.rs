@@ -128,7 +128,7 @@ fn a_disk_that_is_copied_in_full_despite_a_base_says_why_everywhere() {
     );
     let disks = expect_full("2 --base 1", 0, "lacks this disk");
     assert_eq!(disks[1]["increment"], true);
-    expect_full("3 --base 2 --max-chain 2", 1, "limit, with 2 backups");
+    expect_full("3 --base 2 --max-chain 2", 1, "is due after 2");
     fs::write(path("3/disk0.raw"), "cut").unwrap();
     expect_full("4 --base 3", 0, "3/disk0.raw");
     fs::write(site.file("a.raw"), vec![9; 2 * MIB]).unwrap();

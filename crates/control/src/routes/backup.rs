@@ -34,7 +34,7 @@ pub struct Backup {
     /// The age recipients who can decrypt it. With none, it is not encrypted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub encrypt_to: Vec<String>,
-    /// The most backups in a chain, with the full one. It is 30 by default.
+    /// Every Nth backup is a full one. N is 30 by default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_chain: Option<u32>,
     /// The format of a disk that is copied in full and not encrypted. It is raw by default.

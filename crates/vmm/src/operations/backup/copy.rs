@@ -69,9 +69,7 @@ fn make(
         let base = found.as_ref().map_err(Clone::clone)?;
         match base.chain_length() {
             length if length < options.max_chain as usize => base::point(base),
-            length => Err(format!(
-                "the chain has reached its limit, with {length} backups"
-            )),
+            length => Err(format!("a full backup is due after {length} in a row")),
         }
     });
     let (home, mut partial) = (source.directory(), PathBuf::new());

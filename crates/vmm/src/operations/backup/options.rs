@@ -21,7 +21,7 @@ pub struct BackupOptions {
     pub bandwidth: Option<Size>,
     /// The age recipients who can decrypt it. With none, it is not encrypted.
     pub encrypt_to: Vec<String>,
-    /// The most backups in a chain, with the full one. The next is full again.
+    /// Every Nth backup is a full one, however many a prune has merged meanwhile.
     pub max_chain: u32,
     /// The format of a disk that is copied in full and not encrypted. Any other is qcow2.
     pub format: BackupFormat,
