@@ -118,6 +118,9 @@ impl StoppedVm {
             reading.readonly = true;
             let unit = open::disk(config, &config.descriptors, &reading, place, false);
             let unit = unit.map_err(|error| config.locate(error))?;
+            if let Some(image) = unit.image().filter(|_| !disk.readonly) {
+                crate::carry::stale::check_image(&image, config.directory())?;
+            }
             (drives.list).push(Drive::new(unit, place, DriveSpec::Disk(disk.clone())));
         }
         for (cdrom, place) in spec.cdroms.iter().zip(&layout.cdroms) {
