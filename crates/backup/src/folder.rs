@@ -174,8 +174,8 @@ pub(crate) fn oldest_first(backups: Vec<Stored>) -> Vec<Stored> {
     let order = |backup: &Stored| {
         let base = |it: &&Manifest| by_id.get(&it.base.as_ref()?.id).copied();
         let chain = std::iter::successors(Some(&backup.manifest), base).take(MAX_CHAIN);
-        let times = Vec::from_iter(chain.map(|it| it.taken_at.clone()));
-        (times.iter().max().cloned(), times.len(), backup.name())
+        let times = Vec::from_iter(chain.map(Manifest::time));
+        (times.iter().max().copied(), times.len(), backup.name())
     };
     let order = Vec::from_iter(backups.iter().map(order));
     let mut backups = Vec::from_iter(order.into_iter().zip(backups));
