@@ -119,7 +119,7 @@ impl Restore {
     ) -> Result<Restored, Error> {
         let chain = self.open()?;
         let disk = self.find(&chain, serial)?;
-        let vm = DiskToReplace::borrow(vm.as_ref(), serial)?;
+        let vm = DiskToReplace::borrow(vm.as_ref(), serial, chain.manifest().vm)?;
         let task = Task {
             disk,
             path: vm.path.clone(),

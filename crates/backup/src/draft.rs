@@ -14,6 +14,7 @@ use crate::manifest::{AGE, MAX_DISK_SIZE, VERSION, plain_name};
 use crate::stored::{NewFile, sync_directory};
 use crate::{
     Base, BaseName, Disk, DiskWriter, Error, ErrorKind, ListedFile, MANIFEST, Manifest, Recipients,
+    newest,
 };
 
 /// A disk to add to a [`Draft`].
@@ -219,7 +220,13 @@ impl Draft {
         facts: Facts,
         is_wanted: impl Fn() -> Result<(), E>,
     ) -> Result<Manifest, E> {
-        let manifest = self.manifest(facts);
+        let failed = |error| E::from(self.explain(&error));
+        let folder = self.path.parent().unwrap_or(&self.path);
+        let last = newest(folder, facts.vm)?.map(|it| it.manifest.order());
+        let mut manifest = self.manifest(facts);
+        manifest.sequence = manifest
+            .order()
+            .max(last.map_or(0, |it| it.saturating_add(1)));
         let lost = |why| Error::new(ErrorKind::Host, format_args!("no backup was made: {why}"));
         (manifest.check()).map_err(|why| lost(format!("{why}; report this as a bug")))?;
         // A job that tidies the destination may have removed a file while it was being written.
@@ -230,12 +237,11 @@ impl Draft {
         if let Some(why) = increments.find_map(|it| self.obstacle(&it.serial, it.bytes)) {
             return Err(lost(format!("{why}; back the VM up again")).into());
         }
-        let failed = |error| E::from(self.explain(&error));
         (self.store(MANIFEST, manifest.text().as_bytes())).map_err(failed)?;
         is_wanted()?;
         // This replaces an empty directory, and nothing else.
         fs::rename(&self.path, &self.destination).map_err(failed)?;
-        let synced = sync_directory(self.path.parent().unwrap_or(&self.path)).map_err(failed);
+        let synced = sync_directory(folder).map_err(failed);
         (synced.and_then(|()| is_wanted()).map(|()| manifest))
             .inspect_err(|_| _ = fs::rename(&self.destination, &self.path))
     }
@@ -253,6 +259,7 @@ impl Draft {
             vm: Some(facts.vm),
             base,
             taken_at: format!("{:.3}", Timestamp::try_from(facts.time).unwrap_or_default()),
+            sequence: 0,
             consistency: facts.consistency.into(),
             frozen_file_systems: facts.frozen_file_systems,
             generation_id: Some(facts.generation_id),

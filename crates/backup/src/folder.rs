@@ -1,6 +1,6 @@
 //! The backups in a folder, and the chains that they form.
 
-use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -154,7 +154,9 @@ pub(crate) fn scan(folder: &Path) -> Result<Vec<Result<Stored, Error>>, Error> {
             let is_passing =
                 name.starts_with('.') && (name.contains(".partial-") || name.ends_with(DROPPED));
             if !is_passing && entry.file_type()?.is_dir() {
-                let manifest = Manifest::of_unstarted(&directory).transpose();
+                let manifest =
+                    check_open(&directory).and_then(|()| Manifest::of_unstarted(&directory));
+                let manifest = manifest.transpose();
                 found.extend(manifest.map(|manifest| {
                     manifest.map(|manifest| Stored {
                         directory,
@@ -168,19 +170,25 @@ pub(crate) fn scan(folder: &Path) -> Result<Vec<Result<Stored, Error>>, Error> {
     scan().map_err(|error| Error::unreadable(folder, &error))
 }
 
-/// By their times, but each after its base, whatever the host's clock did between them.
-pub(crate) fn oldest_first(backups: Vec<Stored>) -> Vec<Stored> {
-    let by_id = BTreeMap::from_iter(backups.iter().map(|it| (it.manifest.id, &it.manifest)));
-    let order = |backup: &Stored| {
-        let base = |it: &&Manifest| by_id.get(&it.base.as_ref()?.id).copied();
-        let chain = std::iter::successors(Some(&backup.manifest), base).take(MAX_CHAIN);
-        let times = Vec::from_iter(chain.map(Manifest::time));
-        (times.iter().max().copied(), times.len(), backup.name())
-    };
-    let order = Vec::from_iter(backups.iter().map(order));
-    let mut backups = Vec::from_iter(order.into_iter().zip(backups));
-    backups.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-    backups.into_iter().map(|(_, backup)| backup).collect()
+/// A directory that is closed to this user is somebody else's business, unless root made it: only
+/// root can have built on this user's backups.
+fn check_open(directory: &Path) -> Result<(), Error> {
+    let is_closed = (directory.join(crate::MANIFEST).metadata())
+        .is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied);
+    let is_roots = || directory.metadata().is_ok_and(|it| it.uid() == 0);
+    match is_closed && is_roots() && !directory.ends_with("lost+found") {
+        true => Err(Error::config(format_args!(
+            "{} belongs to root, and may be a backup that builds on others; give it to this user \
+             with `chown -R`",
+            directory.display()
+        ))),
+        false => Ok(()),
+    }
+}
+
+pub(crate) fn oldest_first(mut backups: Vec<Stored>) -> Vec<Stored> {
+    backups.sort_by_cached_key(|it| (it.manifest.order(), it.name()));
+    backups
 }
 
 /// Oldest first. It leaves out any whose manifest is damaged.

@@ -51,6 +51,10 @@ pub struct Manifest {
     pub base: Option<BaseName>,
     /// RFC 3339, in UTC.
     pub taken_at: String,
+    /// Its place among its VM's backups: the time in milliseconds, or else just after the last one in
+    /// its folder, as a host's clock can go back.
+    #[serde(default)]
+    pub sequence: u64,
     #[serde(default)]
     pub consistency: String,
     #[serde(default)]
@@ -346,7 +350,14 @@ impl Manifest {
         }
     }
 
-    pub(crate) fn time(&self) -> Option<Timestamp> {
+    pub(crate) fn order(&self) -> u64 {
+        let time = self
+            .time()
+            .and_then(|it| u64::try_from(it.as_millisecond()).ok());
+        self.sequence.max(time.unwrap_or(0))
+    }
+
+    fn time(&self) -> Option<Timestamp> {
         self.taken_at.parse().ok()
     }
 

@@ -1,8 +1,8 @@
 //! Writing a backup's files: private, sparse, checksummed and durable.
 
-use std::fs::File;
+use std::fs::{File, Metadata, Permissions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use rustix::fs::Advice;
@@ -44,6 +44,12 @@ impl NewFile {
             checksum: Checksum::default(),
             unsynced: 0,
         })
+    }
+
+    /// Gives it the owner and the mode of another file, as far as this user may.
+    pub fn imitate(&self, model: &Metadata) {
+        _ = fchown(&self.file, Some(model.uid()), Some(model.gid()));
+        _ = (self.file).set_permissions(Permissions::from_mode(model.mode() & 0o666 | 0o600));
     }
 
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -98,10 +104,11 @@ pub(crate) struct ClusterFile {
 impl ClusterFile {
     const HEAD: usize = 2 * BLOCK;
 
-    pub fn create(path: &Path, recipients: Option<&Recipients>) -> io::Result<Self> {
+    /// `file` is empty.
+    pub fn new(file: NewFile, recipients: Option<&Recipients>) -> io::Result<Self> {
         let (chunks, header) = recipients.map(Chunks::new).transpose()?.unzip();
         let mut this = Self {
-            file: NewFile::create(path, 0)?,
+            file,
             chunks,
             pending: header.unwrap_or_default(),
             written: 0,

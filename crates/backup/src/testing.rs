@@ -132,6 +132,8 @@ pub struct Series {
     pub vm: Uuid,
     pub recipients: Option<Recipients>,
     pub qcow2: bool,
+    /// When the next backup is taken.
+    pub clock: SystemTime,
     pub disks: Vec<Contents>,
     /// The disks that each backup has.
     pub taken: BTreeMap<String, BTreeMap<String, Contents>>,
@@ -144,6 +146,7 @@ impl Series {
             vm: Uuid::from_u128(1),
             recipients: None,
             qcow2: false,
+            clock: SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30),
             disks: sizes.iter().copied().map(Contents::new).collect(),
             taken: BTreeMap::new(),
         }
@@ -203,19 +206,24 @@ impl Series {
         }
         draft.write("vm.toml", settings.as_bytes())?;
         draft.write("tpm/tpm2-00.permall", b"the TPM's secrets")?;
-        let facts = Facts {
+        let facts = self.facts(taken.len() < self.disks.len());
+        draft.publish(facts, || Ok::<_, Error>(()))?;
+        self.clock += Duration::from_secs(1);
+        self.taken.insert(name.into(), taken);
+        Ok(())
+    }
+
+    pub(crate) fn facts(&self, partial: bool) -> Facts {
+        Facts {
             id: Uuid::new_v4(),
             vm: self.vm,
-            time: SystemTime::UNIX_EPOCH + Duration::from_secs(self.taken.len() as u64),
+            time: self.clock,
             consistency: "stopped",
             frozen_file_systems: 0,
             generation_id: Uuid::nil(),
-            partial: taken.len() < self.disks.len(),
+            partial,
             notes: Vec::new(),
-        };
-        draft.publish(facts, || Ok::<_, Error>(()))?;
-        self.taken.insert(name.into(), taken);
-        Ok(())
+        }
     }
 
     /// The backup must pass its check, and restore what it was taken of.

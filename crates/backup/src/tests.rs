@@ -92,7 +92,7 @@ proptest! {
     #[test]
     fn every_kept_point_restores_whatever_was_written_taken_and_pruned(
         steps in prop::collection::vec(step(), 20..50),
-        kind in 0..4,
+        kind in 0..4u64,
     ) {
         if !has_judges() {
             return Ok(());
@@ -100,7 +100,7 @@ proptest! {
         let (root, mut series) = series(&[GIB + 1024, 5 * CLUSTER + 512]);
         (series.qcow2, series.recipients) = (kind == 2, (kind == 3).then(recipients));
         // So that the full image is worth keeping.
-        (0..kind as u64 / 2 * 150).for_each(|it| series.disks[0].set(100 + it, 1));
+        (0..kind / 2 * 150).for_each(|it| series.disks[0].set(100 + it, 1));
         for step in steps.into_iter().chain([Step::Take(0, 3), Step::Prune(2)]) {
             let names = names_in(&series.folder);
             match step {
@@ -359,6 +359,52 @@ fn keys_are_read_as_editors_save_them_and_a_secret_one_is_never_shown() {
             assert!(refusal.contains("is a secret key") && !refusal.contains(testing::KEY));
         }
     }
+}
+
+#[test]
+fn the_last_backup_is_the_newest_whatever_the_clock_said() {
+    let (_root, mut series) = chain_of_three();
+    series.clock -= std::time::Duration::from_secs(365 * 86400);
+    series.take("0", None);
+    assert_eq!(
+        newest(&series.folder, series.vm).unwrap().unwrap().name(),
+        "0"
+    );
+    prune(&series, 2).unwrap();
+    assert_eq!(names_in(&series.folder), ["0", "c"]);
+}
+
+#[test]
+fn a_merge_after_a_trim_reads_and_writes_none_of_the_holes() {
+    let (_root, mut series) = chain_of_three();
+    let base = Base::open(&series.folder.join("c")).unwrap();
+    let mut draft = Draft::create(&series.folder.join("d"), Some(base), None, |_| ()).unwrap();
+    let disk = NewDisk {
+        serial: "D0".into(),
+        size: GIB,
+        increment: true,
+        ..NewDisk::default()
+    };
+    let mut writer = draft.add_disk(disk).unwrap();
+    writer.zero(0..GIB).unwrap();
+    draft.finish_disk(writer).unwrap();
+    draft.write(SETTINGS, b"").unwrap();
+    draft
+        .publish(series.facts(false), || Ok::<_, Error>(()))
+        .unwrap();
+    let reads = || {
+        let text = fs::read_to_string("/proc/thread-self/io").unwrap();
+        let count = text.lines().find_map(|it| it.strip_prefix("syscr: "));
+        count.unwrap().parse::<u64>().unwrap()
+    };
+    let before = reads();
+    prune(&series, 1).unwrap();
+    assert!(reads() - before < 1000, "the disk has 16,384 clusters");
+    series.taken.insert(
+        "d".into(),
+        [("D0".into(), testing::Contents::new(GIB))].into(),
+    );
+    series.assert_restores("d");
 }
 
 mod long {

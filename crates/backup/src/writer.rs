@@ -28,7 +28,7 @@ impl DiskWriter {
         let target = match disk.file.ends_with(".raw") {
             true => Target::Raw(NewFile::create(path, disk.bytes)?),
             false => {
-                let file = ClusterFile::create(path, recipients)?;
+                let file = ClusterFile::new(NewFile::create(path, 0)?, recipients)?;
                 Target::Qcow2(qcow2::Writer::new(file, disk.bytes, backing).into())
             }
         };

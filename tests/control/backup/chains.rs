@@ -120,14 +120,14 @@ fn a_disk_is_replaced_whole_or_not_at_all_and_never_under_the_old_generation() {
         return;
     };
     let vm = bench.root.path().join("vm");
+    let settings = format!(
+        "uuid = '{}'\n[[disk]]\npath = 'd.raw'\nserial = 'D0'\n",
+        bench.series.vm
+    );
     faults::sweep(|trap| {
         _ = fs::remove_dir_all(&vm);
         fs::create_dir(&vm).unwrap();
-        fs::write(
-            vm.join("vm.toml"),
-            "[[disk]]\npath = 'd.raw'\nserial = 'D0'\n",
-        )
-        .unwrap();
+        fs::write(vm.join("vm.toml"), &settings).unwrap();
         fs::write(vm.join("d.raw"), [7; 512]).unwrap();
         let (output, hit) = trap.run(&bench.command("restore all/b vm --disk D0"));
         if output.status.success() || fs::read(vm.join("d.raw")).unwrap() != [7; 512] {
@@ -137,6 +137,10 @@ fn a_disk_is_replaced_whole_or_not_at_all_and_never_under_the_old_generation() {
         assert!(hit.is_some() || output.status.success(), "{output:?}");
         hit
     });
+    fs::write(vm.join("vm.toml"), settings.replace("0001'", "0002'")).unwrap();
+    bench
+        .stent("restore all/a vm --disk D0")
+        .refused(2, &["of another VM"]);
 }
 
 #[test]

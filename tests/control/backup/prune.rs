@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::process::Command;
 
 use stent_testkit::faults::{self, Fault};
 use stent_testkit::output;
 
 use super::chains::Bench;
-use crate::harness::names_in;
+use crate::harness::{Outcome, names_in, unprivileged};
 
 /// Each file below the folder.
 fn listing(bench: &Bench) -> BTreeSet<String> {
@@ -38,6 +39,25 @@ fn a_dry_run_says_what_the_prune_then_does() {
     bench
         .stent("prune all/c --keep 1")
         .refused(2, &["name the folder"]);
+}
+
+#[test]
+fn root_leaves_a_merged_backup_to_its_owner_and_its_own_backups_are_not_overlooked() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped, as only root can give a file away");
+    }
+    let Some(bench) = Bench::new(&["a", "b", "c"], false) else {
+        return;
+    };
+    let file = |name| bench.series.folder.join(name);
+    fs::set_permissions(file("c"), fs::Permissions::from_mode(0o000)).unwrap();
+    if let Some(mut command) = unprivileged(bench.command("prune all --keep 1")) {
+        Outcome::of(&mut command, b"").refused(2, &["all/c belongs to root"]);
+    }
+    chown(file("c/backup.json"), Some(4242), None).unwrap();
+    bench.stent("prune all --keep 1").expect(0, &[]);
+    let owners = ["c/backup.json", "c/disk0.qcow2"].map(|it| file(it).metadata().unwrap().uid());
+    assert_eq!(owners, [4242; 2]);
 }
 
 /// `a` and `b` are merged into `c`, which `d` builds on.

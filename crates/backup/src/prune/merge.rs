@@ -6,20 +6,21 @@
 //! the increment's name. An encrypted file can't be changed in place, so a qcow2 one stays as it is,
 //! until the increments are a large part of it and writing it anew costs little more.
 
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io, slice};
 
-use stent_block::{Direct, Format, Image, OpenOptions};
+use stent_block::{Direct, Format, Image, OpenOptions, is_zero};
 
 use super::Prune;
 use super::plan::Merger;
 use super::staging::Staging;
-use crate::checked::Links;
+use crate::checked::{CheckedFile, Links};
 use crate::checksum::Checksum;
 use crate::layer::{Layer, layers, read_layers};
 use crate::manifest::{plain_name, stem};
-use crate::stored::{ClusterFile, NewFile, sync_directory};
+use crate::stored::{ClusterFile, sync_directory};
 use crate::{
     BaseName, CLUSTER, Disk, Error, ErrorKind, ListedFile, Meter, Recipients, Stored, Tell, qcow2,
 };
@@ -101,11 +102,11 @@ impl Work<'_> {
 
         let Some(over) = &disk.over else {
             let merged = self.write(all, backing, None, staging)?;
-            return staging.add_new(merged).map(|()| disk);
+            return staging.add(merged).map(|()| disk);
         };
         let mut under = Under::new(bottom)?;
         let merged = self.write(upper, backing, under.as_mut(), staging)?;
-        staging.add_new(merged.clone())?;
+        staging.add(merged.clone())?;
         self.link(bottom, staging)?;
         staging.add(ListedFile {
             file: over.clone(),
@@ -126,7 +127,8 @@ impl Work<'_> {
         staging: &Staging<'_>,
     ) -> Result<ListedFile, Error> {
         let (disk, unwritten) = (layers[0].disk, |error| staging.explain(&error));
-        let file = ClusterFile::create(&staging.scratch(), self.recipients.as_ref());
+        let file =
+            (staging.create(0)).and_then(|it| ClusterFile::new(it, self.recipients.as_ref()));
         let mut image = qcow2::Writer::new(file.map_err(unwritten)?, disk.bytes, backing);
         let mut put = |cluster: u64, bytes: &[u8]| {
             let written = match bytes.is_empty() {
@@ -145,8 +147,12 @@ impl Work<'_> {
             &self.meter,
             |cluster, bytes| {
                 edge.take_if(|it| *it == cluster);
-                under.as_mut().map(|it| it.hide(cluster)).transpose()?;
-                put(cluster, bytes)
+                let hidden = under.as_mut().map(|it| it.hide(cluster)).transpose()?;
+                // After a trim, an increment has zeros over all of the disk's holes.
+                match bytes.is_empty() && hidden.is_some_and(is_zero) {
+                    true => Ok(()),
+                    false => put(cluster, bytes),
+                }
             },
         )?;
         if let Some((under, cluster)) = under.zip(edge) {
@@ -171,7 +177,9 @@ impl Work<'_> {
 /// A raw image, and its checksum without the blocks that an increment hides.
 struct Under<'a> {
     layer: &'a Layer<'a>,
-    file: crate::checked::CheckedFile,
+    file: CheckedFile,
+    /// Clusters that are known to be empty.
+    hole: Range<u64>,
     checksum: Checksum,
     block: Vec<u8>,
 }
@@ -184,6 +192,7 @@ impl<'a> Under<'a> {
         Ok(layer.is_raw().then(|| Self {
             layer,
             file,
+            hole: 0..0,
             checksum: listed_checksum(layer),
             block: Vec::new(),
         }))
@@ -191,8 +200,15 @@ impl<'a> Under<'a> {
 
     /// Gives the block's bytes. Damage, here or elsewhere in the image, still shows in the checksum.
     fn hide(&mut self, cluster: u64) -> Result<&[u8], Error> {
-        (self.file.read_block(cluster, &mut self.block))
-            .map_err(|error| Error::unreadable(&self.layer.path(), &error))?;
+        let unreadable = |error| Error::unreadable(&self.layer.path(), &error);
+        if !self.hole.contains(&cluster) {
+            let data = self.file.next_data(cluster).map_err(unreadable)?;
+            self.hole = cluster..data.unwrap_or(u64::MAX);
+        }
+        if self.hole.contains(&cluster) {
+            return Ok(&[]);
+        }
+        (self.file.read_block(cluster, &mut self.block)).map_err(unreadable)?;
         self.checksum.add(cluster * CLUSTER, &self.block);
         Ok(&self.block)
     }
@@ -208,7 +224,7 @@ fn copy(layer: &Layer<'_>, staging: &Staging<'_>, meter: &Meter<'_>) -> Result<(
     let (path, unwritten) = (layer.path(), |error| staging.explain(&error));
     let unreadable = |error| Error::unreadable(&path, &error);
     let source = (layer.open_file(Links::Refuse)).map_err(|fault| fault.into_error(&path))?;
-    let mut target = NewFile::create(&staging.scratch(), source.size()).map_err(unwritten)?;
+    let mut target = staging.create(source.size()).map_err(unwritten)?;
     let (mut block, mut from) = (Vec::new(), 0);
     while let Some(index) = source.next_data(from).map_err(unreadable)? {
         meter.reach(0)?;
@@ -217,9 +233,7 @@ fn copy(layer: &Layer<'_>, staging: &Staging<'_>, meter: &Meter<'_>) -> Result<(
         from = index + 1;
     }
     let finished = target.finish("", source.size());
-    finished
-        .and_then(|_| staging.give_away())
-        .map_err(unwritten)
+    finished.map(drop).map_err(unwritten)
 }
 
 /// Writes each of the backup's increments into the raw image that it lies over.
@@ -239,11 +253,12 @@ pub(super) fn settle(directory: &Path, tell: Tell<'_>) -> Result<(), Error> {
             let (above, raw) = (&layers[0], &layers[1]);
             let checksum = write_through(above, raw, staging, &meter)?;
             let (mut disk, name) = (raw.disk.clone(), &raw.file.file);
-            let empty = ClusterFile::create(&staging.scratch(), None).and_then(|file| {
+            let empty = staging.create(0).and_then(|file| {
+                let file = ClusterFile::new(file, None)?;
                 qcow2::Writer::new(file, disk.bytes, Some(name.clone())).finish(&disk.file)
             });
             staging.relist(ListedFile::new(name, disk.bytes, checksum));
-            staging.add_new(empty.map_err(|error| staging.explain(&error))?)?;
+            staging.add(empty.map_err(|error| staging.explain(&error))?)?;
             disk.restores_to = Some(disk.name().into()).filter(|it| it != name);
             (disk.file, disk.over) = (name.clone(), None);
             staging.manifest.disks[*index] = disk;

@@ -82,7 +82,7 @@ impl Prune {
                 Err(error) => failures.push(error),
             }
         }
-        verdicts.sort_by_key(|it| it.backup.manifest.time());
+        verdicts.sort_by_key(|it| it.backup.manifest.order());
         let messages = Vec::from_iter(failures.iter().map(Error::to_string));
         match failures.first() {
             Some(first) => Err(Error::new(first.kind, messages.join(". Also, "))),

@@ -3,10 +3,8 @@
 //! Each new file waits under a hidden name that has its checksum in it. Replacing the manifest is the
 //! stroke, as a reader looks for each listed file under that name first. Then they get their names.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use crate::folder::STAGED;
 use crate::stored::{NewFile, sync_directory};
@@ -50,34 +48,24 @@ impl<'a> Staging<'a> {
         Ok(())
     }
 
-    /// Like [`Self::add`], for a file that was written just now.
-    pub fn add_new(&mut self, file: ListedFile) -> Result<(), Error> {
-        self.give_away().map_err(|error| self.explain(&error))?;
-        self.add(file)
-    }
-
     pub fn relist(&mut self, file: ListedFile) {
         self.manifest.files.retain(|it| it.file != file.file);
         self.manifest.files.push(file);
     }
 
-    /// A prune by root must leave the backup to its owner.
-    pub fn give_away(&self) -> io::Result<()> {
+    /// Makes the file at [`Self::scratch`]. A prune by root must leave it to the backup's owner.
+    pub fn create(&self, length: u64) -> io::Result<NewFile> {
         let model = self.backup.directory.join(MANIFEST).metadata()?;
-        let file = File::open(self.scratch())?;
-        _ = fchown(&file, Some(model.uid()), Some(model.gid()));
-        _ = file.set_permissions(model.permissions());
-        Ok(())
+        NewFile::create(&self.scratch(), length).inspect(|it| it.imitate(&model))
     }
 
     fn commit(&self) -> Result<(), Error> {
         let (directory, text) = (&self.backup.directory, self.manifest.text());
         let commit = || {
             self.manifest.check().map_err(io::Error::other)?;
-            let mut file = NewFile::create(&self.scratch(), 0)?;
+            let mut file = self.create(0)?;
             file.write(0, text.as_bytes())?;
             file.finish(MANIFEST, text.len() as u64)?;
-            self.give_away()?;
             sync_directory(directory)?;
             fs::rename(self.scratch(), directory.join(MANIFEST))?;
             sync_directory(directory)

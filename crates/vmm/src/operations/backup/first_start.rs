@@ -156,6 +156,8 @@ pub(crate) fn end_first_start(settings: &Config) -> Result<(), Error> {
     if !is_unstarted(directory) {
         return Ok(());
     }
+    // A backup may have come to build on it while its data was checked.
+    check_unshared(&Stored::open(directory)?)?;
     let end = || {
         if let Some(((path, _), id)) = settings_text(settings).zip(settings.spec.generation_id) {
             save_id(&path, id)?;

@@ -50,7 +50,8 @@ pub struct DiskToReplace {
 }
 
 impl DiskToReplace {
-    pub fn borrow(vm: &Path, serial: &str) -> Result<Self, Error> {
+    /// `owner` is the VM that the backup names.
+    pub fn borrow(vm: &Path, serial: &str, owner: Option<Uuid>) -> Result<Self, Error> {
         let directory = Config::load(vm)?.directory.unwrap_or_default();
         let _lock = VmDirectory::borrow(&directory, "a restore")?;
         // Other work may have changed the settings before the lock was taken.
@@ -67,7 +68,18 @@ impl DiskToReplace {
         let has_checkpoints = (Index::read(&directory)?.now)
             .layer_at(&directory, &disk.path)
             .is_some();
+        let place = directory.canonicalize().unwrap_or_default();
+        let of_place = Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_os_str().as_encoded_bytes());
         let refusal = match absence(&directory) {
+            // Serials that people choose repeat between VMs.
+            _ if owner
+                .is_some_and(|it| ![config.spec.uuid, Some(of_place)].contains(&Some(it))) =>
+            {
+                format!(
+                    "that backup is of another VM than {name}; check its name, or restore the disk to a \
+                 new file and put that in the settings"
+                )
+            }
             _ if super::is_unstarted(&directory) => format!("{name} is a backup; name a VM"),
             Some(Absence::Migrated) => format!(
                 "the guest has migrated away from {name}; restore the disk where it last ran"
