@@ -10,7 +10,7 @@ use crate::{Error, MAX_CHAIN, Manifest, Recipients, Stored};
 #[derive(Debug)]
 pub struct Base {
     stored: Stored,
-    chain_length: usize,
+    stored_length: usize,
     _lock: Lock,
 }
 
@@ -20,7 +20,7 @@ impl Base {
         let _lock = Lock::shared(directory)?;
         let stored = Stored::open(directory)?;
         Ok(Self {
-            chain_length: stored.clone().chain(|_| Ok(())).0.len(),
+            stored_length: stored.clone().chain(|_| Ok(())).0.len(),
             stored,
             _lock,
         })
@@ -34,9 +34,10 @@ impl Base {
         &self.stored.manifest
     }
 
-    /// With itself and the full backup.
+    /// With itself, the full backup, and those that prunes have merged away. Otherwise a series that
+    /// is pruned would never be read whole again.
     pub fn chain_length(&self) -> usize {
-        self.chain_length
+        (self.stored_length).max(self.manifest().increments_since_full as usize + 1)
     }
 
     /// Why a disk of this serial and size can't be an increment on this, as a clause that can follow
@@ -57,7 +58,7 @@ impl Base {
                     false => "is not encrypted",
                 }
             }
-            _ if self.chain_length >= MAX_CHAIN => "ends a chain that is as long as one can be",
+            _ if self.stored_length >= MAX_CHAIN => "ends a chain that is as long as one can be",
             _ if !self.stored.directory.ends_with(&name) => "has a name that is not UTF-8",
             None => "lacks this disk",
             Some(disk) if disk.bytes > size => "has a larger disk of this serial",

@@ -252,6 +252,7 @@ impl Draft {
             id: base.manifest().id,
             directory: base.stored().name(),
         });
+        let earlier = self.base().filter(|_| is_increment).map(Base::manifest);
         Manifest {
             version: VERSION,
             stent_version: env!("CARGO_PKG_VERSION").into(),
@@ -259,6 +260,8 @@ impl Draft {
             vm: Some(facts.vm),
             base,
             taken_at: format!("{:.3}", Timestamp::try_from(facts.time).unwrap_or_default()),
+            increments_since_full: earlier
+                .map_or(0, |it| it.increments_since_full.saturating_add(1)),
             sequence: 0,
             consistency: facts.consistency.into(),
             frozen_file_systems: facts.frozen_file_systems,

@@ -49,6 +49,9 @@ pub struct Manifest {
     pub vm: Option<Uuid>,
     /// What its increments build on.
     pub base: Option<BaseName>,
+    /// With itself, since the disks were last read whole. A merge doesn't change that.
+    #[serde(default)]
+    pub increments_since_full: u32,
     /// RFC 3339, in UTC.
     pub taken_at: String,
     /// Its place among its VM's backups: the time in milliseconds, or else just after the last one in

@@ -407,6 +407,21 @@ fn a_merge_after_a_trim_reads_and_writes_none_of_the_holes() {
     series.assert_restores("d");
 }
 
+#[test]
+fn a_chain_counts_the_backups_that_were_merged_away() {
+    let (_root, mut series) = chain_of_three();
+    prune(&series, 1).unwrap();
+    series.take("d", Some("c"));
+    prune(&series, 1).unwrap();
+    series.take("e", None);
+    let length = |name| {
+        Base::open(&series.folder.join(name))
+            .unwrap()
+            .chain_length()
+    };
+    assert_eq!(["d", "e"].map(length), [4, 1]);
+}
+
 mod long {
     use super::*;
 
