@@ -44,6 +44,7 @@ pub struct Trap {
     pub fault: Fault,
     /// From 1.
     pub nth: usize,
+    lasts: bool,
     counts: Box<dyn Fn(&HostWrite) -> bool + Send>,
 }
 
@@ -68,7 +69,20 @@ pub fn sweep(mut attempt: impl FnMut(Trap) -> Option<HostWrite>) -> Vec<HostWrit
 impl Trap {
     pub fn new(fault: Fault, nth: usize) -> Self {
         let counts = Box::new(|_: &HostWrite| true);
-        Self { fault, nth, counts }
+        Self {
+            fault,
+            nth,
+            lasts: false,
+            counts,
+        }
+    }
+
+    /// Fails the later writes too, as storage does that stays broken.
+    pub fn lasting(self) -> Self {
+        Self {
+            lasts: true,
+            ..self
+        }
     }
 
     /// Leaves out other writes, such as a guest's own, which never end.
@@ -147,14 +161,16 @@ impl Trap {
                     _ => libc::EIO,
                 });
                 set_registers(thread, &registers);
-                break;
-            }
-            if victim.is_none()
+                if !self.lasts {
+                    break;
+                }
+                victim = None;
+            } else if victim.is_none()
                 && let Some(registers) = registers_at_entry(thread)
                 && let Some(write) = describe(thread, &registers).filter(&self.counts)
             {
                 count += 1;
-                if count == self.nth {
+                if count >= self.nth {
                     hit = Some(write);
                     if self.fault == Fault::Kill {
                         kill(process, libc::SIGKILL);

@@ -9,7 +9,7 @@ use stent_testkit::faults::{Fault, HostWrite, Trap, sweep};
 use stent_testkit::{LoopDevice, wait_until};
 
 use super::scene::{SIZE, Scene, audit};
-use crate::harness::{Process, names_in};
+use crate::harness::{Process, assert_has, names_in};
 
 /// The images that have names which a person or a `vm.toml` would use.
 fn plausible(scene: &Scene) -> Vec<PathBuf> {
@@ -107,6 +107,25 @@ fn sweep_running(from: &str, to: &str) {
 #[test]
 fn no_fault_in_a_running_vms_move_loses_a_write_or_leaves_two_owners() {
     sweep_running("a.raw", "far/b.raw");
+}
+
+#[test]
+fn a_guest_waits_and_both_copies_stay_if_the_settings_cannot_be_made_durable() {
+    let Some(scene) = Scene::new("a.raw", "") else {
+        return;
+    };
+    let (mut vm, _) = scene.boot();
+    let trap = Trap::new(Fault::Io, 1).lasting();
+    let trap = trap.only(|it| it.thread == "supervisor" && it.call == "sync");
+    let armed = trap.attach(vm.process.id());
+    (scene.move_to("far/b.raw")).refused(3, &["a power cut may undo", "is paused"]);
+    armed.disarm().unwrap();
+    assert_has(names_in(&scene.directory).concat(), &["a.raw.unused-"]);
+    assert_has(scene.run("status vm").output, &["paused"]);
+    scene.run("resume vm").expect(0, &[]);
+    let told = audit(&mut vm).unwrap();
+    scene.stop(vm);
+    scene.judge(told);
 }
 
 mod long {

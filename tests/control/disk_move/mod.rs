@@ -272,6 +272,10 @@ fn the_next_backup_is_still_an_increment_and_checkpoints_must_go_first() {
     increment("third --base second");
     scene.qemu_img("compare third/disk0.qcow2 far/c.raw");
 
+    (scene.run("disk move first scsi:0 far/e.raw")).expect(2, &["is the base of"]);
+    scene.run("backup vm alone").expect(0, &[]);
+    (scene.run("disk move alone scsi:0 far/e.raw")).expect(0, &["belongs to a backup"]);
+
     scene.run("checkpoint create vm before").expect(0, &[]);
     (scene.move_to("far/d.raw")).refused(2, &["stent checkpoint delete"]);
 }
@@ -287,4 +291,16 @@ fn a_linked_clone_that_has_moved_frees_its_base() {
     scene.move_to("far/b.raw").expect(0, &[]);
     scene.judge(0);
     scene.qemu_img("compare far/b.raw far/c.raw");
+}
+
+#[test]
+fn a_migrations_note_stays_with_the_stale_copy_that_it_is_about() {
+    let Some(scene) = Scene::new("a.raw", "") else {
+        return;
+    };
+    File::create(scene.outside("far/b.raw.stale")).unwrap();
+    scene.move_to("far/b.raw").expect(0, &[]);
+    assert_eq!(names_in(&scene.outside("far")), ["b.raw"]);
+    File::create(scene.outside("far/b.raw.stale")).unwrap();
+    scene.move_to("far/c.raw").refused(2, &["is a stale copy"]);
 }

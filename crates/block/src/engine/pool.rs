@@ -11,6 +11,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::Job;
 use super::batch::{Write, WriteBatch};
+use crate::Operation;
 
 const MAX_WORKERS: usize = 16;
 
@@ -170,6 +171,11 @@ impl PoolState {
     fn run_one(&self, mut job: Job, backlog: &mut MutexGuard<'_, JobQueue>) {
         backlog.running += 1;
         let result = MutexGuard::unlocked(backlog, || {
+            if !job.image.host().tap.admit(&job.operation) {
+                // Or the mirror would copy again what has not changed.
+                job.operation = Operation::Discard { ranges: Vec::new() };
+                return Ok(());
+            }
             // SAFETY: `Engine::submit` dropped empty segments, and its caller vouches for the
             // memory until the job is reported.
             unsafe { job.image.execute(&job.operation, &mut job.segments) }

@@ -48,7 +48,7 @@ impl Image {
         }
     }
 
-    /// Runs any checked operation and waits for it, using up `segments`.
+    /// Runs any checked and admitted operation and waits for it, using up `segments`.
     ///
     /// # Safety
     ///
@@ -60,9 +60,6 @@ impl Image {
     ) -> io::Result<()> {
         if let Operation::Call(call) = operation {
             call.run(self);
-            return Ok(());
-        }
-        if !self.host().tap.admit(operation) {
             return Ok(());
         }
         if !self.0.watch.preserve(self, operation, segments) {
@@ -136,6 +133,9 @@ impl Image {
         let mut segment = segment.filter(|segment| segment.length != 0);
         let length = segment.map_or(0, |segment| segment.length as u64);
         let result = self.check(operation, length).and_then(|()| {
+            if !self.host().tap.admit(operation) {
+                return Ok(());
+            }
             // SAFETY: the caller's promise.
             let result = unsafe { self.execute(operation, segment.as_mut_slice()) };
             self.host().tap.note(operation, length);

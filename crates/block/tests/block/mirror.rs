@@ -291,3 +291,21 @@ fn a_cap_holds_the_copy_back_until_it_is_cancelled() {
     let error = mirror.step(&mut target).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::Interrupted);
 }
+
+#[test]
+fn a_vast_discard_gives_a_ready_mirror_nothing_to_do() {
+    for mut engine in engines() {
+        let scratch = Scratch::new();
+        let source = create(&scratch, "a.raw", 64 * MIB, None);
+        let mut target = create(&scratch, "b.raw", 64 * MIB, None);
+        source.write_at(MIB, &[1; 512]).unwrap();
+        let mut mirror = Mirror::new(&source, MirrorScope::Data).unwrap();
+        catch_up(&mut mirror, &mut target);
+        let ranges = Vec::from([0..64 * MIB; 1]);
+        run(&mut engine, &source, Operation::Discard { ranges }, []).unwrap();
+        assert_eq!(mirror.handle().remaining(), 0);
+        let mut found = [0; 512];
+        source.read_at(MIB, &mut found).unwrap();
+        assert_eq!(found, [1; 512]);
+    }
+}

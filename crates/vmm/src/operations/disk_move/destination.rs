@@ -12,6 +12,7 @@ use uuid::Uuid;
 use super::note::{NotedFile, Place};
 use super::source::Source;
 use super::{DiskMove, device};
+use crate::carry::stale;
 use crate::directory::leftovers::{self, Leftover};
 use crate::files::sync_directory_of;
 use crate::resources::Drive;
@@ -27,6 +28,7 @@ pub(super) struct Destination {
     pub is_beside_source: bool,
     /// A device has none.
     file: Option<NotedFile>,
+    home: Option<PathBuf>,
     stage: Stage,
     _leftover: Option<Leftover>,
 }
@@ -66,6 +68,7 @@ impl Destination {
                 spec,
                 is_beside_source: false,
                 file: None,
+                home: home.map(Into::into),
                 stage: Stage::PartialDevice,
                 _leftover: None,
             }
@@ -87,6 +90,7 @@ impl Destination {
                     && source.metadata.dev() == metadata.dev(),
                 file: Some(NotedFile::new(spec.path.clone(), &metadata)),
                 spec,
+                home: home.map(Into::into),
                 stage: Stage::PartialFile(partial),
                 _leftover: Some(leftover),
             }
@@ -110,6 +114,20 @@ impl Destination {
 
     /// Gives a file its name, or a device its `head`, durably. The rest must be whole.
     pub fn publish(&mut self, head: &[u8]) -> Result<(), Error> {
+        self.reveal(head)?;
+        // A migration may have left it, for the copy that was here before.
+        let note = stale::Note::of(&self.image, self.home.as_deref());
+        let Some(note) = note.as_ref().map(stale::Note::path) else {
+            return Ok(());
+        };
+        match fs::remove_file(note) {
+            Err(_) if note.symlink_metadata().is_err() => Ok(()),
+            removed => (removed.and_then(|()| sync_directory_of(note)))
+                .map_err(|error| failed(&self.spec.path, &error)),
+        }
+    }
+
+    fn reveal(&mut self, head: &[u8]) -> Result<(), Error> {
         let path = &self.spec.path;
         match std::mem::replace(&mut self.stage, Stage::Published) {
             Stage::PartialFile(partial) => {

@@ -15,7 +15,6 @@ use super::destination::Destination;
 use super::device::{self, Headless};
 use super::note::{self, Note, NotedFile, Place};
 use super::source::Source;
-use crate::files::sync_directory_of;
 use crate::operations::drives::saving::{Draft, SettingsFile};
 use crate::progress::detached;
 use crate::{Error, ErrorKind, MovedDisk, Progress};
@@ -40,6 +39,14 @@ pub(super) struct Mover {
     destination: Option<Destination>,
     draft: Option<Draft>,
     notes: Vec<String>,
+}
+
+/// The disk is the destination now.
+#[must_use]
+pub(super) enum Commitment {
+    Durable,
+    /// With what to tell. The guest must not write yet, and the old file must stay.
+    Unsynced(String),
 }
 
 /// Does work on storage that may hang.
@@ -143,7 +150,7 @@ impl Mover {
 
     /// No request may be in flight. If this succeeds, the disk is the destination, and the guest
     /// must never see the old image again.
-    pub fn commit(&mut self, old: &Image) -> Result<(), Error> {
+    pub fn commit(&mut self, old: &Image) -> Result<Commitment, Error> {
         let mirror = self.mirror.take().expect("the copy comes first");
         mirror.finish(HELD_PATIENCE).map_err(uncopied)?;
         let mut destination = self.destination.take().expect("only a failure loses it");
@@ -163,30 +170,34 @@ impl Mover {
             Ok(destination)
         };
         self.destination = Some(within(&self.request.path, HELD_PATIENCE, publish)?);
-        self.commit_settings()?;
+        let commitment = self.commit_settings()?;
         self.destination.iter_mut().for_each(Destination::keep);
-        Ok(())
+        Ok(commitment)
     }
 
-    fn commit_settings(&mut self) -> Result<(), Error> {
+    fn commit_settings(&mut self) -> Result<Commitment, Error> {
         let (old, new) = (self.source.spec.path.display(), self.request.path.display());
         let Some((path, draft)) = self.settings.as_ref().zip(self.draft.take()) else {
             let note = format!("No vm.toml names {old}, so start the VM with {new} from now on.");
             self.notes.push(note);
-            return Ok(());
+            return Ok(Commitment::Durable);
         };
         let Err(error) = draft.commit() else {
-            return Ok(());
+            return Ok(Commitment::Durable);
         };
-        // If only the sync has failed, the next start would use the new image.
-        if !SettingsFile::read_lasting(path).is_ok_and(|it| it.has_disk(&self.request.path)) {
+        let file = SettingsFile::read_lasting(path).ok();
+        let Some(file) = file.filter(|it| it.has_disk(&self.request.path)) else {
             return Err(error);
-        }
-        _ = sync_directory_of(path);
-        (self.notes).push(format!(
-            "If the host crashes soon, check that the settings name {new}: {error}."
-        ));
-        Ok(())
+        };
+        // From the start, as a sync that has failed once may succeed without doing anything.
+        let change = [(self.request.path.as_path(), &self.destination().spec)];
+        Ok(match file.with_images(&change).and_then(Draft::commit) {
+            Ok(()) => Commitment::Durable,
+            Err(error) => Commitment::Unsynced(format!(
+                "the disk has moved to {new}, but a power cut may undo that in the settings, so the \
+                 old copy is not deleted: {error}"
+            )),
+        })
     }
 
     /// Deletes the old file, if it is to go. That is quick while it is still open, and must come
@@ -205,7 +216,7 @@ impl Mover {
         let delete = move || source.delete(&real).map_err(Error::host("delete it"));
         if let Err(error) = within(&path, HELD_PATIENCE, delete) {
             self.notes.push(format!(
-                "The VM no longer uses {old}, but it may be left, with `.stale` in its name: {error}."
+                "The VM no longer uses {old}, but it may be left, with `.unused` in its name: {error}."
             ));
         }
         None

@@ -60,7 +60,7 @@ impl NotedFile {
             return Ok(());
         }
         let unique = Uuid::new_v4().as_fields().0;
-        let stale = (self.path).with_added_extension(format!("stale-{unique:08x}"));
+        let stale = (self.path).with_added_extension(format!("unused-{unique:08x}"));
         fs::rename(&self.path, &stale)?;
         let stale = stale.display();
         tracing::warn!("a disk's move left the copy {stale}, which no VM uses; delete it");
@@ -155,7 +155,7 @@ mod tests {
         settle(&copy);
         assert_eq!(names_in(root.path()), ["a.raw", "b.raw", "copy", "vm"]);
         settle(&vm);
-        assert!(old.exists() && names_in(root.path())[1].starts_with("b.raw.stale-"));
+        assert!(old.exists() && names_in(root.path())[1].starts_with("b.raw.unused-"));
         assert_eq!(names_in(&vm), ["vm.toml"]);
     }
 }

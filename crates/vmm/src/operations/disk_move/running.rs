@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::DiskMove;
-use super::mover::Mover;
+use super::mover::{Commitment, Mover};
 use super::source::{Source, check_movable};
 use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
-use crate::lifecycle::Hold;
+use crate::lifecycle::{Hold, Request};
 use crate::{Error, ErrorKind, Job, JobKind, MovedDisk, Progress, Vm};
 
 impl Vm {
@@ -92,12 +92,18 @@ fn switch(instance: &mut Instance, serial: &str, mover: &mut Mover) -> Result<Mo
         let instance = held?;
         let drives = &mut instance.resources.drives;
         let (_, old) = drives.find_disk(serial)?;
-        mover.commit(&old)?;
+        let commitment = mover.commit(&old)?;
         let new = mover.destination();
         let outcome = drives.switch(serial, new.image.clone(), new.spec.clone());
         outcome.expect("the mirror and the destination have checked the size");
         instance.resources.tracking.switch(serial, &new.image);
         instance.note_change();
+        if let Commitment::Unsynced(problem) = commitment {
+            _ = instance.apply(Request::Pause);
+            let message =
+                format_args!("{problem}. The VM is paused; resume it once that is mended");
+            return Err(Error::new(ErrorKind::Host, message));
+        }
         switched = Some(mover.retire_source());
         Ok(())
     });

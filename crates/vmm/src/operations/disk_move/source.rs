@@ -22,6 +22,8 @@ pub(super) struct Source {
     pub sectors: Sectors,
     pub metadata: Metadata,
     pub is_read_only: bool,
+    /// The VM is a backup that has never run.
+    pub is_backup: bool,
     has_snapshots: bool,
     backing: Option<PathBuf>,
 }
@@ -49,6 +51,7 @@ impl Source {
             sectors,
             metadata: metadata.map_err(|error| Error::unreadable("disk", image.path(), &error))?,
             is_read_only: image.is_read_only(),
+            is_backup: false,
             has_snapshots: image.has_snapshots(),
             backing: image.backing().map(|it| it.path().into()),
         })
@@ -67,6 +70,8 @@ impl Source {
             Err(None)
         } else if self.is_read_only {
             Err(Some("others may be reading it"))
+        } else if self.is_backup {
+            Err(Some("it belongs to a backup"))
         } else if self.has_snapshots {
             Err(Some("the copy lacks its internal snapshots"))
         } else {

@@ -9,15 +9,16 @@ use stent_sandbox::Rights;
 
 use super::DiskMove;
 use super::destination::is_device;
-use super::mover::Mover;
+use super::mover::{Commitment, Mover};
 use super::source::{Source, check_movable};
+use crate::carry::stale;
 use crate::directory::{Absence, VmDirectory, absence};
-use crate::operations::checkpoint;
+use crate::operations::{backup, checkpoint};
 use crate::plan::Layout;
 use crate::resources::{Drive, open};
 use crate::spec::DiskSpec;
 use crate::tracking::StoppedChange;
-use crate::{Config, Error, Explain, MovedDisk, Progress, Relay, confined, relay};
+use crate::{Config, Error, ErrorKind, Explain, MovedDisk, Progress, Relay, confined, relay};
 
 impl Config {
     /// Like [`Vm::move_disk`](crate::Vm::move_disk), for the stopped VM whose `vm.toml` these
@@ -66,16 +67,22 @@ impl Config {
         disk: DiskSpec,
         relay: &Relay,
     ) -> Result<MovedDisk, Error> {
+        // Other backups may need this one, and damage must not outlive its checksum.
+        backup::check_first_start(&mut self.clone(), &mut |it| relay.forward(it))?;
         let image = open::image(&self.descriptors, &disk, false, Fencing::Auto)?;
         image.check_backing().map_err(Explain::explain)?;
+        stale::check_image(&image, self.directory())?;
         let sectors = Drive::sectors_of(&disk, &image);
-        let source = Source::new(&image, disk, sectors)?;
+        let mut source = Source::new(&image, disk, sectors)?;
+        source.is_backup = self.directory().is_some_and(backup::is_unstarted);
         let (home, settings) = (self.directory.clone(), self.source.clone());
         let change = (self.directory()).map(|it| StoppedChange::begin(it, &request.serial, &image));
         let mut mover =
             Mover::prepare(request, source, home, settings, &mut |it| relay.forward(it))?;
         mover.copy(&image, |step, done, total| relay.tell(step, done, total))?;
-        mover.commit(&image)?;
+        if let Commitment::Unsynced(problem) = mover.commit(&image)? {
+            return Err(Error::new(ErrorKind::Host, problem));
+        }
         let kept_source = mover.retire_source();
         if let Some(change) = change {
             change.finish(&mover.destination().image);
