@@ -71,7 +71,13 @@ impl Mover {
     ) -> Result<Self, Error> {
         Progress::tell(progress, "opening files", 0, source.size)?;
         let place = request.path.clone();
-        detached(&place, PATIENCE, progress, move |_| {
+        // A callback may break only once, and `detached` overlooks that if its work then succeeds.
+        let mut flow = ControlFlow::Continue(());
+        let mut heed = |now| {
+            flow = progress(now);
+            flow
+        };
+        let this = detached(&place, PATIENCE, &mut heed, move |_| {
             home.as_deref().into_iter().for_each(note::settle);
             let file = settings
                 .as_deref()
@@ -92,7 +98,8 @@ impl Mover {
                 draft: None,
                 notes: Vec::new(),
             })
-        })
+        })?;
+        Progress::tell(&mut |_| flow, "opening files", 0, 0).map(|()| this)
     }
 
     pub fn destination(&self) -> &Destination {
