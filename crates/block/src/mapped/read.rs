@@ -81,8 +81,16 @@ impl Mapped {
         (run.entry.place() == Place::Absent && !range.is_empty()).then_some((backing, range))
     }
 
+    /// A device may be extended, and then shows anything beyond its old end.
+    pub(super) fn lies_on_a_device(&self) -> bool {
+        (self.backing.as_ref()).is_some_and(|it| it.checkpoint_base().is_device())
+    }
+
     /// Whether a run is known to read as zeros.
     pub(super) fn is_blank(&self, run: &Run) -> bool {
+        if run.entry.place() == Place::Absent && self.lies_on_a_device() {
+            return false;
+        }
         matches!(run.entry.place(), Place::Absent | Place::Zero) && self.backed_part(run).is_none()
     }
 

@@ -223,7 +223,10 @@ impl Mapped {
         self.prepare()?;
         // Beyond the old end, the image and a longer backing file may hold anything.
         let held = self.tables.lock().driver.make_room(&self.host, size)?;
-        let backed = self.backing.as_ref().map_or(0, Image::size);
+        let backed = match self.lies_on_a_device() {
+            true => size,
+            false => self.backing.as_ref().map_or(0, Image::size),
+        };
         let mut added = self.size()..size;
         self.zero(added.start..size.min(held.max(backed)), Zeroing::Unmap)?;
         while self.layout.is_fixed && !added.is_empty() {
