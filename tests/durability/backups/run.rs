@@ -87,7 +87,9 @@ impl Run {
         };
         let path = (device.as_ref()).map_or(site.path(disk), |it| it.path.clone());
         let keys = format!("backing = {}\n{keys}", kind == "overlay");
-        ["a", "b"].map(|home| site.use_disk(home, &path, &keys));
+        for home in ["a", "b"] {
+            site.use_disk(home, &path, &keys);
+        }
         let twin = File::options().write(true).open(site.path("twin.raw"));
         Some(Self {
             vm: None,

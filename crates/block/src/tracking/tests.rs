@@ -67,7 +67,7 @@ proptest! {
 
 #[test]
 fn the_bits_of_large_disks_are_few() {
-    let mebibytes = |size| bit_at(size) / 8 >> 20;
+    let mebibytes = |size| (bit_at(size) / 8) >> 20;
     assert_eq!([2, 4, 64].map(|it| mebibytes(it * TIB)), [4, 8, 24]);
     let mut map = DirtyMap::new(u64::MAX);
     map.insert(u64::MAX - 1..u64::MAX);

@@ -78,6 +78,9 @@ fn parts(serial: &str, message: Message<&History>, body: &[u8]) -> Vec<Vec<u8>> 
     whole.chunks(PART).enumerate().map(part).collect()
 }
 
+/// A disk's serial, the parts of its first message, and its files.
+type Opening = (String, Vec<Vec<u8>>, Vec<u128>);
+
 /// A source's side. Whatever becomes of the migration, the source keeps all that it sends.
 pub struct Leaving(Tracking);
 
@@ -101,7 +104,7 @@ impl Leaving {
             }
         }
         let openings = iter::once_with(|| Some(self.0.lock()?.open_transfer()));
-        let each = move |(serial, opening, files): (String, Vec<Vec<u8>>, Vec<u128>)| {
+        let each = move |(serial, opening, files): Opening| {
             let files = files.into_iter();
             (opening.into_iter()).chain(files.flat_map(move |id| self.file(&serial, id)))
         };
@@ -136,8 +139,7 @@ impl Leaving {
 }
 
 impl Disks {
-    /// Gives each disk's serial, its first message and its files.
-    fn open_transfer(&mut self) -> Vec<(String, Vec<Vec<u8>>, Vec<u128>)> {
+    fn open_transfer(&mut self) -> Vec<Opening> {
         let directory = self.directory();
         let each = |(serial, disk): (&String, &mut TrackedDisk)| {
             disk.collect(Tracker::take);

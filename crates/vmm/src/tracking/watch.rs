@@ -12,6 +12,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use rustix::fs::FsWord;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use stent_block::Image;
@@ -19,7 +20,7 @@ use stent_block::Image;
 /// From `asm-generic/fcntl.h`.
 const F_SETSIG: i32 = 10;
 /// NFS, and SMB's two. They grant a lease only if their server has given the client one.
-const REMOTE: [u32; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
+const REMOTE: [FsWord; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
 
 /// One for all of a VM's disks, as a user may have only so many.
 #[derive(Default)]
@@ -88,7 +89,7 @@ impl Watcher {
             None => inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
         };
         let (inotify, file) = (self.inotify.insert(inotify), image.descriptor());
-        let is_remote = REMOTE.contains(&(rustix::fs::fstatfs(file)?.f_type as u32));
+        let is_remote = REMOTE.contains(&rustix::fs::fstatfs(file)?.f_type);
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let number = inotify::add_watch(&*inotify, path, WatchFlags::OPEN | WatchFlags::CLOSE)?;
         self.files.entry(number).or_default();
