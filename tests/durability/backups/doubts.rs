@@ -2,11 +2,13 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::process::Command;
 
 use stent_testkit::faults::{Fault, Trap};
 use stent_testkit::wait_until;
 
 use super::run::{Change, Run, Step};
+use crate::harness::STENT;
 use crate::proxy::{Message, Proxy};
 
 /// It has had a backup, and runs.
@@ -215,4 +217,29 @@ fn a_forced_stop_is_no_doubt() {
     };
     run.cut_power();
     go_on(&mut run, None);
+}
+
+#[test]
+fn what_a_killed_vm_left_in_the_cache_is_no_base_unless_it_reaches_the_disk() {
+    let Some(mut run) = tracked("raw") else {
+        return;
+    };
+    run.take(&Step::Kill);
+    let mut backup = Command::new(STENT);
+    backup.args(["backup", "a", "backups/point001b"]);
+    let trap = Trap::new(Fault::Io, 1).only(|it| it.path.ends_with("disk.img"));
+    let (_, hit) = trap.run(backup.current_dir(run.site.path(".")));
+    assert_eq!(hit.unwrap().call, "fsync");
+    go_on(&mut run, Some("did not stop cleanly"));
+}
+
+#[test]
+fn a_backup_is_not_grown() {
+    let Some(mut run) = tracked("raw") else {
+        return;
+    };
+    run.take(&Step::Backup);
+    let command = "disk grow backups/point001 records --by 1M";
+    run.site.expect(command, 2, &["is a backup"]);
+    run.compare_every_point();
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::thread;
 use std::time::SystemTime;
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use stent_block::Image;
 
@@ -66,9 +67,18 @@ fn last_run(directory: &Path, image: &Image) -> Option<Time> {
     since_1970(lock.ok().filter(|it| it.len() != 0)?.modified().ok()?)
 }
 
+/// A killed VM's last writes may be only in the host's cache, and the times would outlast them.
+fn make_durable(image: &Image) -> io::Result<()> {
+    match rustix::fs::fsync(image.descriptor()) {
+        Err(Errno::INVAL | Errno::ROFS) => Ok(()),
+        other => Ok(other?),
+    }
+}
+
 impl Seal {
     /// It returns once any later write would break the seal.
     pub fn new(directory: &Path, image: &Image, earlier: Option<&Self>) -> io::Result<Self> {
+        chain(image).try_for_each(make_durable)?;
         let mut earlier = earlier.into_iter().flat_map(|it| &it.layers);
         let layers = chain(image).map(|it| Layer::of(it, earlier.next()));
         let layers = layers.collect::<io::Result<Vec<_>>>()?;

@@ -148,6 +148,13 @@ impl Config {
         let Some(directory) = self.directory() else {
             return disk.grow_confined(size, sandbox);
         };
+        if super::backup::is_unstarted(directory) {
+            return Err(Error::config(format_args!(
+                "{} is a backup, which growing its disk would damage; make a VM of it with `stent \
+                 restore`, and grow that",
+                directory.display()
+            )));
+        }
         let files = open::written_files(&disk.0, sandbox)?;
         let rights = Rights {
             writable: &Vec::from_iter(files.iter().map(PathBuf::as_path).chain([directory])),
