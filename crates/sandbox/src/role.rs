@@ -153,6 +153,8 @@ fn use_files(list: &mut AllowList) {
     list.allow(&[SYS_mkdir, SYS_mkdirat, SYS_rmdir]);
     list.allow(&[SYS_rename, SYS_renameat, SYS_renameat2]);
     list.allow(&[SYS_fchmod, SYS_fchown]);
+    // A device is released by opening it again.
+    list.allow(&[SYS_dup3]);
     let commands = [F_GETFL, F_SETFL, F_SETFD, F_DUPFD_CLOEXEC];
     list.allow_requests(SYS_fcntl, 1, &commands.map(number));
     list.allow_requests(SYS_ioctl, 1, ioctls::OPEN_DISK);
@@ -253,7 +255,7 @@ fn supervise(list: &mut AllowList) {
     // A guest that is stuck is explained by trying another, which may be offered AMX.
     list.allow_if(SYS_arch_prctl, &[Is(0, ARCH_REQ_XCOMP_GUEST_PERM)]);
 
-    list.allow(&[SYS_fcntl, SYS_dup3, SYS_symlink, SYS_symlinkat]);
+    list.allow(&[SYS_fcntl, SYS_symlink, SYS_symlinkat]);
     list.allow(&[SYS_chmod, SYS_fchmodat]);
     list.allow(&[SYS_utimensat]);
     // To notice other programs at the disks that are tracked.

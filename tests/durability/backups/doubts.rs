@@ -229,7 +229,7 @@ fn what_a_killed_vm_left_in_the_cache_is_no_base_unless_it_reaches_the_disk() {
     backup.args(["backup", "a", "backups/point001b"]);
     let trap = Trap::new(Fault::Io, 1).only(|it| it.path.ends_with("disk.img"));
     let (_, hit) = trap.run(backup.current_dir(run.site.path(".")));
-    assert_eq!(hit.unwrap().call, "fsync");
+    assert_eq!(hit.unwrap().call, "sync");
     go_on(&mut run, Some("did not stop cleanly"));
 }
 
@@ -242,4 +242,14 @@ fn a_backup_is_not_grown() {
     let command = "disk grow backups/point001 records --by 1M";
     run.site.expect(command, 2, &["is a backup"]);
     run.compare_every_point();
+}
+
+#[test]
+fn a_device_that_grows_while_the_vm_is_stopped_keeps_its_history() {
+    let Some(mut run) = tracked("device") else {
+        return;
+    };
+    run.take(&Step::Stop);
+    run.take(&Step::Grow(100));
+    go_on(&mut run, None);
 }
