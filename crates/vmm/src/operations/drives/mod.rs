@@ -210,6 +210,9 @@ impl Hotplug<'_> {
             grant(&[&avoided[..], &self.drives.vacated].concat()).or_else(|_| grant(&avoided))?;
         check_disk(&self.config.spec, &disk, &place)?;
         let unit = open::disk(&self.config, &descriptors, &disk, &place, false)?;
+        if let Some(image) = unit.image().filter(|_| !disk.readonly) {
+            crate::carry::stale::check_image(&image, self.config.directory())?;
+        }
         let drive = Drive::new(unit, &place, DriveSpec::Disk(disk.clone()));
         self.drives.check_unique(&drive)?;
         (disk.target, disk.serial) = (Some(Target(place.number)), place.serial);
