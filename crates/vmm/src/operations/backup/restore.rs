@@ -15,12 +15,11 @@ use crate::resources::STORE_NAME;
 use crate::spec::{FILE_NAME, SpecFile, unwritten};
 use crate::{Config, Error, SEED_DISCS};
 
+type NamedFile = (String, Vec<u8>);
+
 /// The settings of a VM that is restored to `directory`, with a new generation id, and the files that
 /// it gets besides its disks. Whatever else the backup lists is left out.
-pub fn restored_files(
-    chain: &Chain,
-    directory: &Path,
-) -> Result<(String, Vec<(String, Vec<u8>)>), Error> {
+pub fn restored_files(chain: &Chain, directory: &Path) -> Result<(String, Vec<NamedFile>), Error> {
     let mut files = Vec::new();
     for name in [STORE_NAME, &tpm_file()].into_iter().chain(SEED_DISCS) {
         files.extend(chain.read_file(name)?.map(|bytes| (name.to_owned(), bytes)));
