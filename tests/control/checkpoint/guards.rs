@@ -96,3 +96,40 @@ fn what_can_not_be_kept_is_refused_and_a_read_only_disk_is_left_alone() {
     attempt(&site, "create", &[]).refused(2, &["c.raw, and its vm.toml doesn't say so"]);
     vm.power_off();
 }
+
+#[test]
+fn an_old_index_and_a_stored_backup_are_refused() {
+    let (site, _) = site_with(&["a.raw"], MIB);
+    stent(&site, &["backup", "vm", "stored"]).expect(0, &[]);
+    stent(&site, &["checkpoint", "create", "stored"]).refused(2, &["is a backup"]);
+    checkpoint(&site, "create", "one");
+    let old = fs::read(site.file("checkpoints/index.json")).unwrap();
+    checkpoint(&site, "create", "two");
+    fs::write(site.file("checkpoints/index.json"), old).unwrap();
+    for verb in ["delete", "revert"] {
+        attempt(&site, verb, &["one"]).refused(2, &["doesn't know of it"]);
+    }
+}
+
+#[test]
+fn root_does_only_what_the_vms_owner_could() {
+    if !rustix::process::geteuid().is_root() {
+        return stent_testkit::skip("only root can act as another user");
+    }
+    let (site, _) = site_with(&["a.raw"], MIB);
+    fs::write(site.file("vm.toml"), "[[disk]]\npath = 'a.raw'\n").unwrap();
+    output(Command::new("chmod").arg("755").arg(site.root.path()));
+    output(
+        Command::new("chown")
+            .args(["-R", "65534:65534"])
+            .arg(&site.directory),
+    );
+    checkpoint(&site, "create", "a");
+    assert_eq!(top(&site, 0).metadata().unwrap().uid(), 65534);
+
+    let private = tempfile::NamedTempFile::new_in(site.root.path()).unwrap();
+    std::os::unix::fs::symlink(&private, site.file("uefi-vars.fd")).unwrap();
+    attempt(&site, "create", &["b"]).refused(2, &["Permission denied", "user 65534"]);
+    checkpoint(&site, "delete", "a");
+    assert_no_trace(&site);
+}

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use stent::{Config, ErrorKind};
+use stent_testkit::faults::{Fault, HostWrite, Trap};
 
 use super::*;
 use crate::incoming::{address, await_guest};
@@ -117,4 +118,27 @@ fn a_merge_that_is_called_off_goes_on_later_and_its_checkpoint_is_no_way_back() 
     checkpoint(&site, "delete", "a");
     assert_eq!(fs::read(site.file("a.raw")).unwrap(), twins[0]);
     assert_eq!(list(&site)[0]["parent"], Value::Null);
+}
+
+#[test]
+fn a_merge_that_fails_half_way_spoils_no_later_stamp() {
+    if !can_run() {
+        return;
+    }
+    let (site, mut twins) = site_with(&["a.qcow2"], 4 * MIB);
+    let mut vm = site.start(&[]);
+    checkpoint(&site, "create", "a");
+    for page in [1, 600] {
+        write(&site, Some(&mut vm), &mut twins, 0, page, 1);
+    }
+    let is_commit = |it: &HostWrite| it.thread == "mirror" && it.call.contains("sync");
+    let armed = Trap::new(Fault::Io, 1)
+        .only(is_commit)
+        .attach(vm.process.id());
+    attempt(&site, "delete", &["a"]).expect(3, &["No data is lost"]);
+    assert!(armed.disarm().is_some());
+    checkpoint(&site, "create", "b");
+    vm.power_off();
+    checkpoint(&site, "delete", "a");
+    assert_like(&site, &twins);
 }

@@ -268,6 +268,10 @@ fn a_device_stays_claimed_beneath_its_overlay_and_takes_the_merge_once_it_is_lar
             .arg("--set-capacity")
             .arg(&device.path),
     );
+    vm.power_off();
+    assert_like(&site, &twins);
+    let mut vm = site.start(&[]);
+    assert_eq!(vm.tell("read 801"), "00");
     checkpoint(&site, "delete", "a");
     write(&site, Some(&mut vm), &mut twins, 0, 3, 3);
     vm.power_off();

@@ -60,6 +60,9 @@ impl Original {
             let image = open_disk(&Disk(disk.clone(), Default::default()).readonly(true));
             let image = image.map_err(|error| self.config.locate(error))?;
             image.check_backing().map_err(Explain::explain)?;
+            if !disk.readonly {
+                crate::carry::stale::check_image(&image, self.config.directory())?;
+            }
             let sector_size = open::unusual_sectors(disk, &image);
             Ok(OriginalDisk {
                 image,

@@ -66,6 +66,16 @@ pub(super) fn create(
     };
     for disk in config.spec.disks.iter().filter(|it| !it.readonly) {
         let top = site.top(disk)?;
+        // A merge that failed may have left one of these with more to write.
+        let mut below = std::iter::successors(top.image.backing(), |it| it.backing());
+        (below.try_for_each(|it| {
+            if it.is_read_only() {
+                Ok(())
+            } else {
+                it.settle()
+            }
+        }))
+        .map_err(failed)?;
         let layer = match next.layer_at(&directory, &disk.path) {
             Some(layer) if layer.is_top => layer.id,
             Some(_) => return Err(lost_its_top(&disk.path, &directory)),
@@ -127,7 +137,7 @@ pub(super) fn create(
         let point = next.points.last_mut().expect("it has just been added");
         point.guest = guest;
         let point = point.clone();
-        site.journal.adopt(next.clone())?;
+        site.adopt(next.clone())?;
         Ok(Checkpoint {
             notes,
             ..describe(&next, &point)

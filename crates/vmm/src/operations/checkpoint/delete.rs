@@ -40,7 +40,7 @@ pub(super) fn delete(
         {
             *link = point.parent;
         }
-        site.journal.adopt(next)
+        site.adopt(next)
     };
     finish().map(|()| deleted).map_err(|error| {
         let message = format_args!("{error}. No data is lost; delete `{name}` again to finish");

@@ -32,6 +32,27 @@ pub(super) fn merge(
     let top = open_top(site, child)?;
     let (below, above) = open_pair(site, &top.image, parent, child)?;
     top.image.waive_backing().map_err(failed)?;
+    let (images, is_top) = (
+        [below.clone(), above],
+        site.journal.state().layer(child).is_top,
+    );
+    let was = top.image.path().to_owned();
+    copy_down(site, top, [parent, child], images, progress).inspect_err(|_| {
+        // What it has yet to write would otherwise change its file after the next stamp or save.
+        let is_unused = |tops: Vec<Top>| tops.iter().any(|it| it.image.path() == was);
+        if !is_top || site.attached().is_ok_and(is_unused) {
+            _ = below.settle();
+        }
+    })
+}
+
+fn copy_down(
+    site: &mut Site<'_>,
+    top: Top,
+    [parent, child]: [u32; 2],
+    [below, above]: [Image; 2],
+    progress: Callback<'_>,
+) -> Result<(), Error> {
     make_room(site, parent, &below, &above)?;
     let is_top = site.journal.state().layer(child).is_top;
     if is_top && above.size() < below.size() {
@@ -54,7 +75,7 @@ pub(super) fn merge(
         true => finish_top(site, top, mirror, parent, below, &next)?,
         false => finish_beneath(site, top, mirror, child, [&below, &above])?,
     }
-    site.journal.adopt(next)
+    site.adopt(next)
 }
 
 fn unmerged(overlay: &Image, error: std::io::Error) -> Error {
@@ -142,7 +163,7 @@ fn make_room(site: &mut Site<'_>, id: u32, below: &Image, above: &Image) -> Resu
                 .zero_at(added)
                 .and_then(|()| below.flush())
                 .map_err(failed)?;
-            site.journal.adopt(next)
+            site.adopt(next)
         }
         _ => Ok(()),
     }

@@ -8,6 +8,7 @@ mod create;
 mod delete;
 mod journal;
 mod merge;
+mod owner;
 mod revert;
 mod settings;
 mod site;
@@ -195,8 +196,18 @@ pub(crate) fn finish_interrupted(config: &Config) -> Result<(), Error> {
     let Some(directory) = config.directory().filter(|_| config.source.is_some()) else {
         return Ok(());
     };
-    if Index::read(directory)?.is_settled() {
+    let (index, is_anothers) = (
+        Index::read(directory)?,
+        owner::other_owner(directory).is_some(),
+    );
+    if index.is_settled() || is_anothers && index.step.is_none() {
         return Ok(());
+    } else if is_anothers {
+        return Err(Error::config(format_args!(
+            "a change of the checkpoints in {} is under way or was interrupted, and only its owner \
+             may finish it; run that `stent checkpoint` command again",
+            directory.display()
+        )));
     }
     let _lock = crate::directory::VmDirectory::borrow(directory, "a checkpoint")?;
     match Journal::read(config)?.settle() {

@@ -80,6 +80,8 @@ fn keep_serials(spec: &mut Spec, before: &Layout) -> Result<(), Error> {
 /// A `vm.toml` that only has to be put in place, which commits a step.
 pub(super) struct Edit {
     path: Box<Path>,
+    /// What the file had when the draft was made.
+    was: String,
     file: SpecFile,
     draft: Replacement,
 }
@@ -97,13 +99,27 @@ impl Edit {
         change(&mut file.spec)?;
         keep_serials(&mut file.spec, &before)?;
         file.check_writable()?;
-        let (path, draft) = (path.into(), file.draft()?);
-        Ok(Self { path, file, draft })
+        let (path, draft) = (Box::<Path>::from(path), file.draft()?);
+        Ok(Self {
+            was: read_settings(&path)?,
+            path,
+            file,
+            draft,
+        })
     }
 
     /// After an error, the file is as it was.
     pub fn commit(self) -> Result<Option<Unsynced>, Error> {
-        let Self { path, file, draft } = self;
+        let Self {
+            path,
+            was,
+            file,
+            draft,
+        } = self;
+        if read_settings(&path)? != was {
+            let message = format_args!("{} has been edited meanwhile; try again", path.display());
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
         // From the start, as a sync that has failed once may succeed without doing anything.
         let again = |_| {
             file.draft()?

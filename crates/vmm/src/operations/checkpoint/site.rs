@@ -8,13 +8,15 @@ use stent_block::{Fencing, Image};
 use stent_sandbox::Rights;
 
 use super::journal::Journal;
+use super::owner::as_owner;
 use super::settings;
 use crate::confined::confined;
-use crate::directory::checkpoints::SETTINGS;
+use crate::directory::checkpoints::{FOLDER, SETTINGS, State};
 use crate::directory::{Absence, VmDirectory, absence};
 use crate::error::Explain;
 use crate::files::is_same_file;
 use crate::instance::Instance;
+use crate::operations::backup::is_unstarted;
 use crate::plan::{Layout, Place};
 use crate::resources::{self, DriveSpec, open};
 use crate::spec::{Descriptors, DiskSpec};
@@ -58,7 +60,23 @@ impl<'a> Site<'a> {
         noun: &str,
         work: impl FnOnce(&mut Self) -> Result<T, Error> + Send,
     ) -> Result<T, Error> {
+        as_owner(config.directory(), || {
+            Self::lock_and_confine(config, noun, work)
+        })
+    }
+
+    fn lock_and_confine<T: Send>(
+        config: &Config,
+        noun: &str,
+        work: impl FnOnce(&mut Self) -> Result<T, Error> + Send,
+    ) -> Result<T, Error> {
         let directory = Journal::read(config)?.directory;
+        if is_unstarted(&directory) {
+            return Err(Error::config(format_args!(
+                "{} is a backup, which a checkpoint would change; restore it, and start that once",
+                directory.display()
+            )));
+        }
         let _lock = VmDirectory::borrow(&directory, noun)?;
         if let Some(Absence::Migrated) = absence(&directory) {
             return Err(Error::config(format_args!(
@@ -80,12 +98,39 @@ impl<'a> Site<'a> {
 
     fn run<T>(mut self, work: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
         self.journal.settle()?;
+        self.check_index()?;
         work(&mut self).inspect_err(|_| {
             // Otherwise the directory may be another's by now, and the next start does it.
             if !self.is_ending() {
                 _ = self.journal.settle();
             }
         })
+    }
+
+    /// An index that is older than `vm.toml` would have a layer removed that a disk still lies on.
+    fn check_index(&self) -> Result<(), Error> {
+        let (state, directory) = (self.journal.state(), &self.journal.directory);
+        if state.layers.is_empty() {
+            return Ok(());
+        }
+        let attached = self.attached()?.into_iter().map(|top| top.image);
+        let is_attached = |path: &Path| attached.clone().any(|it| is_same_file(it.path(), path));
+        let others = read_disks(&self.journal.settings, is_attached).into_iter();
+        for image in others.map(|(_, image)| image).chain(attached.clone()) {
+            let is_known = |path: &Path| state.layer_at(directory, path).is_some();
+            let is_top = state
+                .layer_at(directory, image.path())
+                .is_some_and(|it| it.is_top);
+            if !is_top && image.files().iter().skip(1).any(|it| is_known(it)) {
+                return Err(Error::config(format_args!(
+                    "{} lies on a checkpoint's file, and {} doesn't know of it; copy that \
+                     directory from where the guest last ran",
+                    image.path().display(),
+                    directory.join(FOLDER).display()
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// For work that gives a stopped VM's disks other files with the same contents, so that their
@@ -101,13 +146,22 @@ impl<'a> Site<'a> {
         let begin = |(serial, image): (String, Image)| {
             (StoppedChange::begin(&directory, &serial, &image), serial)
         };
-        let mut changes = Vec::from_iter(read_disks(&settings).into_iter().map(begin));
+        let mut changes = Vec::from_iter(read_disks(&settings, |_| false).into_iter().map(begin));
         let outcome = work(self);
-        for (serial, image) in read_disks(&settings) {
+        for (serial, image) in read_disks(&settings, |_| false) {
             let own = changes.extract_if(.., |it| it.1 == serial);
             own.for_each(|(change, _)| change.finish(&image));
         }
         outcome
+    }
+
+    /// As [`Journal::adopt`], after long work. A VM that has ended meanwhile has given up its
+    /// directory, and whoever has that next does this.
+    pub fn adopt(&mut self, next: State) -> Result<(), Error> {
+        match self.is_ending() {
+            true => Err(Error::ended()),
+            false => self.journal.adopt(next),
+        }
     }
 
     pub fn is_ending(&self) -> bool {
@@ -138,6 +192,7 @@ impl<'a> Site<'a> {
         }
         let image = open::image(&Descriptors::default(), disk, false, Fencing::Auto)?;
         image.check_backing().map_err(Explain::explain)?;
+        crate::carry::stale::check_image(&image, Some(&self.journal.directory))?;
         Ok(Top { image, drive: None })
     }
 }
@@ -175,7 +230,7 @@ pub(super) fn unlisted(disk: &Image) -> Error {
 }
 
 /// Those of the settings' writable disks that open, by their serials.
-fn read_disks(settings: &Path) -> Vec<(String, Image)> {
+fn read_disks(settings: &Path, is_left_out: impl Fn(&Path) -> bool) -> Vec<(String, Image)> {
     let spec = Config::load(settings).unwrap_or_default().spec;
     let places = Layout::of(&spec).unwrap_or_default().disks;
     let read = |(disk, place): (DiskSpec, Place)| {
@@ -190,7 +245,7 @@ fn read_disks(settings: &Path) -> Vec<(String, Image)> {
         .disks
         .into_iter()
         .zip(places)
-        .filter(|(it, _)| !it.readonly && !it.shared);
+        .filter(|(it, _)| !it.readonly && !it.shared && !is_left_out(&it.path));
     written.filter_map(read).collect()
 }
 
