@@ -67,6 +67,45 @@ fn nothing_is_copied_without_leave_and_no_data_is_overwritten() {
 }
 
 #[test]
+fn a_stale_copy_is_neither_backed_up_nor_cloned_nor_added() {
+    let Some(site) = Apart::new() else { return };
+    let mut vm = site.boot();
+    let files = "-f raw -F raw a/disk.raw b/.disk.raw.partial";
+    site.carry(&mut vm, ["a", "b"], files, "");
+    // As in a directory that the hosts share.
+    fs::remove_file(site.path("a/migrated")).unwrap();
+    for command in ["backup a saved", "clone a ./c", "disk add b a/disk.raw"] {
+        site.expect(command, 2, &[STALE]);
+    }
+}
+
+#[test]
+fn a_copy_that_would_forget_its_large_sectors_is_refused() {
+    let Some(site) = Apart::new() else { return };
+    site.name("a", "disk.raw", "sector-size = '4kn'");
+    let mut vm = site.spawn("run a");
+    vm.console.until("ready");
+    site.status_of(&vm, "a");
+    site.expect_refusal(["a", "b"], "add `sector-size");
+    assert_eq!(site.disks_in("b"), [""; 0]);
+}
+
+#[test]
+fn a_guest_on_a_file_is_not_handed_over_onto_a_device() {
+    let Some(site) = Apart::new() else { return };
+    File::create(site.path("lun"))
+        .unwrap()
+        .set_len(SIZE)
+        .unwrap();
+    let Some(device) = LoopDevice::attach(&site.path("lun"), &[]) else {
+        return;
+    };
+    site.name("b", &device.path, "fencing = 'external'");
+    let (_source, _destination) = (site.boot(), site.await_guest("b --incoming in.sock"));
+    site.expect("migrate a in.sock", 2, &["vm.toml again", STAYS]);
+}
+
+#[test]
 fn a_disk_with_checkpoints_is_refused() {
     let Some(site) = Apart::new() else { return };
     let mut vm = site.boot();
@@ -113,15 +152,31 @@ fn only_a_blank_or_stale_device_is_filled_and_half_of_one_never_starts() {
     destination.kill();
     proxy.cut();
     command.expect(3, &[STAYS]);
-    site.expect("run b --take-over", 2, &["may be half copied"]);
+    for command in ["run b --take-over", "backup b saved"] {
+        site.expect(command, 2, &["may be half copied"]);
+    }
+    // It has been put to another use since.
+    write(b"LABELONE", 512);
+    site.expect_refusal(["a", "b"], "it holds data");
+    write(&[0; 8], 512);
 
     let lun = device.path.display();
-    let there = format!("-f raw -F raw a/disk.raw {lun}");
-    site.carry(&mut vm, ["a", "b"], &there, "");
+    // Its ends come last of all, so only a guest that arrives paused leaves time to compare.
+    let fill = |vm: &mut Process| {
+        site.expect("pause a", 0, &[]);
+        let next = site.wait_in("b");
+        site.expect("migrate a in.sock --copy-disks", 0, &[]);
+        vm.expect(0, &[]);
+        site.qemu_img(&format!("compare -U -f raw -F raw a/disk.raw {lun}"));
+        site.status_of(&next, "b");
+        site.expect("resume b", 0, &[]);
+        *vm = next;
+    };
+    fill(&mut vm);
     let back = format!("-f raw -F raw {lun} a/.disk.raw.partial");
     site.carry(&mut vm, ["b", "a"], &back, "");
     site.expect("run b --take-over", 2, &[STALE]);
-    site.carry(&mut vm, ["a", "b"], &there, "");
+    fill(&mut vm);
     check(&mut vm);
 }
 
