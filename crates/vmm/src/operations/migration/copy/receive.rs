@@ -197,9 +197,10 @@ impl Copies {
 
     /// The guest has arrived. Dropping them now frees the stale copies, which may take long.
     pub fn keep(&mut self) {
-        for mut copy in self.filling.drain(..) {
+        for copy in &mut self.filling {
             copy.has_written_ends = false;
         }
+        self.filling.clear();
         self.landings.iter_mut().for_each(|(_, it)| it.keep());
     }
 }
