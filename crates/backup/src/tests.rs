@@ -422,7 +422,7 @@ fn a_chain_counts_the_backups_that_were_merged_away() {
     assert_eq!(["d", "e"].map(length), [4, 1]);
 }
 
-mod long {
+mod sweeps {
     use super::*;
 
     #[test]

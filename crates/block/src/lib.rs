@@ -35,14 +35,17 @@ pub use error::{IoError, OpenError, OpenErrorKind};
 pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
 pub use host::is_zero;
-pub use image::*;
+pub use image::{
+    BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, InstantView,
+    Lookup, OpenOptions, Piece, Window, WriteCount,
+};
 pub use make::{Converted, MakeError, NewImage, Stream};
 pub use mapped::BackingFile;
-pub use mirror::*;
+pub use mirror::{Mirror, MirrorHandle, MirrorScope, MirrorStep, MirrorTarget, RunningMirror};
 pub use operation::{Call, Operation, Segment};
 pub use raw::Direct;
 pub use sectors::Sectors;
-pub use tracking::*;
+pub use tracking::{DirtyMap, GRANULE, Tracker};
 
 /// Sizes and offsets in an image are multiples of this.
 pub const SECTOR_SIZE: u64 = 512;

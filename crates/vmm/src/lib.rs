@@ -27,15 +27,25 @@ mod vm;
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
 pub use confined::confined;
+#[doc(hidden)]
+pub use directory::checkpoints::rehearse_checkpoint_index;
 pub use directory::{FIRST_BOOT_MARKER, SEED_DISCS, directory_is_borrowed, directory_is_in_use};
 pub use error::{Error, ErrorKind, Explain};
 pub use event::{Crash, Event, EventStream, Exit, Notice, Pause};
-pub use jobs::*;
-pub use operations::backup::*;
+pub use jobs::{
+    BackedUpDisk, Backup, BackupKind, Checkpoint, Consistency, Dump, Export, ExportedFile, Job,
+    JobKind, JobOutput, LastBackup, Migrated, MovedDisk, Saved,
+};
+pub use operations::backup::{
+    BackupFormat, BackupOptions, DiskToReplace, ExportBase, ExportOptions, Freeze, Verification,
+    VerifiedFile, restored_files,
+};
 pub use operations::certificates::CertificateUpdate;
-pub use operations::checkpoint::public::*;
+pub use operations::checkpoint::{
+    NewCheckpoint, create_checkpoint, delete_checkpoint, list_checkpoints, revert_to_checkpoint,
+};
 pub use operations::clone::{Original, OriginalDisk, open_disk};
-pub use operations::disk_move::public::*;
+pub use operations::disk_move::DiskMove;
 pub use operations::drives::{Locked, Persistence};
 pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
@@ -50,6 +60,7 @@ pub use spec::{
     PmuEvents, Rtc, Sandbox, SectorSize, Serial, Size, Timeout, UnknownMsrs, VhostUserScsi, Vnc,
     Wwn, fill_settings, parse_duration, sandbox_policy, shareable_settings,
 };
+pub use stent_backup::Recipients;
 pub use stent_cpu::{
     Cpu, CpuError, Hyperv, HypervError, Pmu, PmuError, Topology, TopologyError, Xsave, XsaveError,
 };

@@ -118,7 +118,7 @@ fn a_fault_at_any_write_loses_no_backup_and_the_next_prune_finishes() {
     survives_a_fault_at_each_write(false);
 }
 
-mod long {
+mod sweeps {
     #[test]
     #[ignore = "age decrypts the folder after each fault"]
     fn nor_does_any_fault_in_an_encrypted_chain() {

@@ -162,7 +162,7 @@ fn wherever_a_revert_is_killed_the_variables_go_with_the_settings() {
     assert!(outcomes.contains(&true) && outcomes.contains(&false));
 }
 
-mod long {
+mod sweeps {
     #[test]
     #[ignore = "it takes minutes"]
     fn no_fault_in_taking_the_first_checkpoint_loses_anything() {

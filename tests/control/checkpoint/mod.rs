@@ -278,3 +278,18 @@ fn a_device_stays_claimed_beneath_its_overlay_and_takes_the_merge_once_it_is_lar
     assert_eq!(settings(&site), before);
     assert_like(&site, &twins);
 }
+
+#[test]
+fn a_checkpoint_after_a_kill_is_not_called_clean() {
+    if !can_run() {
+        return;
+    }
+    let (site, _) = site_with(&["a.raw"], MIB);
+    let consistency = |name| {
+        let taken = attempt(&site, "create", &[name, "--json"]).expect(0, &[]);
+        taken.json()["consistency"].clone()
+    };
+    assert_eq!(consistency("new"), "stopped");
+    drop(site.start(&[]));
+    assert_eq!(consistency("killed"), "crash");
+}

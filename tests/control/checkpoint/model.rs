@@ -82,7 +82,7 @@ proptest! {
     }
 }
 
-mod long {
+mod sweeps {
     use super::*;
 
     proptest! {

@@ -128,7 +128,7 @@ fn a_guest_waits_and_both_copies_stay_if_the_settings_cannot_be_made_durable() {
     scene.judge(told);
 }
 
-mod long {
+mod sweeps {
     use super::*;
 
     #[test]

@@ -54,7 +54,7 @@ fn a_copy_leaves_the_guest_room_on_its_own_file_system() {
     });
 }
 
-mod long {
+mod sweeps {
     use super::*;
 
     #[test]

@@ -27,7 +27,7 @@ const VERSION: u32 = 1;
 pub(crate) struct Note(PathBuf);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Contents {
+pub(crate) struct StaleContents {
     version: u32,
     /// The copy as the guest left it.
     left: Option<Fingerprint>,
@@ -94,7 +94,7 @@ impl Identity {
     }
 }
 
-impl Contents {
+impl StaleContents {
     pub fn is_filling(&self, image: &Image) -> bool {
         self.arriving.is_some() && self.arriving == Identity::of(image)
     }
@@ -138,26 +138,27 @@ impl Note {
         &self.0
     }
 
-    pub fn read(&self) -> Option<Contents> {
+    pub fn read(&self) -> Option<StaleContents> {
         let contents = serde_json::from_str(&read_text("note", &self.0).ok()?).ok();
-        contents.filter(|it: &Contents| it.version == VERSION)
+        contents.filter(|it: &StaleContents| it.version == VERSION)
     }
 
-    pub fn write(&self, contents: &Contents) -> io::Result<()> {
+    pub fn write(&self, contents: &StaleContents) -> io::Result<()> {
         let text = serde_json::to_string_pretty(contents)? + "\n";
         Replacement::like(&self.0, &text)?.commit()
     }
 
     /// Whether `image` is a copy that the guest has left or never had, and nothing has used it since.
     pub fn describes(&self, image: &Image) -> bool {
-        let is_unchanged = |it: &Contents| it.left.is_some() && it.left == Fingerprint::of(image);
+        let is_unchanged =
+            |it: &StaleContents| it.left.is_some() && it.left == Fingerprint::of(image);
         (self.read())
             .is_some_and(|it| !image.is_device() && it.is_filling(image) || is_unchanged(&it))
     }
 
     /// It goes on describing the copy that was left, which the new one has yet to replace.
     pub fn expect(&self, arriving: Identity, replaces: bool) -> io::Result<()> {
-        self.write(&Contents {
+        self.write(&StaleContents {
             version: VERSION,
             left: self.read().and_then(|it| it.left).filter(|_| replaces),
             arriving: Some(arriving),
@@ -241,7 +242,7 @@ pub(crate) fn mark(resources: &Resources, is_copied: impl Fn(&str) -> bool) {
 pub(crate) fn confirm(resources: &Resources) {
     for (_, image, note) in notes(resources).filter(|(.., note)| note.is_empty()) {
         // Without this, a guest that moves back must be given room by hand.
-        _ = note.write(&Contents {
+        _ = note.write(&StaleContents {
             version: VERSION,
             left: Fingerprint::of(&image),
             arriving: None,

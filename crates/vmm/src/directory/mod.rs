@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use generation::Generation;
 pub use lock::{directory_is_borrowed, directory_is_in_use};
-pub(crate) use whereabouts::{Absence, SavedGuest, absence};
+pub(crate) use whereabouts::{Absence, SavedGuest, absence, has_shut_down};
 
 use crate::Error;
 use crate::spec::StartOptions;

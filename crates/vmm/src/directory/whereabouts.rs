@@ -138,14 +138,24 @@ pub(crate) fn absence(directory: &Path) -> Option<Absence> {
     migrated.or(has(SAVED, "saved").then_some(Absence::Saved))
 }
 
+/// Whether the guest ended its last run by itself. Without a record, nothing says otherwise.
+pub(crate) fn has_shut_down(directory: &Path) -> bool {
+    !directory.join(RECORD).exists()
+        || matches!(
+            last_end(directory).as_deref(),
+            Some("powered_off" | "rebooted")
+        )
+}
+
+fn last_end(directory: &Path) -> Option<String> {
+    let record: serde_json::Value =
+        serde_json::from_slice(&read(&directory.join(RECORD)).ok()?).ok()?;
+    Some(record.pointer("/status/end/reason")?.as_str()?.to_owned())
+}
+
 /// Tells whether the directory has a file or, if it is of version 1, its last run had an end.
 fn signs(directory: &Path, has_run_here: bool) -> impl Fn(&str, &str) -> bool {
-    let last_end = || {
-        let record: serde_json::Value =
-            serde_json::from_slice(&read(&directory.join(RECORD)).ok()?).ok()?;
-        Some(record.pointer("/status/end/reason")?.as_str()?.to_owned())
-    };
-    let last_end = (!has_run_here).then(last_end).flatten();
+    let last_end = (!has_run_here).then(|| last_end(directory)).flatten();
     move |file, reason| directory.join(file).exists() || last_end.as_deref() == Some(reason)
 }
 

@@ -20,7 +20,10 @@ use stent_registry::{RunningJob, Work};
 
 pub(crate) use job::Canceller;
 pub use job::{Job, JobKind};
-pub use output::*;
+pub use output::{
+    BackedUpDisk, Backup, BackupKind, Checkpoint, Consistency, Dump, Export, ExportedFile,
+    JobOutput, LastBackup, Migrated, MovedDisk, Saved,
+};
 
 use crate::error::{Error, ErrorKind};
 use crate::progress::Progress;

@@ -6,28 +6,28 @@ use std::path::Path;
 use stent_block::{DirtyMap, Image, Tracker};
 use uuid::Uuid;
 
-use super::history::{History, unwritable};
-use super::layer::{self, Layer, chain};
+use super::history::{DiskHistory, unwritable};
+use super::layer::{self, ChangeSet, chain};
 use super::seal::Seal;
-use super::store::Store;
-use super::watch::{Watch, Watcher};
+use super::store::TrackingStore;
+use super::watch::{FileWatch, Watcher};
 
 pub(super) struct TrackedDisk {
     pub image: Image,
-    pub history: History,
+    pub history: DiskHistory,
     /// It is made when it is first needed, which is never while the guest is held.
-    pub store: Option<Store>,
+    pub store: Option<TrackingStore>,
     /// Or why the file has none.
-    watch: Result<Option<Watch>, String>,
+    watch: Result<Option<FileWatch>, String>,
     /// The layers that the guest only reads, once they have been looked at.
-    fixed: Option<Vec<Layer>>,
+    fixed: Option<Vec<ChangeSet>>,
     /// stent itself is at work on the files.
     pub is_changing: bool,
 }
 
 impl TrackedDisk {
     /// No guest's request may be in flight, nor any that `history` lacks have been made.
-    pub fn new(image: &Image, mut history: History, watcher: &mut Watcher) -> Self {
+    pub fn new(image: &Image, mut history: DiskHistory, watcher: &mut Watcher) -> Self {
         if let Err(reason) = tracker(image) {
             history.lose(reason);
         }
@@ -41,11 +41,11 @@ impl TrackedDisk {
         }
     }
 
-    pub fn watch(&self) -> Option<Watch> {
+    pub fn watch(&self) -> Option<FileWatch> {
         self.watch.clone().ok().flatten()
     }
 
-    pub fn fixed(&self) -> &[Layer] {
+    pub fn fixed(&self) -> &[ChangeSet] {
         self.fixed.as_deref().unwrap_or_default()
     }
 
@@ -107,7 +107,7 @@ impl TrackedDisk {
 
     /// Takes the layers that the guest only reads to be right as they are now.
     pub fn accept_fixed(&mut self) {
-        let layers = self.fixed_images().map(|image| Layer::of(image, None));
+        let layers = self.fixed_images().map(|image| ChangeSet::of(image, None));
         self.fixed = layers.collect::<io::Result<_>>().ok();
     }
 
@@ -147,7 +147,7 @@ impl TrackedDisk {
     pub fn save(&mut self, directory: Option<&Path>, serial: &str) -> io::Result<()> {
         let store = match self.store.take() {
             Some(store) => store,
-            None => Store::make(directory, serial)?,
+            None => TrackingStore::make(directory, serial)?,
         };
         let store = self.store.insert(store);
         self.history.save(store)?;

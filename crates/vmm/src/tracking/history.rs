@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use stent_block::DirtyMap;
 use uuid::Uuid;
 
-use super::store::{Store, damaged};
+use super::store::{TrackingStore, damaged};
 
 /// So many of the latest points are always kept.
 pub(super) const RECENT: usize = 64;
@@ -15,9 +15,9 @@ pub(super) const RECENT: usize = 64;
 pub(super) const MOST_POINTS: usize = RECENT + 16;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct History {
+pub(super) struct DiskHistory {
     /// The oldest first.
-    points: Vec<Point>,
+    points: Vec<BackupPoint>,
     /// Why it goes no further back.
     origin: String,
     /// How many points there have been.
@@ -25,7 +25,7 @@ pub(super) struct History {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Point {
+struct BackupPoint {
     id: u128,
     size: u64,
     /// The count when it was made, or last asked for.
@@ -36,7 +36,7 @@ struct Point {
     unsaved: DirtyMap,
 }
 
-impl History {
+impl DiskHistory {
     pub fn new(origin: impl Into<String>) -> Self {
         Self {
             points: Vec::new(),
@@ -83,7 +83,7 @@ impl History {
 
     pub fn push(&mut self, id: Uuid, size: u64) {
         self.count = self.count.saturating_add(1);
-        self.points.push(Point {
+        self.points.push(BackupPoint {
             id: id.as_u128(),
             size,
             used: self.count,
@@ -99,7 +99,7 @@ impl History {
     }
 
     /// Leaves nothing in memory but the list. The files that it no longer names are left to a sweep.
-    pub fn save(&mut self, store: &mut Store) -> io::Result<()> {
+    pub fn save(&mut self, store: &mut TrackingStore) -> io::Result<()> {
         while self.points.len() > MOST_POINTS {
             self.drop_a_point();
         }
@@ -126,7 +126,12 @@ impl History {
     }
 
     /// What changed from `base` to `point`, with all that the disk has grown by.
-    pub fn changes(&self, base: Uuid, point: Uuid, store: &Store) -> Result<DirtyMap, String> {
+    pub fn changes(
+        &self,
+        base: Uuid,
+        point: Uuid,
+        store: &TrackingStore,
+    ) -> Result<DirtyMap, String> {
         let (first, last) = (self.find(base)?, self.find(point)?);
         let (then, now) = (self.points[first].size, self.points[last].size);
         let mut map = DirtyMap::new(now);

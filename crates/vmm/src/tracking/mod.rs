@@ -31,9 +31,9 @@ pub(crate) use stopped::{StoppedChange, forget};
 
 use crate::{Error, ErrorKind};
 use disk::TrackedDisk;
-use history::{History, unwritable};
-use seal::State;
-use store::Store;
+use history::{DiskHistory, unwritable};
+use seal::StoredState;
+use store::TrackingStore;
 use transfer::Arrivals;
 use watch::Watcher;
 
@@ -46,16 +46,16 @@ const HELD_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The tracking of one VM's disks. Clones share it.
 #[derive(Clone)]
-pub struct Tracking(Kind);
+pub struct Tracking(TrackedVm);
 
 #[derive(Clone)]
-enum Kind {
-    Running(Arc<Mutex<Disks>>),
+enum TrackedVm {
+    Running(Arc<Mutex<TrackedDisks>>),
     Stopped(PathBuf),
 }
 
 #[derive(Default)]
-struct Disks {
+struct TrackedDisks {
     directory: Option<File>,
     disks: BTreeMap<String, TrackedDisk>,
     watcher: Watcher,
@@ -65,14 +65,16 @@ struct Disks {
     has_ended: bool,
 }
 
-impl Disks {
+impl TrackedDisks {
     /// It stays true if the directory is renamed.
     fn directory(&self) -> Option<PathBuf> {
         self.directory.as_ref().map(store::path_of)
     }
 
-    fn find_store(&self, serial: &str) -> io::Result<Option<Store>> {
-        (self.directory()).map_or(Ok(None), |directory| Store::find(&directory, serial))
+    fn find_store(&self, serial: &str) -> io::Result<Option<TrackingStore>> {
+        (self.directory()).map_or(Ok(None), |directory| {
+            TrackingStore::find(&directory, serial)
+        })
     }
 
     fn remove(&mut self, serial: &str) {
@@ -101,26 +103,26 @@ fn warn_of(disk: &Path, error: &io::Error) {
 impl Tracking {
     /// For a VM that is starting. It touches no file until a disk is [attached](Self::attach).
     pub fn new(directory: Option<&Path>) -> Self {
-        let disks = Disks {
+        let disks = TrackedDisks {
             directory: directory.and_then(|it| File::open(it).ok()),
-            ..Disks::default()
+            ..TrackedDisks::default()
         };
-        Self(Kind::Running(Arc::new(disks.into())))
+        Self(TrackedVm::Running(Arc::new(disks.into())))
     }
 
     /// The caller has the directory's lock, and only makes points.
     pub fn of_stopped(directory: &Path) -> Self {
-        Self(Kind::Stopped(directory.into()))
+        Self(TrackedVm::Stopped(directory.into()))
     }
 
-    fn lock(&self) -> Option<MutexGuard<'_, Disks>> {
+    fn lock(&self) -> Option<MutexGuard<'_, TrackedDisks>> {
         self.lock_within(PATIENCE)
     }
 
-    fn lock_within(&self, patience: Duration) -> Option<MutexGuard<'_, Disks>> {
+    fn lock_within(&self, patience: Duration) -> Option<MutexGuard<'_, TrackedDisks>> {
         match &self.0 {
-            Kind::Running(disks) => disks.try_lock_for(patience).filter(|it| !it.has_ended),
-            Kind::Stopped(_) => None,
+            TrackedVm::Running(disks) => disks.try_lock_for(patience).filter(|it| !it.has_ended),
+            TrackedVm::Stopped(_) => None,
         }
     }
 
@@ -134,10 +136,10 @@ impl Tracking {
             return Ok(());
         };
         // The watch comes first, so that no write falls between it and the seal.
-        let mut disk = TrackedDisk::new(image, History::new(UNTRACKED), &mut this.watcher);
+        let mut disk = TrackedDisk::new(image, DiskHistory::new(UNTRACKED), &mut this.watcher);
         disk.accept_fixed();
-        let state = State::read(&store);
-        disk.history = state.map_or_else(History::new, |it| it.open(&directory, image));
+        let state = StoredState::read(&store);
+        disk.history = state.map_or_else(DiskHistory::new, |it| it.open(&directory, image));
         if let Err(error) = store.remove_state() {
             this.watcher.remove(disk.watch());
             return Err(refuse(error));
@@ -150,7 +152,7 @@ impl Tracking {
     /// For a disk whose guest is still another VM's. What an earlier stay left no longer holds.
     pub fn await_disk(&self, serial: &str, image: &Image) -> Result<(), Error> {
         let store = self.lock().and_then(|it| it.find_store(serial).ok()?);
-        (store.iter().try_for_each(Store::remove_state)).map_err(|it| unsealable(image, it))
+        (store.iter().try_for_each(TrackingStore::remove_state)).map_err(|it| unsealable(image, it))
     }
 
     /// Takes a part that a [`Leaving`] gave. `find` gives a serial's image.
@@ -178,21 +180,22 @@ impl Tracking {
     /// file.
     pub fn begin(&self, point: Uuid, serial: &str, image: &Image) -> Interval {
         let source = match (&self.0, self.lock_within(HELD_PATIENCE).as_deref_mut()) {
-            (Kind::Stopped(directory), _) => {
+            (TrackedVm::Stopped(directory), _) => {
                 match stopped::begin(directory, point, serial, image) {
-                    Ok((history, store)) => Source::Stored(history, store),
-                    Err(error) => Source::Unknown(unwritable(error)),
+                    Ok((history, store)) => IntervalSource::Stored(history, store),
+                    Err(error) => IntervalSource::Unknown(unwritable(error)),
                 }
             }
-            (_, None) => Source::Unknown(STUCK.into()),
+            (_, None) => IntervalSource::Unknown(STUCK.into()),
             (_, Some(this)) => {
                 if (this.disks.get(serial)).is_some_and(|it| !it.image.is(image)) {
                     this.remove(serial);
                 }
-                let new = || TrackedDisk::new(image, History::new(UNTRACKED), &mut this.watcher);
+                let new =
+                    || TrackedDisk::new(image, DiskHistory::new(UNTRACKED), &mut this.watcher);
                 let disk = this.disks.entry(serial.into()).or_insert_with(new);
                 disk.begin(point, &mut this.watcher);
-                Source::Running(self.clone(), serial.into())
+                IntervalSource::Running(self.clone(), serial.into())
             }
         };
         Interval { point, source }
@@ -232,7 +235,7 @@ impl Tracking {
 
     /// A VM that ends while it has handed its files over leaves them alone.
     pub fn set_handed_over(&self, is_handed_over: bool) {
-        if let Kind::Running(disks) = &self.0 {
+        if let TrackedVm::Running(disks) = &self.0 {
             disks.lock().is_handed_over = is_handed_over;
         }
     }
@@ -277,12 +280,12 @@ impl Drop for OwnChange {
 /// A disk's time up to a point. One of its methods is called off the supervisor, before any copying.
 pub struct Interval {
     point: Uuid,
-    source: Source,
+    source: IntervalSource,
 }
 
-enum Source {
+enum IntervalSource {
     Running(Tracking, String),
-    Stored(History, Store),
+    Stored(DiskHistory, TrackingStore),
     Unknown(String),
 }
 
@@ -295,15 +298,15 @@ impl Interval {
     /// All that may differ between `base` and the point, or why that can't be known.
     pub fn changes_since(&self, base: Uuid) -> Result<DirtyMap, String> {
         match &self.source {
-            Source::Unknown(reason) => Err(reason.clone()),
-            Source::Stored(history, store) => history.changes(base, self.point, store),
-            Source::Running(tracking, serial) => {
+            IntervalSource::Unknown(reason) => Err(reason.clone()),
+            IntervalSource::Stored(history, store) => history.changes(base, self.point, store),
+            IntervalSource::Running(tracking, serial) => {
                 let mut this = tracking.lock().ok_or(STUCK)?;
                 let directory = this.directory();
                 let disk = this.disks.get_mut(serial).ok_or(UNTRACKED)?;
                 disk.history.renew(base);
                 disk.finish(directory.as_deref(), serial);
-                let none = Store::Memory(Default::default());
+                let none = TrackingStore::Memory(Default::default());
                 (disk.history).changes(base, self.point, disk.store.as_ref().unwrap_or(&none))
             }
         }

@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use stent_block::Image;
 
-use super::history::{History, unreadable};
-use super::layer::{self, Layer, Time, chain};
-use super::store::Store;
+use super::history::{DiskHistory, unreadable};
+use super::layer::{self, ChangeSet, Time, chain};
+use super::store::TrackingStore;
 
 /// Every run of any version writes to this file of the VM's directory.
 const LOCK: &str = ".lock";
@@ -23,26 +23,26 @@ const LOCK: &str = ".lock";
 pub(super) struct Seal {
     format: String,
     /// From the top down.
-    layers: Vec<Layer>,
+    layers: Vec<ChangeSet>,
     /// For a device, which may not show that a guest has run on it.
     last_run: Option<Time>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct State<H = History> {
-    file: Original,
+pub(super) struct StoredState<H = DiskHistory> {
+    file: OriginalFile,
     seal: Seal,
     history: H,
 }
 
 /// What no copy of the state's file shares with it.
 #[derive(Debug, Serialize, Deserialize)]
-struct Original {
+struct OriginalFile {
     inode: u64,
     made: Option<Time>,
 }
 
-impl Original {
+impl OriginalFile {
     fn of(file: &Metadata) -> Self {
         let made = file.created().ok().and_then(since_1970);
         let inode = file.ino();
@@ -80,10 +80,10 @@ impl Seal {
     pub fn new(directory: &Path, image: &Image, earlier: Option<&Self>) -> io::Result<Self> {
         chain(image).try_for_each(make_durable)?;
         let mut earlier = earlier.into_iter().flat_map(|it| &it.layers);
-        let layers = chain(image).map(|it| Layer::of(it, earlier.next()));
+        let layers = chain(image).map(|it| ChangeSet::of(it, earlier.next()));
         let layers = layers.collect::<io::Result<Vec<_>>>()?;
         // A server's clock may differ from ours, so the file's age doesn't shorten this.
-        thread::sleep(layers.iter().map(Layer::tick).max().unwrap_or_default());
+        thread::sleep(layers.iter().map(ChangeSet::tick).max().unwrap_or_default());
         Ok(Self {
             format: image.format().to_string(),
             layers,
@@ -106,10 +106,10 @@ impl Seal {
     }
 
     /// The history must have been saved.
-    pub fn write(self, history: &History, store: &mut Store) -> io::Result<()> {
+    pub fn write(self, history: &DiskHistory, store: &mut TrackingStore) -> io::Result<()> {
         store.write_state(|file| {
-            let state = State {
-                file: Original::of(file),
+            let state = StoredState {
+                file: OriginalFile::of(file),
                 seal: self,
                 history,
             };
@@ -120,8 +120,8 @@ impl Seal {
     }
 }
 
-impl State {
-    pub fn read(store: &Store) -> Result<Self, String> {
+impl StoredState {
+    pub fn read(store: &TrackingStore) -> Result<Self, String> {
         let (body, file) = store.read_state().map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => "the VM did not stop cleanly, or has run without its \
                                         record of changes since"
@@ -129,7 +129,7 @@ impl State {
             _ => unreadable(error),
         })?;
         let state = Self::parse(&body).map_err(unreadable)?;
-        match state.file.is(&Original::of(&file)) {
+        match state.file.is(&OriginalFile::of(&file)) {
             true => Ok(state),
             false => Err("the VM's directory has been copied, or restored from a copy".into()),
         }
@@ -146,7 +146,7 @@ impl State {
     }
 
     /// Gives as much of the history as holds for `image`.
-    pub fn open(mut self, directory: &Path, image: &Image) -> History {
+    pub fn open(mut self, directory: &Path, image: &Image) -> DiskHistory {
         if let Err(reason) = self.seal.check(directory, image) {
             self.history.lose(reason);
         }
@@ -163,11 +163,12 @@ mod tests {
     #[test]
     fn the_files_of_version_1_are_read() {
         let directory = tempfile::tempdir().unwrap();
-        let mut store = Store::make(Some(directory.path()), "a/b").unwrap();
+        let mut store = TrackingStore::make(Some(directory.path()), "a/b").unwrap();
         let path = directory.path().join("tracking/disk-a%2Fb/state");
         fs::write(path, include_bytes!("state-v1.bin")).unwrap();
         (store.import(0x77, include_bytes!("changes-v1.bin"))).unwrap();
-        let State { seal, history, .. } = State::parse(&store.read_state().unwrap().0).unwrap();
+        let StoredState { seal, history, .. } =
+            StoredState::parse(&store.read_state().unwrap().0).unwrap();
         assert_eq!(seal.layers.len(), 2);
         let [first, second, other] = [1, 2, 3].map(Uuid::from_u128);
         let map = history.changes(first, second, &store).unwrap();

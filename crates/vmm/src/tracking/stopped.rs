@@ -7,9 +7,9 @@ use stent_block::Image;
 use uuid::Uuid;
 
 use super::UNTRACKED;
-use super::history::{History, unwritable};
-use super::seal::{Seal, State};
-use super::store::{DIRECTORY, Store};
+use super::history::{DiskHistory, unwritable};
+use super::seal::{Seal, StoredState};
+use super::store::{DIRECTORY, TrackingStore};
 use crate::files::sync_directory_of;
 
 /// Makes `point` durable. The old state stays until then, so a kill loses nothing.
@@ -18,16 +18,16 @@ pub(super) fn begin(
     point: Uuid,
     serial: &str,
     image: &Image,
-) -> io::Result<(History, Store)> {
-    let is_new = Store::find(directory, serial)?.is_none();
-    let mut store = Store::make(Some(directory), serial)?;
+) -> io::Result<(DiskHistory, TrackingStore)> {
+    let is_new = TrackingStore::find(directory, serial)?.is_none();
+    let mut store = TrackingStore::make(Some(directory), serial)?;
     let state = match is_new {
         true => Err(UNTRACKED.into()),
-        false => State::read(&store),
+        false => StoredState::read(&store),
     };
     // Before the old one is checked, so that no write falls between them.
-    let seal = Seal::new(directory, image, state.as_ref().ok().map(State::seal))?;
-    let mut history = state.map_or_else(History::new, |it| it.open(directory, image));
+    let seal = Seal::new(directory, image, state.as_ref().ok().map(StoredState::seal))?;
+    let mut history = state.map_or_else(DiskHistory::new, |it| it.open(directory, image));
     history.push(point, image.size());
     if let Err(error) = history.save(&mut store) {
         history.lose_earlier(unwritable(error));
@@ -40,15 +40,23 @@ pub(super) fn begin(
 /// perhaps more at its end. If it is not finished, the next backup is full.
 pub(crate) struct StoppedChange {
     directory: PathBuf,
-    tracked: Option<(History, Store)>,
+    tracked: Option<(DiskHistory, TrackingStore)>,
 }
 
 impl StoppedChange {
     /// Nothing may have been written yet.
     pub fn begin(directory: &Path, serial: &str, image: &Image) -> Self {
-        let open = |store| Some((State::read(&store).ok()?.open(directory, image), store));
+        let open = |store| {
+            Some((
+                StoredState::read(&store).ok()?.open(directory, image),
+                store,
+            ))
+        };
         Self {
-            tracked: Store::find(directory, serial).ok().flatten().and_then(open),
+            tracked: TrackingStore::find(directory, serial)
+                .ok()
+                .flatten()
+                .and_then(open),
             directory: directory.into(),
         }
     }

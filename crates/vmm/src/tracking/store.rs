@@ -27,13 +27,13 @@ const HEADING: usize = 32;
 pub(super) const CHANGES_LIMIT: u64 = 48 << 20;
 const STATE_LIMIT: u64 = 1 << 20;
 
-pub(super) enum Store {
+pub(super) enum TrackingStore {
     Directory(File),
     /// For a VM that has no directory.
     Memory(HashMap<u128, Vec<u8>>),
 }
 
-impl Store {
+impl TrackingStore {
     /// Gives `None` for a disk that has never been tracked in the VM's `directory`.
     pub fn find(directory: &Path, serial: &str) -> io::Result<Option<Self>> {
         let all = open_directory(&directory.join(DIRECTORY));

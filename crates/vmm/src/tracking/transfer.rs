@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use stent_block::{Image, Tracker};
 
 use super::disk::TrackedDisk;
-use super::history::{History, MOST_POINTS, unreadable, unwritable};
-use super::layer::Layer;
-use super::store::{CHANGES_LIMIT, Store, damaged};
+use super::history::{DiskHistory, MOST_POINTS, unreadable, unwritable};
+use super::layer::ChangeSet;
+use super::store::{CHANGES_LIMIT, TrackingStore, damaged};
 use super::watch::Watcher;
-use super::{Disks, Tracking};
+use super::{TrackedDisks, Tracking};
 
 const VERSION: u32 = 1;
 const PART: usize = (1 << 20) - 1;
@@ -33,7 +33,7 @@ struct Heading<H> {
 #[serde(rename_all = "snake_case")]
 enum Message<H> {
     Disk {
-        fixed: Vec<Layer>,
+        fixed: Vec<ChangeSet>,
         file: Option<HostFile>,
     },
     /// The body is the file.
@@ -65,7 +65,7 @@ impl HostFile {
     }
 }
 
-fn parts(serial: &str, message: Message<&History>, body: &[u8]) -> Vec<Vec<u8>> {
+fn parts(serial: &str, message: Message<&DiskHistory>, body: &[u8]) -> Vec<Vec<u8>> {
     let heading = Heading {
         version: VERSION,
         serial: serial.into(),
@@ -87,7 +87,7 @@ pub struct Leaving(Tracking);
 impl Tracking {
     /// Comes before the destination opens the disks.
     pub fn depart(&self) -> Leaving {
-        if let Some(Disks { disks, watcher, .. }) = self.lock().as_deref_mut() {
+        if let Some(TrackedDisks { disks, watcher, .. }) = self.lock().as_deref_mut() {
             (disks.values_mut()).for_each(|disk| disk.check_writers(watcher));
         }
         Leaving(self.clone())
@@ -98,7 +98,7 @@ impl Leaving {
     /// What to send while the guest runs. Call it as soon as the destination has the disks open, and
     /// go through it as late as possible.
     pub fn history(&self) -> impl Iterator<Item = Vec<u8>> {
-        if let Some(Disks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
+        if let Some(TrackedDisks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
             for disk in disks.values() {
                 (disk.watch().into_iter()).for_each(|it| watcher.find_peer(it, &disk.image));
             }
@@ -123,7 +123,7 @@ impl Leaving {
     /// What to send while the guest is held. It does no I/O.
     pub fn rest(&self) -> Vec<Vec<u8>> {
         let mut all = Vec::new();
-        if let Some(Disks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
+        if let Some(TrackedDisks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
             for (serial, disk) in disks {
                 disk.collect(Tracker::take);
                 let company = (disk.watch()).map_or(0, |it| watcher.company(it, &disk.image));
@@ -138,7 +138,7 @@ impl Leaving {
     }
 }
 
-impl Disks {
+impl TrackedDisks {
     fn open_transfer(&mut self) -> Vec<Opening> {
         let directory = self.directory();
         let each = |(serial, disk): (&String, &mut TrackedDisk)| {
@@ -204,7 +204,7 @@ impl Arrivals {
         match (message, self.disks.get_mut(&serial)) {
             (Message::Disk { fixed, file }, None) => {
                 if let Some(image) = find(&serial) {
-                    let store = Store::make(directory, &serial);
+                    let store = TrackingStore::make(directory, &serial);
                     let is_near = file.is_some() && file == HostFile::of(&image);
                     let arrival = Arrival::new(&image, store, &fixed, is_near, watcher);
                     self.disks.insert(serial, arrival);
@@ -223,7 +223,7 @@ impl Arrivals {
     }
 }
 
-fn parse(message: &[u8]) -> Option<(Heading<History>, &[u8])> {
+fn parse(message: &[u8]) -> Option<(Heading<DiskHistory>, &[u8])> {
     let end = (message.iter().take(HEADING_LIMIT)).position(|&byte| byte == b'\n')?;
     let heading: Heading<_> = serde_json::from_slice(&message[..end]).ok()?;
     (heading.version == VERSION).then_some((heading, &message[end + 1..]))
@@ -232,12 +232,12 @@ fn parse(message: &[u8]) -> Option<(Heading<History>, &[u8])> {
 impl Arrival {
     fn new(
         image: &Image,
-        store: io::Result<Store>,
-        theirs: &[Layer],
+        store: io::Result<TrackingStore>,
+        theirs: &[ChangeSet],
         is_near: bool,
         watcher: &mut Watcher,
     ) -> Self {
-        let history = History::new("the VM has migrated here without its record of changes");
+        let history = DiskHistory::new("the VM has migrated here without its record of changes");
         let mut disk = TrackedDisk::new(image, history, watcher);
         if let Some(watch) = disk.watch().filter(|_| is_near) {
             watcher.expect_peer(watch);
@@ -270,7 +270,7 @@ impl Arrival {
         }
     }
 
-    fn complete(&mut self, history: History, company: u32, mut rest: &[u8]) {
+    fn complete(&mut self, history: DiskHistory, company: u32, mut rest: &[u8]) {
         if company > u32::from(self.is_near) {
             self.fault = Some("another program had the disk open while the VM migrated".into());
         }
@@ -279,7 +279,7 @@ impl Arrival {
             let is_all = rest.is_empty().then_some(history);
             is_all.ok_or_else(|| damaged("more came than was announced"))
         });
-        self.disk.history = whole.unwrap_or_else(|error| History::new(unreadable(error)));
+        self.disk.history = whole.unwrap_or_else(|error| DiskHistory::new(unreadable(error)));
         if let Some(fault) = self.fault.clone() {
             self.disk.history.lose(fault);
         }

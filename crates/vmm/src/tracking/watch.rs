@@ -31,12 +31,12 @@ pub(super) struct Watcher {
 
 /// A file that is watched.
 #[derive(Clone, Copy)]
-pub(super) struct Watch {
+pub(super) struct FileWatch {
     number: i32,
     is_remote: bool,
 }
 
-impl Watch {
+impl FileWatch {
     fn is_alone(self, image: &Image) -> Option<bool> {
         (!self.is_remote).then(|| is_alone(image))?
     }
@@ -68,7 +68,7 @@ impl Seen {
 
 impl Watcher {
     /// Gives `None` for an image that is only read, and for a device.
-    pub fn add(&mut self, image: &Image) -> Result<Option<Watch>, String> {
+    pub fn add(&mut self, image: &Image) -> Result<Option<FileWatch>, String> {
         if image.is_read_only() || image.is_device() {
             return Ok(None);
         }
@@ -83,7 +83,7 @@ impl Watcher {
         })
     }
 
-    fn try_to_add(&mut self, image: &Image) -> Result<Watch, Errno> {
+    fn try_to_add(&mut self, image: &Image) -> Result<FileWatch, Errno> {
         let inotify = match self.inotify.take() {
             Some(inotify) => inotify,
             None => inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
@@ -93,18 +93,18 @@ impl Watcher {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let number = inotify::add_watch(&*inotify, path, WatchFlags::OPEN | WatchFlags::CLOSE)?;
         self.files.entry(number).or_default();
-        Ok(Watch { number, is_remote })
+        Ok(FileWatch { number, is_remote })
     }
 
-    pub fn remove(&mut self, watch: Option<Watch>) {
-        if let (Some(inotify), Some(Watch { number, .. })) = (&self.inotify, watch) {
+    pub fn remove(&mut self, watch: Option<FileWatch>) {
+        if let (Some(inotify), Some(FileWatch { number, .. })) = (&self.inotify, watch) {
             _ = inotify::remove_watch(inotify, number);
             self.files.remove(&number);
         }
     }
 
     /// Fails if another program may have written to the file since the last call.
-    pub fn check(&mut self, watch: Watch, image: &Image) -> Result<(), String> {
+    pub fn check(&mut self, watch: FileWatch, image: &Image) -> Result<(), String> {
         // First, as the kernel tells of a close before it stops counting the file as open.
         let is_alone = watch.is_alone(image);
         self.check_closes(watch, image)?;
@@ -125,7 +125,7 @@ impl Watcher {
     }
 
     /// The part of [`Self::check`] that holds while we have the file open twice ourselves.
-    pub fn check_closes(&mut self, watch: Watch, image: &Image) -> Result<(), String> {
+    pub fn check_closes(&mut self, watch: FileWatch, image: &Image) -> Result<(), String> {
         let (seen, path) = (self.seen(watch), image.path().display());
         let flags = [&mut seen.may_be_written, &mut seen.has_overflowed];
         match flags.map(std::mem::take) {
@@ -139,7 +139,7 @@ impl Watcher {
 
     /// Takes one who has opened the file since the last check, and still has it, for a migration's
     /// destination.
-    pub fn find_peer(&mut self, watch: Watch, image: &Image) {
+    pub fn find_peer(&mut self, watch: FileWatch, image: &Image) {
         let seen = self.seen(watch);
         if std::mem::take(&mut seen.was_opened) && watch.is_alone(image) != Some(true) {
             seen.open = seen.open.saturating_sub(1);
@@ -148,7 +148,7 @@ impl Watcher {
     }
 
     /// How many others may have the file open, a peer included.
-    pub fn company(&mut self, watch: Watch, image: &Image) -> u32 {
+    pub fn company(&mut self, watch: FileWatch, image: &Image) -> u32 {
         let is_alone = watch.is_alone(image);
         let seen = self.seen(watch);
         let counted = seen.open.saturating_add(seen.peers);
@@ -160,11 +160,11 @@ impl Watcher {
     }
 
     /// A migration's source has had the file open since before the watch began.
-    pub fn expect_peer(&mut self, watch: Watch) {
+    pub fn expect_peer(&mut self, watch: FileWatch) {
         self.files.entry(watch.number).or_default().peers = 1;
     }
 
-    fn seen(&mut self, watch: Watch) -> &mut Seen {
+    fn seen(&mut self, watch: FileWatch) -> &mut Seen {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         if let Some(inotify) = &self.inotify {
             let mut events = inotify::Reader::new(inotify, &mut buffer);

@@ -35,14 +35,14 @@ pub(crate) const MEMORY: &str = "snapshot";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Index {
     version: u64,
-    pub now: State,
+    pub now: CheckpointTree,
     pub step: Option<Step>,
     /// Files that have yet to be removed.
     pub garbage: BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct CheckpointTree {
     /// The checkpoint that the VM has gone on from.
     pub current: Option<u32>,
     /// The oldest first.
@@ -54,7 +54,7 @@ pub(crate) struct State {
 /// A change that takes effect when `vm.toml` is replaced.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Step {
-    pub next: State,
+    pub next: CheckpointTree,
     /// Without one, only the process that began the step can finish it.
     pub sign: Option<Sign>,
 }
@@ -86,6 +86,7 @@ pub(crate) struct Point {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Guest {
     Stopped,
+    /// Or it was when it lost its power.
     Running,
     Frozen,
 }
@@ -101,12 +102,12 @@ pub(crate) struct Layer {
     pub id: u32,
     pub path: PathBuf,
     pub is_top: bool,
-    pub kind: Kind,
+    pub kind: LayerKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum LayerKind {
     Base(Base),
     Overlay { parent: u32 },
 }
@@ -156,7 +157,7 @@ impl Index {
         }
         let this: Self = serde_json::from_str(text).map_err(|it| damaged(&it))?;
         let next = this.step.iter().map(|step| &step.next);
-        (next.chain([&this.now]).try_for_each(State::check)).map_err(|it| damaged(&it))?;
+        (next.chain([&this.now]).try_for_each(CheckpointTree::check)).map_err(|it| damaged(&it))?;
         let is_ours =
             |it: &PathBuf| Image::is_checkpoint_overlay(it) || it.parent() == Some(FOLDER.as_ref());
         match this.garbage.iter().all(is_ours) {
@@ -184,7 +185,7 @@ impl Index {
     }
 }
 
-impl State {
+impl CheckpointTree {
     /// What the other methods rely on.
     fn check(&self) -> Result<(), &'static str> {
         let require = |is_so, flaw| if is_so { Ok(()) } else { Err(flaw) };
@@ -262,8 +263,8 @@ impl State {
     pub fn prune(&mut self) {
         for layer in self.layers.clone().iter().rev() {
             let is_idle = match layer.kind {
-                Kind::Base(_) => layer.is_top,
-                Kind::Overlay { .. } => self.is_spare(layer),
+                LayerKind::Base(_) => layer.is_top,
+                LayerKind::Overlay { .. } => self.is_spare(layer),
             };
             if is_idle && self.children(layer.id).is_empty() {
                 self.layers.retain(|it| it.id != layer.id);
@@ -287,7 +288,7 @@ impl State {
         next.layer_mut(parent).is_top = self.layer(child).is_top;
         next.layers.retain(|it| it.id != child);
         for above in self.children(child) {
-            next.layer_mut(above.id).kind = Kind::Overlay { parent };
+            next.layer_mut(above.id).kind = LayerKind::Overlay { parent };
         }
         let disks = next.points.iter_mut().flat_map(|it| &mut it.disks);
         disks
@@ -315,8 +316,8 @@ impl Point {
 impl Layer {
     pub fn parent(&self) -> Option<u32> {
         match self.kind {
-            Kind::Base(_) => None,
-            Kind::Overlay { parent } => Some(parent),
+            LayerKind::Base(_) => None,
+            LayerKind::Overlay { parent } => Some(parent),
         }
     }
 }

@@ -5,9 +5,9 @@ mod checkpoint;
 mod disk_move;
 mod migration;
 
-pub use backup::*;
-pub use checkpoint::*;
-pub use disk_move::*;
+pub use backup::{BackedUpDisk, Backup, BackupKind, Consistency, Export, ExportedFile, LastBackup};
+pub use checkpoint::Checkpoint;
+pub use disk_move::MovedDisk;
 pub use migration::Migrated;
 
 /// What a [`Job`](super::Job) gave.

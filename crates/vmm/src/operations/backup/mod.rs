@@ -27,7 +27,7 @@ pub use options::{BackupFormat, BackupOptions, ExportBase, ExportOptions};
 pub use restore::{DiskToReplace, restored_files};
 pub(crate) use settings::without_heading;
 pub(crate) use source::Subject;
-pub use verify::*;
+pub use verify::{Verification, VerifiedFile};
 
 use crate::jobs::{Callback, PendingJob};
 use crate::{Backup, Error, Export, JobKind, Progress, Vm};

@@ -3,7 +3,6 @@
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
 use stent_block::CopyHandle;
 use stent_devices::storage::Unit;
 use stent_host::Swtpm;
@@ -12,7 +11,7 @@ use uuid::Uuid;
 use super::capture::{BackupRequest, Capture, DiskChoice, Home, tpm_file};
 use super::freeze::Frozen;
 use super::{Freeze, check_first_start, is_unstarted};
-use crate::directory::{Absence, VmDirectory, absence};
+use crate::directory::{Absence, VmDirectory, absence, has_shut_down};
 use crate::plan::Layout;
 use crate::progress::Relay;
 use crate::resources::{self, Drive, DriveSpec, Drives, STORE_NAME, TPM_DIRECTORY, open};
@@ -167,14 +166,4 @@ fn read_state(path: &Path) -> io::Result<Vec<u8>> {
         true => Err(io::ErrorKind::FileTooLarge.into()),
         false => Ok(bytes),
     }
-}
-
-/// Without a record, nothing says otherwise.
-fn has_shut_down(directory: &Path) -> bool {
-    let Ok(text) = files::read_text("record", &directory.join("last-run.json")) else {
-        return true;
-    };
-    let record: Value = serde_json::from_str(&text).unwrap_or_default();
-    let reason = record["status"]["end"]["reason"].as_str();
-    matches!(reason, Some("powered_off" | "rebooted"))
 }

@@ -13,9 +13,10 @@ use super::settings::{self, Edit, Unsynced};
 use super::site::{Site, Top, unlisted};
 use super::{NewCheckpoint, describe, failed};
 use crate::directory::checkpoints::{
-    Guest, Kind, Layer, MEMORY, MOST_CHECKPOINTS, MOST_LAYERS, Point, PointDisk, SETTINGS, Sign,
-    State, TPM, VARIABLES, check_name,
+    CheckpointTree, Guest, Layer, LayerKind, MEMORY, MOST_CHECKPOINTS, MOST_LAYERS, Point,
+    PointDisk, SETTINGS, Sign, TPM, VARIABLES, check_name,
 };
+use crate::directory::has_shut_down;
 use crate::directory::{Absence, absence};
 use crate::error::Explain;
 use crate::files::is_same_file;
@@ -53,13 +54,17 @@ pub(super) fn create(
     let (config, text) = settings::read_saved(&path, &path)?;
     check(site, new, &config.spec)?;
     let (mut next, mut disks) = (site.journal.state().clone(), Vec::new());
+    let guest = match site.vm.is_none() && has_shut_down(&directory) {
+        true => Guest::Stopped,
+        false => Guest::Running,
+    };
     let mut point = Point {
         id: new_id(&next),
         name: new.name.clone(),
         parent: next.current,
         milliseconds_since_1970: (SystemTime::UNIX_EPOCH.elapsed())
             .map_or(0, |it| it.as_millis() as u64),
-        guest: site.vm.map_or(Guest::Stopped, |_| Guest::Running),
+        guest,
         has_memory: new.memory,
         is_deleting: false,
         disks: Vec::new(),
@@ -81,7 +86,7 @@ pub(super) fn create(
             Some(_) => return Err(lost_its_top(&disk.path, &directory)),
             None => {
                 let (id, path) = (new_id(&next), site.journal.relative(&disk.path));
-                let kind = Kind::Base(settings::base_of(disk, &top.image));
+                let kind = LayerKind::Base(settings::base_of(disk, &top.image));
                 next.layers.push(Layer {
                     id,
                     path,
@@ -129,9 +134,7 @@ pub(super) fn create(
     };
     let taken = match site.vm {
         Some(vm) => instant.take_running(vm, new, progress),
-        None => instant
-            .take_stopped(&config)
-            .map(|()| (Guest::Stopped, Vec::new())),
+        None => instant.take_stopped(&config).map(|()| (guest, Vec::new())),
     };
     let finish = |(guest, notes)| {
         let point = next.points.last_mut().expect("it has just been added");
@@ -227,7 +230,7 @@ fn lost_its_top(path: &Path, directory: &Path) -> Error {
 }
 
 /// No checkpoint or layer has it.
-fn new_id(state: &State) -> u32 {
+fn new_id(state: &CheckpointTree) -> u32 {
     let taken = state
         .layers
         .iter()
@@ -241,7 +244,7 @@ fn new_id(state: &State) -> u32 {
 /// Notes a new top on the layer `parent`, which is open as `image`, and gives its path.
 pub(super) fn add_top(
     journal: &Journal,
-    state: &mut State,
+    state: &mut CheckpointTree,
     parent: u32,
     image: &Image,
 ) -> Result<PathBuf, Error> {
@@ -265,7 +268,7 @@ pub(super) fn add_top(
         id,
         path: journal.relative(&path),
         is_top: true,
-        kind: Kind::Overlay { parent },
+        kind: LayerKind::Overlay { parent },
     });
     Ok(path)
 }

@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use super::{failed, revert};
-use crate::directory::checkpoints::{FOLDER, Index, Sign, State, Step};
+use crate::directory::checkpoints::{CheckpointTree, FOLDER, Index, Sign, Step};
 use crate::files::{Replacement, is_same_file, sync_directory_of};
 use crate::{Config, Error};
 
@@ -36,12 +36,12 @@ impl Journal {
         })
     }
 
-    pub fn state(&self) -> &State {
+    pub fn state(&self) -> &CheckpointTree {
         &self.index.now
     }
 
     /// The state that [`Self::settle`] would leave.
-    pub fn outcome(&self) -> Result<&State, Error> {
+    pub fn outcome(&self) -> Result<&CheckpointTree, Error> {
         let step = self.step_in_effect()?;
         Ok(step.map_or(&self.index.now, |step| &step.next))
     }
@@ -71,13 +71,13 @@ impl Journal {
         path.strip_prefix(&self.directory).unwrap_or(path).into()
     }
 
-    pub fn begin(&mut self, next: State, sign: Option<Sign>) -> Result<(), Error> {
+    pub fn begin(&mut self, next: CheckpointTree, sign: Option<Sign>) -> Result<(), Error> {
         self.index.step = Some(Step { next, sign });
         self.write()
     }
 
     /// Makes `next` the state, ends any step, and removes the files that are left over.
-    pub fn adopt(&mut self, next: State) -> Result<(), Error> {
+    pub fn adopt(&mut self, next: CheckpointTree) -> Result<(), Error> {
         let mut files = self.index.now.files();
         files.extend(self.index.step.take().iter().flat_map(|it| it.next.files()));
         self.index.garbage.extend(&files - &next.files());
@@ -133,7 +133,7 @@ impl Journal {
         for path in garbage.iter().map(|it| self.directory.join(it)) {
             remove(&path)?;
         }
-        if self.index.now != State::default() {
+        if self.index.now != CheckpointTree::default() {
             return if garbage.is_empty() {
                 Ok(())
             } else {

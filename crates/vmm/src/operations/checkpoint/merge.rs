@@ -11,7 +11,7 @@ use stent_block::{Format, Image, Mirror, MirrorScope, RunningMirror};
 use super::failed;
 use super::settings::{self, Edit, Unsynced};
 use super::site::{Site, Top, unlisted};
-use crate::directory::checkpoints::{Kind, Sign, State};
+use crate::directory::checkpoints::{CheckpointTree, LayerKind, Sign};
 use crate::error::Explain;
 use crate::files::is_same_file;
 use crate::jobs::Callback;
@@ -157,7 +157,7 @@ fn make_room(site: &mut Site<'_>, id: u32, below: &Image, above: &Image) -> Resu
     let mut next = site.journal.state().clone();
     let is_bare = below.is_device() && below.format() == Format::Raw;
     match &mut next.layer_mut(id).kind {
-        Kind::Base(base) if is_bare && base.size < below.size() => {
+        LayerKind::Base(base) if is_bare && base.size < below.size() => {
             let added = std::mem::replace(&mut base.size, below.size())..below.size();
             below
                 .zero_at(added)
@@ -176,7 +176,7 @@ fn finish_top(
     mirror: RunningMirror,
     id: u32,
     below: Image,
-    next: &State,
+    next: &CheckpointTree,
 ) -> Result<(), Error> {
     let (journal, above) = (&mut site.journal, top.image.clone());
     let (layer, file) = (

@@ -16,22 +16,13 @@ mod site;
 use std::ops::ControlFlow;
 use std::time::{Duration, SystemTime};
 
-use crate::directory::checkpoints::{Guest, Index, Point, State};
+use crate::directory::checkpoints::{CheckpointTree, Guest, Index, Point};
 use crate::jobs::{Callback, PendingJob};
 use crate::{
     Checkpoint, Config, Consistency, Error, ErrorKind, Freeze, Job, JobKind, Progress, Vm,
 };
 use journal::Journal;
 use site::Site;
-
-pub(crate) mod public {
-    pub use super::{
-        NewCheckpoint, create_checkpoint, delete_checkpoint, list_checkpoints, revert_to_checkpoint,
-    };
-    #[doc(hidden)]
-    pub use crate::directory::checkpoints::rehearse_checkpoint_index;
-    pub use stent_backup::Recipients;
-}
 
 /// What kind of checkpoint to take.
 #[derive(Clone, Debug)]
@@ -220,7 +211,7 @@ pub(crate) fn finish_interrupted(config: &Config) -> Result<(), Error> {
     }
 }
 
-fn describe(state: &State, point: &Point) -> Checkpoint {
+fn describe(state: &CheckpointTree, point: &Point) -> Checkpoint {
     let parent = state.points.iter().find(|it| Some(it.id) == point.parent);
     let since_1970 = Duration::from_millis(point.milliseconds_since_1970);
     Checkpoint {
@@ -239,7 +230,7 @@ fn describe(state: &State, point: &Point) -> Checkpoint {
     }
 }
 
-fn find<'a>(state: &'a State, name: &str) -> Result<&'a Point, Error> {
+fn find<'a>(state: &'a CheckpointTree, name: &str) -> Result<&'a Point, Error> {
     crate::directory::checkpoints::check_name(name)?;
     let point = state.points.iter().find(|it| it.name == name);
     point.ok_or_else(|| {

@@ -11,7 +11,9 @@ use super::settings::{self, Edit};
 use super::site::Site;
 use super::{describe, find};
 use crate::directory::SavedGuest;
-use crate::directory::checkpoints::{MEMORY, Point, SETTINGS, Sign, State, TPM, VARIABLES};
+use crate::directory::checkpoints::{
+    CheckpointTree, MEMORY, Point, SETTINGS, Sign, TPM, VARIABLES,
+};
 use crate::error::Explain;
 use crate::resources::{Tpm, open, store_path};
 use crate::spec::{Descriptors, DiskSpec, SpecFile};
@@ -72,7 +74,7 @@ pub(super) fn revert(site: &mut Site<'_>, name: Option<&str>) -> Result<Checkpoi
     Ok(describe(&next, point))
 }
 
-fn choose<'a>(state: &'a State, name: Option<&str>) -> Result<&'a Point, Error> {
+fn choose<'a>(state: &'a CheckpointTree, name: Option<&str>) -> Result<&'a Point, Error> {
     let current = || {
         let point = state.points.iter().find(|it| Some(it.id) == state.current);
         point.ok_or_else(|| {
@@ -100,7 +102,7 @@ fn check_top(disk: &DiskSpec) -> Result<(), Error> {
 }
 
 /// What follows once `vm.toml` is the checkpoint's. It can be repeated.
-pub(super) fn restore_state(journal: &Journal, state: &State) -> Result<(), Error> {
+pub(super) fn restore_state(journal: &Journal, state: &CheckpointTree) -> Result<(), Error> {
     let (point, directory) = (choose(state, None)?, &journal.directory);
     let kept = |kind| directory.join(point.file(kind));
     let (config, _) = settings::read_saved(&kept(SETTINGS), &journal.settings)?;

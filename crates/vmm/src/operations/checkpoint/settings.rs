@@ -4,7 +4,7 @@ use std::path::Path;
 
 use stent_block::Image;
 
-use crate::directory::checkpoints::{Base, Kind, Layer};
+use crate::directory::checkpoints::{Base, Layer, LayerKind};
 use crate::files::{Replacement, read_verbatim, with_line_feeds};
 use crate::instance::Instance;
 use crate::lifecycle::Request;
@@ -38,7 +38,7 @@ pub(super) fn cover(disk: &mut DiskSpec, image: &Image, overlay: &Path) {
 /// Puts a disk on a `layer`. On its base, it has the format that it had before.
 pub(super) fn turn(disk: &mut DiskSpec, layer: &Layer, directory: &Path) -> Result<(), Error> {
     (disk.path, disk.format, disk.backing) = (directory.join(&layer.path), None, true);
-    if let Kind::Base(base) = &layer.kind {
+    if let LayerKind::Base(base) = &layer.kind {
         let format = base.format.as_deref().map(str::parse).transpose();
         (disk.format, disk.backing) = (format.map_err(Error::config)?, base.backing);
     }
@@ -52,7 +52,7 @@ pub(super) fn uncover(
     image: &Image,
     directory: &Path,
 ) -> Result<(), Error> {
-    if let Kind::Base(base) = &layer.kind {
+    if let LayerKind::Base(base) = &layer.kind {
         let usual = open::unusual_sectors(&DiskSpec::default(), image);
         disk.sector_size
             .take_if(|it| !base.had_sector_size && Some(*it) == usual);

@@ -11,7 +11,7 @@ use super::journal::Journal;
 use super::owner::as_owner;
 use super::settings;
 use crate::confined::confined;
-use crate::directory::checkpoints::{FOLDER, SETTINGS, State};
+use crate::directory::checkpoints::{CheckpointTree, FOLDER, SETTINGS};
 use crate::directory::{Absence, VmDirectory, absence};
 use crate::error::Explain;
 use crate::files::is_same_file;
@@ -157,7 +157,7 @@ impl<'a> Site<'a> {
 
     /// As [`Journal::adopt`], after long work. A VM that has ended meanwhile has given up its
     /// directory, and whoever has that next does this.
-    pub fn adopt(&mut self, next: State) -> Result<(), Error> {
+    pub fn adopt(&mut self, next: CheckpointTree) -> Result<(), Error> {
         match self.is_ending() {
             true => Err(Error::ended()),
             false => self.journal.adopt(next),

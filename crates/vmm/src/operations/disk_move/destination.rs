@@ -9,7 +9,7 @@ use stent_block::{Direct, Format, Image, MakeError, NewImage, OpenOptions};
 use tempfile::TempPath;
 use uuid::Uuid;
 
-use super::note::{NotedFile, Place};
+use super::note::{DiskLocation, NotedFile};
 use super::source::Source;
 use super::{DiskMove, device};
 use crate::carry::stale;
@@ -29,11 +29,11 @@ pub(super) struct Destination {
     /// A device has none.
     file: Option<NotedFile>,
     home: Option<PathBuf>,
-    stage: Stage,
+    stage: DestinationStage,
     _leftover: Option<Leftover>,
 }
 
-enum Stage {
+enum DestinationStage {
     PartialFile(TempPath),
     PartialDevice,
     Published,
@@ -69,7 +69,7 @@ impl Destination {
                 is_beside_source: false,
                 file: None,
                 home: home.map(Into::into),
-                stage: Stage::PartialDevice,
+                stage: DestinationStage::PartialDevice,
                 _leftover: None,
             }
         } else {
@@ -91,7 +91,7 @@ impl Destination {
                 file: Some(NotedFile::new(spec.path.clone(), &metadata)),
                 spec,
                 home: home.map(Into::into),
-                stage: Stage::PartialFile(partial),
+                stage: DestinationStage::PartialFile(partial),
                 _leftover: Some(leftover),
             }
         };
@@ -105,8 +105,8 @@ impl Destination {
         }
     }
 
-    pub fn place(&self) -> Place {
-        Place {
+    pub fn place(&self) -> DiskLocation {
+        DiskLocation {
             path: self.spec.path.clone(),
             file: self.file.clone(),
         }
@@ -129,10 +129,10 @@ impl Destination {
 
     fn reveal(&mut self, head: &[u8]) -> Result<(), Error> {
         let path = &self.spec.path;
-        match std::mem::replace(&mut self.stage, Stage::Published) {
-            Stage::PartialFile(partial) => {
+        match std::mem::replace(&mut self.stage, DestinationStage::Published) {
+            DestinationStage::PartialFile(partial) => {
                 if let Err(refusal) = partial.persist_noclobber(path) {
-                    self.stage = Stage::PartialFile(refusal.path);
+                    self.stage = DestinationStage::PartialFile(refusal.path);
                     return Err(failed(path, &refusal.error));
                 }
                 sync_directory_of(path).map_err(|error| failed(path, &error))
@@ -149,16 +149,20 @@ impl Destination {
     }
 
     pub fn keep(&mut self) {
-        self.stage = Stage::Kept;
+        self.stage = DestinationStage::Kept;
     }
 }
 
 impl Drop for Destination {
     fn drop(&mut self) {
         match self.stage {
-            Stage::Published if self.image.is_device() => _ = device::erase_head(&self.image),
-            Stage::Published => _ = fs::remove_file(&self.spec.path),
-            Stage::PartialFile(_) | Stage::PartialDevice | Stage::Kept => {}
+            DestinationStage::Published if self.image.is_device() => {
+                _ = device::erase_head(&self.image)
+            }
+            DestinationStage::Published => _ = fs::remove_file(&self.spec.path),
+            DestinationStage::PartialFile(_)
+            | DestinationStage::PartialDevice
+            | DestinationStage::Kept => {}
         }
     }
 }

@@ -10,8 +10,5 @@ mod source;
 mod stopped;
 
 pub(crate) use note::settle;
-use request::DiskMove;
 
-pub(crate) mod public {
-    pub use super::request::DiskMove;
-}
+pub use request::DiskMove;

@@ -13,7 +13,7 @@ use stent_block::{Image, Mirror, MirrorScope, RunningMirror};
 use super::DiskMove;
 use super::destination::Destination;
 use super::device::{self, Headless};
-use super::note::{self, Note, NotedFile, Place};
+use super::note::{self, DiskLocation, MoveNote, NotedFile};
 use super::source::Source;
 use crate::operations::drives::saving::{Draft, SettingsFile};
 use crate::progress::detached;
@@ -144,13 +144,13 @@ impl Mover {
         let (Some(path), destination) = (&self.settings, self.destination()) else {
             return Ok(None);
         };
-        let from = Place {
+        let from = DiskLocation {
             path: self.source.spec.path.clone(),
             file: self.doomed.clone().ok(),
         };
         let change = [(self.source.spec.path.as_path(), &destination.spec)];
         let draft = SettingsFile::read_lasting(path)?.with_images(&change)?;
-        let noted = Note::write(path, from, destination.place());
+        let noted = MoveNote::write(path, from, destination.place());
         noted.map_err(|error| crate::spec::unwritten(path, &error))?;
         Ok(Some(draft))
     }

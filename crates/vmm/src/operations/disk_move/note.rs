@@ -24,18 +24,18 @@ const VERSION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Note {
+pub(super) struct MoveNote {
     version: u32,
     /// The directory's inode. A copy of the directory has the note too, but not these disks.
     directory: u64,
     /// The name of the settings' file there.
     settings: PathBuf,
-    from: Place,
-    to: Place,
+    from: DiskLocation,
+    to: DiskLocation,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct DiskLocation {
     /// As the settings would name it.
     pub path: PathBuf,
     /// A device has none, nor has a file that is to stay.
@@ -68,8 +68,8 @@ impl NotedFile {
     }
 }
 
-impl Note {
-    pub fn write(settings: &Path, from: Place, to: Place) -> io::Result<()> {
+impl MoveNote {
+    pub fn write(settings: &Path, from: DiskLocation, to: DiskLocation) -> io::Result<()> {
         let directory = settings.parent().unwrap_or(settings);
         let note = Self {
             version: VERSION,
@@ -88,7 +88,7 @@ impl Note {
     }
 
     /// The place that the disk is not in, if the settings say.
-    fn loser(self, directory: &Path) -> Option<Place> {
+    fn loser(self, directory: &Path) -> Option<DiskLocation> {
         (directory.metadata().ok()?.ino() == self.directory).then_some(())?;
         let settings = SettingsFile::read_lasting(&directory.join(&self.settings)).ok()?;
         match [&self.from, &self.to].map(|it| settings.has_disk(&it.path)) {
@@ -108,7 +108,7 @@ pub(crate) fn settle(directory: &Path) {
     let own = directory.to_owned();
     let settle = move |_: &_| {
         let text = read_text("note of a move", &own.join(FILE_NAME))?;
-        let loser = Note::parse(&text).and_then(|note| note.loser(&own));
+        let loser = MoveNote::parse(&text).and_then(|note| note.loser(&own));
         if let Some(file) = loser.and_then(|it| it.file) {
             file.set_aside().map_err(|error| {
                 let path = file.path.display();
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn version_1_is_read() {
-        let note = Note::parse(include_str!("moving-v1.json")).unwrap();
+        let note = MoveNote::parse(include_str!("moving-v1.json")).unwrap();
         assert_eq!(note.from.file.unwrap().inode, 131_074);
         assert_eq!((note.to.path, note.to.file), ("/dev/vg/data".into(), None));
     }
@@ -144,13 +144,13 @@ mod tests {
             fs::write(path, "data").unwrap();
             let file = Some(NotedFile::new(path.clone(), &path.metadata().unwrap()));
             let path = path.clone();
-            Place { path, file }
+            DiskLocation { path, file }
         };
         for directory in [&vm, &copy] {
             fs::create_dir(directory).unwrap();
             fs::write(directory.join("vm.toml"), "[[disk]]\npath = '../a.raw'").unwrap();
         }
-        Note::write(&vm.join("vm.toml"), place(&old), place(&new)).unwrap();
+        MoveNote::write(&vm.join("vm.toml"), place(&old), place(&new)).unwrap();
         fs::copy(vm.join(FILE_NAME), copy.join(FILE_NAME)).unwrap();
         settle(&copy);
         assert_eq!(names_in(root.path()), ["a.raw", "b.raw", "copy", "vm"]);

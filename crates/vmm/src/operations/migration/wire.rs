@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::copy::{Place, Stock};
+use super::copy::{CopyPlace, Stock};
 use super::disks::{Departure, Disks};
 use super::link::Link;
 use super::watch::Watch;
@@ -79,7 +79,7 @@ impl Kind {
             Self::Blueprint => 32 << 20,
             Self::Offer | Self::Accept | Self::History => 1 << 20,
             Self::Pages | Self::Go | Self::Refusal => 64 << 10,
-            Self::Blocks | Self::Zeros => size_of::<Place>(),
+            Self::Blocks | Self::Zeros => size_of::<CopyPlace>(),
             _ => 0,
         }
     }

@@ -14,7 +14,7 @@ use stent_block::{Fencing, Format, Image, LinkedClone, NewImage, OpenOptions};
 
 use super::super::disks::has_file_lock;
 use super::{StockedDisk, is_blank};
-use crate::carry::stale::{Contents, Identity, Note};
+use crate::carry::stale::{Identity, Note, StaleContents};
 use crate::directory::leftovers::Leftover;
 use crate::error::Explain;
 use crate::files::sync_directory_of;
@@ -40,7 +40,7 @@ struct NewFile {
     identity: Identity,
     /// The stale copy that it replaces, which this keeps from writers.
     old: Option<Image>,
-    old_note: Option<Contents>,
+    old_note: Option<StaleContents>,
     _leftover: Leftover,
 }
 

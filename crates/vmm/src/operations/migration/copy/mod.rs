@@ -2,7 +2,7 @@
 //!
 //! The source lists its writable disks in its `Offer`, and the destination's `Accept` asks for those
 //! that it lacks. From then on `Blocks` and `Zeros` come among the pages, and are applied in order.
-//! Each has a [`Place`], and the contents of `Blocks` follow the message.
+//! Each has a [`CopyPlace`], and the contents of `Blocks` follow the message.
 
 mod ends;
 mod landing;
@@ -32,12 +32,12 @@ pub(super) type Stock = BTreeMap<String, StockedDisk>;
 pub(super) struct StockedDisk {
     size: u64,
     /// Unless it is a file.
-    device: Option<Device>,
+    device: Option<OfferedDevice>,
 }
 
 /// What can tell the source's device from one that the destination might fill.
 #[derive(Serialize, Deserialize)]
-struct Device {
+struct OfferedDevice {
     identity: Option<String>,
     has_file_lock: bool,
     is_blank: bool,
@@ -53,13 +53,13 @@ pub(super) struct Wanted {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Place {
+pub(super) struct CopyPlace {
     disk: U64,
     offset: U64,
     length: U64,
 }
 
-impl Place {
+impl CopyPlace {
     fn new(disk: usize, range: &Range<u64>) -> Self {
         Self {
             disk: (disk as u64).into(),

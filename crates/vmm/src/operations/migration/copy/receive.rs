@@ -12,7 +12,7 @@ use super::super::slow::wait_for_disks;
 use super::super::wire::{KEEP_ALIVE, Kind};
 use super::ends::Ends;
 use super::landing::{Landing, check_sectors};
-use super::{LARGEST_WRITE, Place, Stock, Wanted};
+use super::{CopyPlace, LARGEST_WRITE, Stock, Wanted};
 use crate::error::Explain;
 use crate::instance::Instance;
 use crate::plan::Layout;
@@ -211,7 +211,7 @@ fn locate<'a>(
     place: &[u8],
     longest: u64,
 ) -> Result<(&'a mut Filling, Range<u64>), Error> {
-    let found = Place::read_from_bytes(place).ok().and_then(|place| {
+    let found = CopyPlace::read_from_bytes(place).ok().and_then(|place| {
         let [disk, offset, length] = [place.disk, place.offset, place.length].map(u64::from);
         let copy = copies.get_mut(disk as usize)?;
         let end = offset

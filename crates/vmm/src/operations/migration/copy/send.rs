@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use super::super::disks::has_file_lock;
 use super::super::link::Link;
 use super::super::wire::{KEEP_ALIVE, Kind};
-use super::{Device, LARGEST_WRITE, Place, Stock, StockedDisk, Wanted, is_blank};
+use super::{CopyPlace, LARGEST_WRITE, OfferedDevice, Stock, StockedDisk, Wanted, is_blank};
 use crate::{Error, ErrorKind};
 
 /// Zeros take no room on the link, so nothing else keeps them from piling up at a slow device.
@@ -22,7 +22,7 @@ const SHARE: u64 = 4 << 20;
 pub(in super::super) fn take_stock(disks: &[(String, Image)]) -> Result<Stock, Error> {
     let describe = |(serial, image): &(String, Image)| {
         let device = image.is_device().then(|| {
-            is_blank(image).map(|is_blank| Device {
+            is_blank(image).map(|is_blank| OfferedDevice {
                 identity: image.identity().map(String::from),
                 has_file_lock: has_file_lock(image),
                 is_blank,
@@ -176,7 +176,7 @@ impl Mirrors {
 impl Remote<'_> {
     fn tell(&mut self, kind: Kind, range: &Range<u64>) -> Result<(), Error> {
         self.link
-            .tell(kind, Place::new(self.disk, range).as_bytes())
+            .tell(kind, CopyPlace::new(self.disk, range).as_bytes())
     }
 
     fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Error>) -> io::Result<()> {
