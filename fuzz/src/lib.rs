@@ -16,6 +16,7 @@ pub mod images;
 pub mod import;
 mod input;
 pub mod nbd;
+pub mod records;
 mod scratch;
 pub mod scsi;
 #[cfg(test)]

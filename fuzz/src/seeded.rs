@@ -181,3 +181,14 @@ fn backup() {
     let goals = ["a refusal", "a forgery", "a merge"];
     run(crate::backup::run, 40, &goals);
 }
+
+#[test]
+fn records() {
+    let goals = [
+        "a move's note",
+        "a stale disk's note",
+        "a refusal",
+        "a last backup",
+    ];
+    run(crate::records::run, 300, &goals);
+}

@@ -26,6 +26,8 @@ mod vm;
 #[doc(hidden)]
 pub use agent::interfaces_in_answer;
 pub use agent::{Address, Agent, Interface};
+#[doc(hidden)]
+pub use carry::stale::is_stale_note;
 pub use confined::confined;
 #[doc(hidden)]
 pub use directory::checkpoints::rehearse_checkpoint_index;
@@ -46,6 +48,8 @@ pub use operations::checkpoint::{
 };
 pub use operations::clone::{Original, OriginalDisk, open_disk};
 pub use operations::disk_move::DiskMove;
+#[doc(hidden)]
+pub use operations::disk_move::is_move_note;
 pub use operations::drives::{Locked, Persistence};
 pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,

@@ -94,7 +94,17 @@ impl Identity {
     }
 }
 
+/// For the fuzzer.
+pub fn is_stale_note(text: &str) -> bool {
+    StaleContents::parse(text).is_some()
+}
+
 impl StaleContents {
+    fn parse(text: &str) -> Option<Self> {
+        let contents = serde_json::from_str(text).ok();
+        contents.filter(|it: &Self| it.version == VERSION)
+    }
+
     pub fn is_filling(&self, image: &Image) -> bool {
         self.arriving.is_some() && self.arriving == Identity::of(image)
     }
@@ -139,8 +149,7 @@ impl Note {
     }
 
     pub fn read(&self) -> Option<StaleContents> {
-        let contents = serde_json::from_str(&read_text("note", &self.0).ok()?).ok();
-        contents.filter(|it: &StaleContents| it.version == VERSION)
+        StaleContents::parse(&read_text("note", &self.0).ok()?)
     }
 
     pub fn write(&self, contents: &StaleContents) -> io::Result<()> {

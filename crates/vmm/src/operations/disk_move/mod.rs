@@ -9,6 +9,7 @@ mod running;
 mod source;
 mod stopped;
 
+pub use note::is_move_note;
 pub(crate) use note::settle;
 
 pub use request::DiskMove;

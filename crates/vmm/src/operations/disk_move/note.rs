@@ -99,6 +99,11 @@ impl MoveNote {
     }
 }
 
+/// For the fuzzer.
+pub fn is_move_note(text: &str) -> bool {
+    MoveNote::parse(text).is_some()
+}
+
 /// Clears up after a move, however that ended. The caller holds the directory's lock.
 pub(crate) fn settle(directory: &Path) {
     let path = directory.join(FILE_NAME);
