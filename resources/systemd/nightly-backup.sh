@@ -9,7 +9,7 @@ folder=/var/backups/stent/$name
 
 case $step in
 share)
-    [ -d "$folder" ] || install -d -o stent -g stent -m 700 "$folder"
+    [ "$(stat --format=%U "$folder" 2>/dev/null)" = stent ] || install -d -o stent -g stent -m 700 "$folder"
     # A running VM writes its own backup, and sees only the folder that was there when it started.
     pid=$(systemctl show --property=MainPID --value "stent@$name.service")
     seen=$(stat --format=%d:%i "/proc/$pid/root$folder" 2>/dev/null) || true

@@ -131,7 +131,13 @@ impl Restore {
             vm: Some(&vm),
         };
         let places = [&*directory_of(&vm.path), &vm.directory];
-        self.make(&chain, &[task], &places, &mut progress)
+        let was_lost = !vm.path.exists();
+        let restored = self.make(&chain, &[task], &places, &mut progress)?;
+        // A disk that is replaced passes its owner on.
+        if was_lost {
+            vm.give_to_owner();
+        }
+        Ok(restored)
     }
 
     /// Makes a new image of one disk, in the format that the name of `file` says, or else raw.

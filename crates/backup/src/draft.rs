@@ -3,11 +3,13 @@
 use std::any::Any;
 use std::fs::{self, DirBuilder};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
 use std::path::{self, Path, PathBuf};
 use std::time::SystemTime;
 
 use jiff::Timestamp;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::geteuid;
 use uuid::Uuid;
 
 use crate::manifest::{AGE, MAX_DISK_SIZE, VERSION, plain_name};
@@ -54,6 +56,8 @@ pub struct Draft {
     disk_count: usize,
     disks: Vec<Disk>,
     files: Vec<ListedFile>,
+    /// A user and a group.
+    owner: Option<(u32, u32)>,
     _record: Box<dyn Any + Send>,
 }
 
@@ -114,8 +118,36 @@ impl Draft {
             disk_count: 0,
             disks: Vec::new(),
             files: Vec::new(),
+            owner: None,
             _record: record,
         })
+    }
+
+    /// If root makes the backup, it will belong to whoever owns the `vm`'s directory, as it would if
+    /// the VM had made it. Otherwise that user could neither build on it nor prune it.
+    pub fn leave_to_owner_of(&mut self, vm: &Path) {
+        let found = vm
+            .metadata()
+            .ok()
+            .filter(|it| geteuid().is_root() && it.uid() != 0);
+        self.owner = found.map(|it| (it.uid(), it.gid()));
+    }
+
+    /// The folder's owner may swap the draft for another directory, so no link is followed.
+    fn give_away(&self, (user, group): (u32, u32)) -> io::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let directory = rustix::fs::open(&self.path, flags, Mode::empty())?;
+        if rustix::fs::fstat(&directory)?.st_uid != 0 {
+            return Ok(());
+        }
+        let files = self.files.iter().map(|it| it.file.as_str());
+        let folders = files.clone().filter_map(|it| Some(it.split_once('/')?.0));
+        for name in files.chain([MANIFEST]).chain(folders).chain(["."]) {
+            let file = rustix::fs::openat(&directory, name, flags, Mode::empty())?;
+            // Some file systems have no owners.
+            _ = fchown(file, Some(user), Some(group));
+        }
+        Ok(())
     }
 
     pub fn base(&self) -> Option<&Base> {
@@ -238,6 +270,7 @@ impl Draft {
             return Err(lost(format!("{why}; back the VM up again")).into());
         }
         (self.store(MANIFEST, manifest.text().as_bytes())).map_err(failed)?;
+        (self.owner.iter().try_for_each(|&it| self.give_away(it))).map_err(failed)?;
         is_wanted()?;
         // This replaces an empty directory, and nothing else.
         fs::rename(&self.path, &self.destination).map_err(failed)?;

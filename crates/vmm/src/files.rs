@@ -17,6 +17,15 @@ pub(crate) fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(flags).open(path)
 }
 
+/// Root may change a VM that the owner of its `directory` starts next.
+pub(crate) fn give_away(directory: &Path, path: &Path) {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options().read(true).custom_flags(flags).open(path);
+    if let (Ok(file), Ok(owner)) = (file, directory.metadata()) {
+        _ = fchown(file, Some(owner.uid()), Some(owner.gid()));
+    }
+}
+
 /// Takes UTF-8, or UTF-16 with a byte order mark, and gives lines that end in LF.
 pub(crate) fn read_text(role: &str, path: &Path) -> Result<String, Error> {
     read_verbatim(role, path).map(|text| with_line_feeds(&text))

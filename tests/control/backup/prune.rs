@@ -44,7 +44,7 @@ fn a_dry_run_says_what_the_prune_then_does() {
 #[test]
 fn root_leaves_a_merged_backup_to_its_owner_and_its_own_backups_are_not_overlooked() {
     if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped, as only root can give a file away");
+        return stent_testkit::skip("only root can give a file away");
     }
     let Some(bench) = Bench::new(&["a", "b", "c"], false) else {
         return;

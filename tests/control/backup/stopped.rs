@@ -1,6 +1,7 @@
 //! Backing up a VM that doesn't run.
 
 use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::process::Stdio;
 
 use rustix::process::Signal;
@@ -82,4 +83,29 @@ fn its_consistency_follows_from_how_the_guest_ended() {
     fs::write(site.file("migrated"), "").unwrap();
     site.stent("backup", &["gone"])
         .refused(2, &["migrated away"]);
+}
+
+#[test]
+fn what_root_backs_up_or_restores_belongs_to_the_vms_owner() {
+    if !rustix::process::geteuid().is_root() {
+        return stent_testkit::skip("only root can give a file away");
+    }
+    let site = Site::new("tpm = true\n[[disk]]\npath = 'a.raw'\nserial = 'A'\n");
+    fs::create_dir(site.file("tpm")).unwrap();
+    for name in ["a.raw", "tpm/tpm2-00.permall"] {
+        fs::write(site.file(name), [1; 4096]).unwrap();
+    }
+    chown(&site.directory, Some(4242), None).unwrap();
+    let copy = backup_of(&site);
+    fs::remove_file(site.file("a.raw")).unwrap();
+    let vm = site.directory.to_str().unwrap();
+    copy.stent("restore", &[vm, "--disk", "A"]).expect(0, &[]);
+    let names = ["", "backup.json", "disk0.raw", "tpm", "tpm/tpm2-00.permall"];
+    for path in names
+        .map(|it| copy.file(it))
+        .iter()
+        .chain([&site.file("a.raw")])
+    {
+        assert_eq!(path.metadata().unwrap().uid(), 4242, "{path:?}");
+    }
 }

@@ -7,7 +7,7 @@ use stent_block::{DirtyMap, Image, Tracker};
 use uuid::Uuid;
 
 use super::history::{DiskHistory, unwritable};
-use super::layer::{self, ChangeSet, chain};
+use super::layer::{self, LayerStamp, chain};
 use super::seal::Seal;
 use super::store::TrackingStore;
 use super::watch::{FileWatch, Watcher};
@@ -20,7 +20,7 @@ pub(super) struct TrackedDisk {
     /// Or why the file has none.
     watch: Result<Option<FileWatch>, String>,
     /// The layers that the guest only reads, once they have been looked at.
-    fixed: Option<Vec<ChangeSet>>,
+    fixed: Option<Vec<LayerStamp>>,
     /// stent itself is at work on the files.
     pub is_changing: bool,
 }
@@ -45,7 +45,7 @@ impl TrackedDisk {
         self.watch.clone().ok().flatten()
     }
 
-    pub fn fixed(&self) -> &[ChangeSet] {
+    pub fn fixed(&self) -> &[LayerStamp] {
         self.fixed.as_deref().unwrap_or_default()
     }
 
@@ -107,7 +107,7 @@ impl TrackedDisk {
 
     /// Takes the layers that the guest only reads to be right as they are now.
     pub fn accept_fixed(&mut self) {
-        let layers = self.fixed_images().map(|image| ChangeSet::of(image, None));
+        let layers = self.fixed_images().map(|image| LayerStamp::of(image, None));
         self.fixed = layers.collect::<io::Result<_>>().ok();
     }
 

@@ -16,7 +16,7 @@ pub(super) type Time = (i64, u32);
 /// An image's own file or device, as it was at one time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum ChangeSet {
+pub(super) enum LayerStamp {
     File {
         inode: u64,
         length: u64,
@@ -29,18 +29,18 @@ pub(super) enum ChangeSet {
         size: u64,
         recent_writes: Vec<u64>,
         sample: u32,
-        writes: Option<WrittenGranules>,
+        writes: Option<DeviceWrites>,
     },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct WrittenGranules {
+pub(super) struct DeviceWrites {
     boot: String,
     device: [u64; 2],
     sectors: u64,
 }
 
-impl WrittenGranules {
+impl DeviceWrites {
     fn to(image: &Image) -> Option<Self> {
         let count = image.write_count()?;
         Some(Self {
@@ -56,7 +56,7 @@ impl WrittenGranules {
     }
 }
 
-impl ChangeSet {
+impl LayerStamp {
     /// A device is sampled where it was last written, or else where it was for the `earlier` one.
     pub fn of(image: &Image, earlier: Option<&Self>) -> io::Result<Self> {
         if !image.is_device() {
@@ -71,7 +71,7 @@ impl ChangeSet {
         Ok(Self::Device {
             identity: image.identity().map(String::from),
             size: image.size(),
-            writes: WrittenGranules::to(image),
+            writes: DeviceWrites::to(image),
             sample: image.sample(&recent_writes).map_err(io::Error::other)?,
             recent_writes,
         })
@@ -120,7 +120,7 @@ impl ChangeSet {
                 writes,
             } if image.is_device() => {
                 let identities = identity.as_deref().zip(image.identity());
-                let counts = writes.as_ref().zip(WrittenGranules::to(image));
+                let counts = writes.as_ref().zip(DeviceWrites::to(image));
                 if identities.is_some_and(|(then, now)| then != now) || image.size() < *size {
                     return Ok(Some(REPLACED));
                 }
@@ -163,7 +163,7 @@ pub(super) fn chain(image: &Image) -> impl Iterator<Item = &Image> {
 }
 
 pub(super) fn check_all<'a>(
-    layers: &[ChangeSet],
+    layers: &[LayerStamp],
     images: impl Iterator<Item = &'a Image>,
 ) -> Result<(), String> {
     let images = Vec::from_iter(images);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use stent_block::Image;
 
 use super::history::{DiskHistory, unreadable};
-use super::layer::{self, ChangeSet, Time, chain};
+use super::layer::{self, LayerStamp, Time, chain};
 use super::store::TrackingStore;
 
 /// Every run of any version writes to this file of the VM's directory.
@@ -23,7 +23,7 @@ const LOCK: &str = ".lock";
 pub(super) struct Seal {
     format: String,
     /// From the top down.
-    layers: Vec<ChangeSet>,
+    layers: Vec<LayerStamp>,
     /// For a device, which may not show that a guest has run on it.
     last_run: Option<Time>,
 }
@@ -80,10 +80,16 @@ impl Seal {
     pub fn new(directory: &Path, image: &Image, earlier: Option<&Self>) -> io::Result<Self> {
         chain(image).try_for_each(make_durable)?;
         let mut earlier = earlier.into_iter().flat_map(|it| &it.layers);
-        let layers = chain(image).map(|it| ChangeSet::of(it, earlier.next()));
+        let layers = chain(image).map(|it| LayerStamp::of(it, earlier.next()));
         let layers = layers.collect::<io::Result<Vec<_>>>()?;
         // A server's clock may differ from ours, so the file's age doesn't shorten this.
-        thread::sleep(layers.iter().map(ChangeSet::tick).max().unwrap_or_default());
+        thread::sleep(
+            layers
+                .iter()
+                .map(LayerStamp::tick)
+                .max()
+                .unwrap_or_default(),
+        );
         Ok(Self {
             format: image.format().to_string(),
             layers,

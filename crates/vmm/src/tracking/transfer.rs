@@ -13,7 +13,7 @@ use stent_block::{Image, Tracker};
 
 use super::disk::TrackedDisk;
 use super::history::{DiskHistory, MOST_POINTS, unreadable, unwritable};
-use super::layer::ChangeSet;
+use super::layer::LayerStamp;
 use super::store::{CHANGES_LIMIT, TrackingStore, damaged};
 use super::watch::Watcher;
 use super::{TrackedDisks, Tracking};
@@ -33,7 +33,7 @@ struct Heading<H> {
 #[serde(rename_all = "snake_case")]
 enum Message<H> {
     Disk {
-        fixed: Vec<ChangeSet>,
+        fixed: Vec<LayerStamp>,
         file: Option<HostFile>,
     },
     /// The body is the file.
@@ -233,7 +233,7 @@ impl Arrival {
     fn new(
         image: &Image,
         store: io::Result<TrackingStore>,
-        theirs: &[ChangeSet],
+        theirs: &[LayerStamp],
         is_near: bool,
         watcher: &mut Watcher,
     ) -> Self {

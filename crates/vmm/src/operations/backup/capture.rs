@@ -38,10 +38,14 @@ impl Home {
         Some(Self { was, is })
     }
 
-    /// For a VM that has no UUID.
     pub fn stand_in_uuid(&self) -> Uuid {
-        Uuid::new_v5(&Uuid::NAMESPACE_URL, self.is.as_os_str().as_bytes())
+        uuid_of_place(&self.is)
     }
+}
+
+/// For a VM that has no UUID. Its `directory` is canonical.
+pub(super) fn uuid_of_place(directory: &Path) -> Uuid {
+    Uuid::new_v5(&Uuid::NAMESPACE_URL, directory.as_os_str().as_bytes())
 }
 
 /// It holds no image, so a thread that hangs may have it.

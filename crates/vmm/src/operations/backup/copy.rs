@@ -79,6 +79,7 @@ fn make(
         partial = path.into();
         Leftover::record(home, path)
     })?;
+    home.into_iter().for_each(|vm| draft.leave_to_owner_of(vm));
     let (mut backup, facts, total) = source.confined(Access::Writing(&partial), |source| {
         fill(source, &mut draft, point, options, pacer, relay)
     })?;

@@ -6,7 +6,7 @@ use stent_backup::Chain;
 use stent_block::Format;
 use uuid::Uuid;
 
-use super::capture::tpm_file;
+use super::capture::{tpm_file, uuid_of_place};
 use super::without_heading;
 use crate::directory::checkpoints::Index;
 use crate::directory::{Absence, VmDirectory, absence};
@@ -67,16 +67,15 @@ impl DiskToReplace {
         let has_checkpoints = (Index::read(&directory)?.now)
             .layer_at(&directory, &disk.path)
             .is_some();
-        let place = directory.canonicalize().unwrap_or_default();
-        let of_place = Uuid::new_v5(&Uuid::NAMESPACE_URL, place.as_os_str().as_encoded_bytes());
+        let of_place = uuid_of_place(&directory.canonicalize().unwrap_or_default());
         let refusal = match absence(&directory) {
             // Serials that people choose repeat between VMs.
             _ if owner
                 .is_some_and(|it| ![config.spec.uuid, Some(of_place)].contains(&Some(it))) =>
             {
                 format!(
-                    "that backup is of another VM than {name}; check its name, or restore the disk to a \
-                 new file and put that in the settings"
+                    "that backup is of another VM than {name}; check its name, or restore the disk \
+                     to a new file and put that in the settings"
                 )
             }
             _ if super::is_unstarted(&directory) => format!("{name} is a backup; name a VM"),
@@ -108,6 +107,11 @@ impl DiskToReplace {
             }
         };
         Err(Error::config(refusal))
+    }
+
+    /// Leaves a disk that root has made to the VM's user.
+    pub fn give_to_owner(&self) {
+        crate::files::give_away(&self.directory, &self.path);
     }
 
     /// To be done before the disk is replaced, so that no guest runs on that with the old id.

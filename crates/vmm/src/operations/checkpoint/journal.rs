@@ -3,14 +3,14 @@
 //! A step is noted before any of its files is made. Files are removed only once the index says
 //! durably that they are garbage.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use super::{failed, revert};
 use crate::directory::checkpoints::{CheckpointTree, FOLDER, Index, Sign, Step};
-use crate::files::{Replacement, is_same_file, sync_directory_of};
+use crate::files::{Replacement, give_away, is_same_file, sync_directory_of};
 use crate::{Config, Error};
 
 pub(super) struct Journal {
@@ -169,17 +169,6 @@ pub(super) fn put(directory: &Path, path: &Path, contents: &[u8]) -> Result<(), 
         Ok(())
     };
     put().map_err(unwritten(path))
-}
-
-/// Root may change a VM that the owner of its `directory` starts next.
-pub(super) fn give_away(directory: &Path, path: &Path) {
-    let file = File::options()
-        .read(true)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-        .open(path);
-    if let (Ok(file), Ok(owner)) = (file, directory.metadata()) {
-        _ = fchown(file, Some(owner.uid()), Some(owner.gid()));
-    }
 }
 
 /// Durably, if it is there.

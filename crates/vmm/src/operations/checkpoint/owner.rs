@@ -25,8 +25,11 @@ pub(super) fn as_owner<T: Send>(
     let Some((user, group)) = directory.and_then(other_owner) else {
         return work();
     };
+    // It may reach a device through one of them.
+    let groups = uzers::get_user_by_uid(user.as_raw()).and_then(|it| it.groups());
+    let groups = Vec::from_iter(groups.iter().flatten().map(|it| Gid::from_raw(it.gid())));
     let work = || {
-        set_thread_groups(&[])
+        set_thread_groups(&groups)
             .and_then(|()| set_thread_res_gid(group, group, group))
             .and_then(|()| set_thread_res_uid(user, user, user))
             .map_err(Error::host("act as the owner of the VM's directory"))?;

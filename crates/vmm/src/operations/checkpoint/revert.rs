@@ -15,7 +15,7 @@ use crate::directory::checkpoints::{
     CheckpointTree, MEMORY, Point, SETTINGS, Sign, TPM, VARIABLES,
 };
 use crate::error::Explain;
-use crate::resources::{Tpm, open, store_path};
+use crate::resources::{TPM_DIRECTORY, Tpm, open, store_path};
 use crate::spec::{Descriptors, DiskSpec, SpecFile};
 use crate::{Checkpoint, Error, ErrorKind, Snapshot};
 
@@ -30,6 +30,11 @@ pub(super) fn revert(site: &mut Site<'_>, name: Option<&str>) -> Result<Checkpoi
     let (config, text) = settings::read_saved(&directory.join(point.file(SETTINGS)), &path)?;
     if point.has_memory {
         Snapshot::open(directory.join(point.file(MEMORY)))?;
+    }
+    // Root may have run the VM. Once the settings have gone back, it is too late to refuse.
+    let tpm = directory.join(TPM_DIRECTORY);
+    if config.spec.tpm && tpm.exists() {
+        tempfile::NamedTempFile::new_in(&tpm).map_err(unwritten(&tpm))?;
     }
     let written = Vec::from_iter(config.spec.disks.iter().filter(|it| !it.readonly));
     if written.len() != point.disks.len() {
@@ -123,6 +128,6 @@ pub(super) fn restore_state(journal: &Journal, state: &CheckpointTree) -> Result
         false => SavedGuest::forget(directory),
     };
     noted.map_err(unwritten(directory))?;
-    journal::give_away(directory, &SavedGuest::path(directory));
+    crate::files::give_away(directory, &SavedGuest::path(directory));
     Ok(())
 }
