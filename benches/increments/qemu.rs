@@ -119,6 +119,8 @@ impl Vmm for Peer {
         self.add(json!({ "driver": "snapshot-access", "node-name": "instant", "file": "filter" }));
         let job = json!({
             "job-id": "job", "device": "instant", "target": "target", "sync": "full", "speed": rate.unwrap_or(0),
+            // With its default of 64 workers, a write waits far longer.
+            "x-perf": { "max-workers": 2, "max-chunk": 1 << 20 },
         });
         self.monitor.execute("blockdev-backup", job);
     }

@@ -24,7 +24,7 @@ fn nothing_writes_to_a_base_until_its_clones_are_gone() {
         "disk grow base --by 1M",
         "disk grow link.raw --by 1M",
         "disk create base/system.raw 1M --force",
-        "disk convert base/guest.elf link.raw --force",
+        "disk convert --from raw base/guest.elf link.raw --force",
         "create other --os linux --net none --disk base/system.raw",
     ] {
         site.refuse(writer, 2, &[IS_A_BASE]);

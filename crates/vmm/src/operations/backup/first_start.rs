@@ -43,6 +43,7 @@ pub(crate) fn check_first_start(
             directory: place.canonicalize().unwrap_or(place),
             manifest,
         };
+        relay.tell("checking the backup", 0, 0)?;
         check_unshared(&backup)?;
         Ok(backup.check(&listed, &|step, done, total| {
             relay.tell(step, done, total).is_ok()
