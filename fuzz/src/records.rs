@@ -19,7 +19,7 @@ pub fn run(input: &mut Input<'_>) {
         input.damage(4, &mut bytes);
         String::from_utf8_lossy(&bytes).into_owned()
     };
-    let is_move = is_move_note(&damaged(fixture!("operations/disk_move/moving-v1.json")));
+    let is_move = is_move_note(&damaged(fixture!("operations/move_note/moving-v1.json")));
     let is_stale = is_stale_note(&damaged(fixture!("carry/stale-v1.json")));
     let record = damaged(fixture!("jobs/output/backup/last-backup-v1.json"));
     input.reach_if(is_move, "a move's note");

@@ -48,12 +48,12 @@ pub use operations::checkpoint::{
 };
 pub use operations::clone::{Original, OriginalDisk, open_disk};
 pub use operations::disk_move::DiskMove;
-#[doc(hidden)]
-pub use operations::disk_move::is_move_note;
 pub use operations::drives::{Locked, Persistence};
 pub use operations::migration::{
     ARRIVAL_TARGET, Credentials, Incoming, Migration, MigrationAddress, Settlement,
 };
+#[doc(hidden)]
+pub use operations::move_note::is_move_note;
 pub use operations::snapshot::{AfterSave, Snapshot};
 pub use plan::DriveInfo;
 pub use progress::{Progress, Relay, relay};

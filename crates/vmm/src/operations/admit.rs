@@ -2,7 +2,7 @@
 
 use stent_sandbox::Batch;
 
-use super::{backup, disk_move};
+use super::{backup, move_note};
 use crate::carry;
 use crate::directory::leftovers;
 use crate::instance::{Context, Instance};
@@ -91,7 +91,7 @@ fn commit(instance: &mut Instance, config: &Config) -> Result<(), Error> {
         instance.generation.keep(&directory.path());
     }
     config.directory().into_iter().for_each(leftovers::clear);
-    config.directory().into_iter().for_each(disk_move::settle);
+    config.directory().into_iter().for_each(move_note::settle);
     Ok(())
 }
 

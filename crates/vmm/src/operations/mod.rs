@@ -12,6 +12,7 @@ pub(crate) mod drives;
 mod dump;
 mod memory_file;
 pub(crate) mod migration;
+pub(crate) mod move_note;
 pub(crate) mod snapshot;
 mod start;
 mod stopped_backup;

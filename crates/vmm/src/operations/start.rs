@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::snapshot::{self, Snapshot};
-use super::{admit, backup};
+use super::{admit, backup, checkpoint};
 use crate::{Config, Error, Progress, Vm};
 
 impl Vm {
@@ -20,7 +20,7 @@ impl Vm {
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self, Error> {
         Self::launch_with_progress(config, &mut progress, |mut config, context, relay| {
-            super::checkpoint::finish_interrupted(&config)?;
+            checkpoint::finish_interrupted(&config)?;
             if let Some(snapshot) = Snapshot::awaited_by(&config)? {
                 let path = snapshot.path().display();
                 tracing::info!("the VM was saved, so it resumes from {path}");
@@ -28,6 +28,23 @@ impl Vm {
             }
             backup::check_first_start(&mut config, &mut |now| relay.forward(now))?;
             admit::boot(&config, context).map_err(|error| config.locate(error))
+        })
+    }
+
+    /// Goes on with a saved guest, in a VM with the settings and the disks that it had. It is
+    /// told of a new generation id, unless its directory shows that it has not run since the save.
+    ///
+    /// The VM's UEFI variables and TPM become those of the snapshot. After an error, no file has
+    /// changed.
+    pub fn restore(
+        config: Config,
+        snapshot: &Snapshot,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Self, Error> {
+        let snapshot = snapshot.clone();
+        Self::launch_with_progress(config, &mut progress, move |config, context, relay| {
+            checkpoint::finish_interrupted(&config)?;
+            snapshot::restore(config, &snapshot, context, relay)
         })
     }
 }

@@ -1,14 +1,13 @@
 //! Taking a checkpoint. The overlays are ready before the guest is held.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use stent_block::Image;
 use uuid::Uuid;
 
-use super::journal::{self, Journal, unwritten};
+use super::files::{put, read_state, unwritten};
+use super::journal::Journal;
 use super::settings::{self, Edit, Unsynced};
 use super::site::{Site, Top, unlisted};
 use super::{NewCheckpoint, describe, failed};
@@ -29,9 +28,6 @@ use crate::progress::{self, Relay};
 use crate::resources::{STORE_NAME, Tpm, store_path};
 use crate::spec::{Spec, SpecFile};
 use crate::{Checkpoint, Config, Consistency, Error, Freeze, Vm};
-
-/// Far above any firmware's variables and any TPM's state.
-const LARGEST_STATE: u64 = 64 << 20;
 
 /// All that is left to do at the instant.
 struct Instant {
@@ -110,8 +106,11 @@ pub(super) fn create(
         .map(|(_, path)| Sign::Disk(site.journal.relative(path)));
     site.journal.begin(next.clone(), sign)?;
 
-    site.journal
-        .put(&directory.join(point.file(SETTINGS)), text.as_bytes())?;
+    put(
+        &directory,
+        &directory.join(point.file(SETTINGS)),
+        text.as_bytes(),
+    )?;
     let make = |(mut top, path): (Top, PathBuf)| {
         if let Some((_, disk)) = &mut top.drive {
             settings::cover(disk, &top.image, &path);
@@ -280,20 +279,6 @@ pub(super) fn make_overlay(below: &Image, path: &Path, size: u64) -> Result<Imag
     Ok(overlay)
 }
 
-/// Gives nothing for a file that is not there.
-pub(super) fn read_state(path: &Path) -> Result<Option<Vec<u8>>, Error> {
-    let read = || match fs::metadata(path)? {
-        found if found.is_file() && found.len() <= LARGEST_STATE => fs::read(path),
-        _ => Err(io::Error::other("it is no file of that kind")),
-    };
-    match read() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        bytes => bytes
-            .map(Some)
-            .map_err(|it| Error::unreadable("VM's state", path, &it)),
-    }
-}
-
 impl Instant {
     fn take_stopped(self, config: &Config) -> Result<(), Error> {
         let store = store_path(config).filter(|_| config.spec.boots_uefi());
@@ -366,7 +351,7 @@ impl Instant {
 
     fn keep(&self, kind: &str, contents: Option<Vec<u8>>) -> Result<(), Error> {
         let path = self.directory.join(self.point.file(kind));
-        contents.map_or(Ok(()), |it| journal::put(&self.directory, &path, &it))
+        contents.map_or(Ok(()), |it| put(&self.directory, &path, &it))
     }
 
     /// Leaves each disk as it is to stay.

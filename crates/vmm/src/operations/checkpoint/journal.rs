@@ -3,14 +3,13 @@
 //! A step is noted before any of its files is made. Files are removed only once the index says
 //! durably that they are garbage.
 
-use std::fs::{self, DirBuilder};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{failed, revert};
+use super::files::{put, remove, unwritten};
+use super::state::restore_state;
 use crate::directory::checkpoints::{CheckpointTree, FOLDER, Index, Sign, Step};
-use crate::files::{Replacement, give_away, is_same_file, sync_directory_of};
+use crate::files::{is_same_file, sync_directory_of};
 use crate::{Config, Error};
 
 pub(super) struct Journal {
@@ -104,7 +103,7 @@ impl Journal {
             sign: Some(Sign::Generation(_)),
         }) = &step
         {
-            revert::restore_state(self, next)?;
+            restore_state(&self.directory, &self.settings, next)?;
         }
         self.adopt(step.map_or_else(|| self.index.now.clone(), |step| step.next))
     }
@@ -117,12 +116,7 @@ impl Journal {
                 "the VM has too many overlays; delete a checkpoint",
             ));
         }
-        self.put(&path, text.as_bytes())
-    }
-
-    /// Gives a file these contents, whole and durably. A new one is private to the directory's owner.
-    pub fn put(&self, path: &Path, contents: &[u8]) -> Result<(), Error> {
-        put(&self.directory, path, contents)
+        put(&self.directory, &path, text.as_bytes())
     }
 
     fn sweep(&mut self) -> Result<(), Error> {
@@ -148,52 +142,5 @@ impl Journal {
         remove(&Index::path(&self.directory))?;
         _ = fs::remove_dir(folder);
         Ok(())
-    }
-}
-
-/// As [`Journal::put`], for a thread that has no journal.
-pub(super) fn put(directory: &Path, path: &Path, contents: &[u8]) -> Result<(), Error> {
-    let put = || {
-        let (parent, is_new) = (path.parent().unwrap_or(path), !path.exists());
-        if !parent.exists() {
-            DirBuilder::new().mode(0o700).create(parent)?;
-            give_away(directory, parent);
-        }
-        if is_new {
-            sync_directory_of(parent)?;
-        }
-        Replacement::like(path, contents)?.commit()?;
-        if is_new {
-            give_away(directory, path);
-        }
-        Ok(())
-    };
-    put().map_err(unwritten(path))
-}
-
-/// Durably, if it is there.
-pub(super) fn remove(path: &Path) -> Result<(), Error> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed
-            .and_then(|()| sync_directory_of(path))
-            .map_err(unwritten(path)),
-    }
-}
-
-pub(super) fn unwritten(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| {
-        let path = path.display();
-        match error.kind() {
-            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
-                Error::config(format_args!(
-                    "cannot change {path}: {error}; let the VM's user write to its directory"
-                ))
-            }
-            io::ErrorKind::InvalidInput => {
-                Error::config(format_args!("cannot change {path}: {error}"))
-            }
-            _ => failed(format_args!("cannot change {path}: {error}")),
-        }
     }
 }

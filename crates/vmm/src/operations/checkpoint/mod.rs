@@ -6,12 +6,14 @@
 
 mod create;
 mod delete;
+mod files;
 mod journal;
 mod merge;
 mod owner;
 mod revert;
 mod settings;
 mod site;
+mod state;
 
 use std::ops::ControlFlow;
 use std::time::{Duration, SystemTime};

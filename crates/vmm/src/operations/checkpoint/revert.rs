@@ -1,21 +1,17 @@
 //! Taking a stopped VM back. Each disk gets a new top on the checkpoint's layer, and loses its old.
 
-use std::path::Path;
-
 use stent_block::Fencing;
 use uuid::Uuid;
 
-use super::create::{add_top, make_overlay, read_state};
-use super::journal::{self, Journal, unwritten};
+use super::create::{add_top, make_overlay};
+use super::describe;
+use super::files::unwritten;
 use super::settings::{self, Edit};
 use super::site::Site;
-use super::{describe, find};
-use crate::directory::SavedGuest;
-use crate::directory::checkpoints::{
-    CheckpointTree, MEMORY, Point, SETTINGS, Sign, TPM, VARIABLES,
-};
+use super::state::choose;
+use crate::directory::checkpoints::{MEMORY, SETTINGS, Sign};
 use crate::error::Explain;
-use crate::resources::{TPM_DIRECTORY, Tpm, open, store_path};
+use crate::resources::{TPM_DIRECTORY, open};
 use crate::spec::{Descriptors, DiskSpec, SpecFile};
 use crate::{Checkpoint, Error, ErrorKind, Snapshot};
 
@@ -79,23 +75,6 @@ pub(super) fn revert(site: &mut Site<'_>, name: Option<&str>) -> Result<Checkpoi
     Ok(describe(&next, point))
 }
 
-fn choose<'a>(state: &'a CheckpointTree, name: Option<&str>) -> Result<&'a Point, Error> {
-    let current = || {
-        let point = state.points.iter().find(|it| Some(it.id) == state.current);
-        point.ok_or_else(|| {
-            Error::config("the VM has gone on from no checkpoint; name one that `stent checkpoint list` shows")
-        })
-    };
-    match name.map_or_else(current, |name| find(state, name))? {
-        point if point.is_deleting => Err(Error::config(format_args!(
-            "the checkpoint `{}` has been deleted in part, so the VM can't go back to it; delete it \
-             again",
-            point.name
-        ))),
-        point => Ok(point),
-    }
-}
-
 /// The top is about to go. One that is lost or damaged is a reason to revert, but not one that is in
 /// use, or whose stamp shows that the layers beneath it have changed.
 fn check_top(disk: &DiskSpec) -> Result<(), Error> {
@@ -104,30 +83,4 @@ fn check_top(disk: &DiskSpec) -> Result<(), Error> {
         Err(error) if error.kind() == ErrorKind::Busy => Err(error),
         Err(_) => Ok(()),
     }
-}
-
-/// What follows once `vm.toml` is the checkpoint's. It can be repeated.
-pub(super) fn restore_state(journal: &Journal, state: &CheckpointTree) -> Result<(), Error> {
-    let (point, directory) = (choose(state, None)?, &journal.directory);
-    let kept = |kind| directory.join(point.file(kind));
-    let (config, _) = settings::read_saved(&kept(SETTINGS), &journal.settings)?;
-    let store = store_path(&config).filter(|_| config.spec.boots_uefi());
-    let tpm = config.spec.tpm.then(|| Tpm::state_file(directory));
-    let restore = |kind, path: &Path| match read_state(&kept(kind))? {
-        Some(contents) => journal.put(path, &contents),
-        // The VM had yet to run.
-        None => journal::remove(path),
-    };
-    store.iter().try_for_each(|path| restore(VARIABLES, path))?;
-    tpm.iter().try_for_each(|path| restore(TPM, path))?;
-    crate::tracking::forget(directory).map_err(unwritten(directory))?;
-    let noted = match point.has_memory {
-        true => Snapshot::open(kept(MEMORY))?
-            .note(directory)
-            .write(directory),
-        false => SavedGuest::forget(directory),
-    };
-    noted.map_err(unwritten(directory))?;
-    crate::files::give_away(directory, &SavedGuest::path(directory));
-    Ok(())
 }

@@ -9,12 +9,12 @@ use stent_block::{Direct, Format, Image, MakeError, NewImage, OpenOptions};
 use tempfile::TempPath;
 use uuid::Uuid;
 
-use super::note::{DiskLocation, NotedFile};
 use super::source::Source;
 use super::{DiskMove, device};
 use crate::carry::stale;
 use crate::directory::leftovers::{self, Leftover};
 use crate::files::sync_directory_of;
+use crate::operations::move_note::{DiskLocation, NotedFile};
 use crate::resources::Drive;
 use crate::spec::DiskSpec;
 use crate::{Error, ErrorKind, Explain, Fencing};

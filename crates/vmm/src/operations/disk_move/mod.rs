@@ -3,13 +3,9 @@
 mod destination;
 mod device;
 mod mover;
-mod note;
 mod request;
 mod running;
 mod source;
 mod stopped;
-
-pub use note::is_move_note;
-pub(crate) use note::settle;
 
 pub use request::DiskMove;

@@ -13,9 +13,9 @@ use stent_block::{Image, Mirror, MirrorScope, RunningMirror};
 use super::DiskMove;
 use super::destination::Destination;
 use super::device::{self, Headless};
-use super::note::{self, DiskLocation, MoveNote, NotedFile};
 use super::source::Source;
 use crate::operations::drives::saving::{Draft, SettingsFile};
+use crate::operations::move_note::{self, DiskLocation, MoveNote, NotedFile};
 use crate::progress::detached;
 use crate::{Error, ErrorKind, MovedDisk, Progress};
 
@@ -78,7 +78,7 @@ impl Mover {
             flow
         };
         let this = detached(&place, PATIENCE, &mut heed, move |_| {
-            home.as_deref().into_iter().for_each(note::settle);
+            home.as_deref().into_iter().for_each(move_note::settle);
             let file = settings
                 .as_deref()
                 .map(SettingsFile::read_lasting)
@@ -249,7 +249,7 @@ impl Drop for Mover {
             Ok(())
         });
         if let Some(directory) = self.settings.as_deref().and_then(Path::parent) {
-            note::settle(directory);
+            move_note::settle(directory);
         }
     }
 }

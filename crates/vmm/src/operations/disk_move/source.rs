@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use stent_block::{Image, LinkedClone, Sectors};
 
 use super::DiskMove;
-use super::note::NotedFile;
 use crate::Error;
 use crate::files::sync_directory_of;
+use crate::operations::move_note::NotedFile;
 use crate::spec::DiskSpec;
 
 /// It holds no image, so a thread that hangs may have it.

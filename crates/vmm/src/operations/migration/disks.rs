@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use stent_block::{Image, Ticket};
 
-use super::copy::Wanted;
+use super::stock::Wanted;
 use crate::carry::stale;
 use crate::error::Explain;
 use crate::resources::{Drives, GRACE, Proof, Resources, Stamp};

@@ -16,6 +16,7 @@ mod pace;
 mod pages;
 mod slow;
 mod socket;
+mod stock;
 mod throttle;
 mod tls;
 mod watch;

@@ -26,9 +26,9 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::copy::{CopyPlace, Stock};
 use super::disks::{Departure, Disks};
 use super::link::Link;
+use super::stock::{CopyPlace, Stock};
 use super::watch::Watch;
 use crate::resources::SourceNetwork;
 use crate::{Error, ErrorKind};

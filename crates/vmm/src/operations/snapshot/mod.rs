@@ -27,7 +27,7 @@ use crate::instance::{Context, Instance};
 use crate::machine::{MachineState, Region};
 use crate::plan::Blueprint;
 use crate::progress::Relay;
-use crate::{Config, Error, ErrorKind, Progress, Size, Vm, files};
+use crate::{Config, Error, ErrorKind, Progress, Size, files};
 use file::{Flaw, Reader, kind};
 
 /// Bytes between two reports of progress.
@@ -78,7 +78,7 @@ impl Snapshot {
         Self::open_with(path.as_ref(), None)
     }
 
-    /// Like [`Snapshot::open`], for one that may be [encrypted](Vm::save_encrypted).
+    /// Like [`Snapshot::open`], for one that may be [encrypted](crate::Vm::save_encrypted).
     pub fn open_encrypted(path: impl AsRef<Path>, identities: &Identities) -> Result<Self, Error> {
         Self::open_with(path.as_ref(), Some(identities))
     }
@@ -117,7 +117,7 @@ impl Snapshot {
     }
 
     /// The snapshot with which this VM ended, if nothing has run in its directory since.
-    /// [`Vm::start`] resumes from it. With
+    /// [`Vm::start`](crate::Vm::start) resumes from it. With
     /// [`discard_save`](crate::ConfigBuilder::discard_save) there is none.
     pub fn awaited_by(config: &Config) -> Result<Option<Self>, Error> {
         let Some(directory) = config.directory().filter(|_| !config.start.discard_save) else {
@@ -226,24 +226,6 @@ impl Snapshot {
     }
 }
 
-impl Vm {
-    /// Goes on with a saved guest, in a VM with the settings and the disks that it had. It is
-    /// told of a new generation id, unless its directory shows that it has not run since the save.
-    ///
-    /// The VM's UEFI variables and TPM become those of the snapshot. After an error, no file has
-    /// changed.
-    pub fn restore(
-        config: Config,
-        snapshot: &Snapshot,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<Self, Error> {
-        let snapshot = snapshot.clone();
-        Self::launch_with_progress(config, &mut progress, move |config, context, relay| {
-            restore(config, &snapshot, context, relay)
-        })
-    }
-}
-
 pub(super) fn restore(
     mut config: Config,
     snapshot: &Snapshot,
@@ -251,7 +233,6 @@ pub(super) fn restore(
     relay: &Relay,
 ) -> Result<Instance, Error> {
     config.start.trust_disks |= snapshot.trusts_disks;
-    super::checkpoint::finish_interrupted(&config)?;
     let (trusts_disks, directory) = (config.start.trust_disks, config.directory.clone());
     let SnapshotManifest {
         disks,

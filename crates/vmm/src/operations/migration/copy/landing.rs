@@ -13,7 +13,8 @@ use std::path::{self, Path, PathBuf};
 use stent_block::{Fencing, Format, Image, LinkedClone, NewImage, OpenOptions};
 
 use super::super::disks::has_file_lock;
-use super::{StockedDisk, is_blank};
+use super::super::stock::StockedDisk;
+use super::is_blank;
 use crate::carry::stale::{Identity, Note, StaleContents};
 use crate::directory::leftovers::Leftover;
 use crate::error::Explain;

@@ -9,10 +9,11 @@ use zerocopy::FromBytes;
 
 use super::super::link::Link;
 use super::super::slow::wait_for_disks;
+use super::super::stock::{CopyPlace, Stock, Wanted};
 use super::super::wire::{KEEP_ALIVE, Kind};
+use super::LARGEST_WRITE;
 use super::ends::Ends;
 use super::landing::{Landing, check_sectors};
-use super::{CopyPlace, LARGEST_WRITE, Stock, Wanted};
 use crate::error::Explain;
 use crate::instance::Instance;
 use crate::plan::Layout;

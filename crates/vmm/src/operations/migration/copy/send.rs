@@ -9,8 +9,9 @@ use zerocopy::IntoBytes;
 
 use super::super::disks::has_file_lock;
 use super::super::link::Link;
+use super::super::stock::{CopyPlace, OfferedDevice, Stock, StockedDisk, Wanted};
 use super::super::wire::{KEEP_ALIVE, Kind};
-use super::{CopyPlace, LARGEST_WRITE, OfferedDevice, Stock, StockedDisk, Wanted, is_blank};
+use super::{LARGEST_WRITE, is_blank};
 use crate::{Error, ErrorKind};
 
 /// Zeros take no room on the link, so nothing else keeps them from piling up at a slow device.
