@@ -34,6 +34,8 @@ if [ "${3:-}" = inside ]; then
     ln -s pts/ptmx dev/ptmx
     pivot_root . run/old-root
     umount --lazy /run/old-root
+    # As systemd has it on a real host. No mount here has a peer outside.
+    mount --make-rshared /
     cd /
 
     # None of this machine's own services may start, and there is no journal.
