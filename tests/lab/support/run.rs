@@ -103,7 +103,8 @@ impl Run {
             self.consumed += 1;
             match is_escaped || byte == ESCAPE {
                 true => is_escaped = !byte.is_ascii_alphabetic(),
-                false => shown.push(byte),
+                // Such a move may begin with a return to the first column.
+                false => shown.extend((byte != b'\r').then_some(byte)),
             }
         }
     }
