@@ -12,11 +12,10 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 use uuid::Uuid;
 
-use crate::manifest::{AGE, MAX_DISK_SIZE, VERSION, plain_name};
+use crate::manifest::{AGE, MAX_DISK_SIZE, VERSION};
 use crate::stored::{NewFile, sync_directory};
 use crate::{
-    Base, BaseName, Disk, DiskWriter, Error, ErrorKind, ListedFile, MANIFEST, Manifest, Recipients,
-    newest,
+    Base, Disk, DiskWriter, Error, ErrorKind, ListedFile, MANIFEST, Manifest, Recipients, newest,
 };
 
 /// A disk to add to a [`Draft`].
@@ -178,10 +177,7 @@ impl Draft {
             )));
         }
         let base = self.base().filter(|_| new.increment).map(Base::stored);
-        let backing = base.and_then(|base| {
-            let file = plain_name(&base.manifest.disk(&new.serial)?.file);
-            Some(format!("../{}/{file}", base.name()))
-        });
+        let backing = base.and_then(|base| base.backing_name(&new.serial));
         let named = |is_qcow2| {
             let format = if is_qcow2 { "qcow2" } else { "raw" };
             format!("disk{}.{format}", self.disk_count)
@@ -281,20 +277,17 @@ impl Draft {
 
     fn manifest(&self, facts: Facts) -> Manifest {
         let is_increment = self.disks.iter().any(|it| it.increment);
-        let base = self.base().filter(|_| is_increment).map(|base| BaseName {
-            id: base.manifest().id,
-            directory: base.stored().name(),
-        });
-        let earlier = self.base().filter(|_| is_increment).map(Base::manifest);
+        let base = self.base().filter(|_| is_increment);
         Manifest {
             version: VERSION,
             stent_version: env!("CARGO_PKG_VERSION").into(),
             id: Some(facts.id),
             vm: Some(facts.vm),
-            base,
+            base: base.map(|it| it.stored().base_name()),
             taken_at: format!("{:.3}", Timestamp::try_from(facts.time).unwrap_or_default()),
-            increments_since_full: earlier
-                .map_or(0, |it| it.increments_since_full.saturating_add(1)),
+            increments_since_full: base.map_or(0, |it| {
+                it.manifest().increments_since_full.saturating_add(1)
+            }),
             sequence: 0,
             consistency: facts.consistency.into(),
             frozen_file_systems: facts.frozen_file_systems,

@@ -8,7 +8,8 @@ use stent_host::text::printable;
 use uuid::Uuid;
 
 use crate::checked::{CheckedFile, Links};
-use crate::{Disk, Error, Fault, ListedFile, MAX_CHAIN, Manifest, Meter, Tell};
+use crate::manifest::plain_name;
+use crate::{BaseName, Disk, Error, Fault, ListedFile, MAX_CHAIN, Manifest, Meter, Tell};
 
 pub(crate) const CHECKING: &str = "checking the backup";
 
@@ -34,6 +35,20 @@ impl Stored {
     pub fn name(&self) -> String {
         let name = self.directory.file_name().unwrap_or_default();
         name.to_string_lossy().into()
+    }
+
+    /// How an increment's manifest names it.
+    pub(crate) fn base_name(&self) -> BaseName {
+        BaseName {
+            id: self.manifest.id,
+            directory: self.name(),
+        }
+    }
+
+    /// How an increment's image names one of its disks.
+    pub(crate) fn backing_name(&self, serial: &str) -> Option<String> {
+        let file = plain_name(&self.manifest.disk(serial)?.file);
+        Some(format!("../{}/{file}", self.name()))
     }
 
     pub fn folder(&self) -> &Path {

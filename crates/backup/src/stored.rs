@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fc
 use std::path::Path;
 
 use rustix::fs::Advice;
-use stent_block::is_zero;
+use stent_block::data_runs;
 
 use crate::checksum::{BLOCK, Checksum};
 use crate::encryption::Chunks;
@@ -15,8 +15,6 @@ use crate::{CLUSTER, ListedFile, Recipients};
 /// Dirty pages are written out at this interval, so that the progress is true, and a slow
 /// destination is not taken for one that hangs.
 const SYNC_INTERVAL: usize = 32 << 20;
-/// Runs of zeros of this size become holes.
-const HOLE: usize = 4096;
 /// Appended bytes are written this many at a time.
 const BATCH: usize = 1 << 20;
 
@@ -54,15 +52,9 @@ impl NewFile {
 
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.checksum.add(offset, bytes);
-        let are_zero = Vec::from_iter(bytes.chunks(HOLE).map(is_zero));
-        let mut start = 0;
-        for run in are_zero.chunk_by(bool::eq) {
-            let end = bytes.len().min(start + run.len() * HOLE);
-            if !run[0] {
-                (self.file).write_all_at(&bytes[start..end], offset + start as u64)?;
-                self.unsynced += end - start;
-            }
-            start = end;
+        for run in data_runs(bytes) {
+            (self.file).write_all_at(&bytes[run.clone()], offset + run.start as u64)?;
+            self.unsynced += run.len();
         }
         match self.unsynced >= SYNC_INTERVAL {
             true => self.sync(),

@@ -237,7 +237,7 @@ pub fn is_zero(bytes: &[u8]) -> bool {
 }
 
 /// The parts of `bytes` that are not zeros.
-pub(crate) fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
+pub fn data_runs(bytes: &[u8]) -> Vec<Range<usize>> {
     /// The shortest run of zeros that is left out: a host's page.
     const GRAIN: usize = 4096;
     let mut runs: Vec<Range<usize>> = Vec::new();

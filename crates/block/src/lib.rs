@@ -34,7 +34,7 @@ pub use engine::{Backend, Engine, Event, OVERDUE};
 pub use error::{IoError, OpenError, OpenErrorKind};
 pub use fencing::{Fencing, FencingError, Ticket};
 pub use format::{Format, UnknownFormat};
-pub use host::is_zero;
+pub use host::{data_runs, is_zero};
 pub use image::{
     BackingStamp, Backlog, CopyHandle, Description, Extent, Image, InstantCopy, InstantView,
     Lookup, OpenOptions, Piece, Window, WriteCount,

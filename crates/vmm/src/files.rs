@@ -2,6 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{self, Path, PathBuf};
 
@@ -15,6 +16,11 @@ const SIZE_LIMIT: u64 = 1 << 20;
 pub(crate) fn open(path: &Path) -> io::Result<File> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     File::options().read(true).custom_flags(flags).open(path)
+}
+
+/// It stays true if the directory is renamed.
+pub(crate) fn path_of(directory: &File) -> PathBuf {
+    format!("/proc/self/fd/{}/.", directory.as_raw_fd()).into()
 }
 
 /// Root may change a VM that the owner of its `directory` starts next.

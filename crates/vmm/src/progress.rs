@@ -136,6 +136,17 @@ pub(crate) fn detached<T: Send + 'static>(
     }
 }
 
+/// Like [`detached`], for work that tells nothing and is not called off.
+pub(crate) fn within<T: Send + 'static>(
+    place: &std::path::Path,
+    patience: Duration,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    detached(place, patience, &mut |_| ControlFlow::Continue(()), |_| {
+        work()
+    })
+}
+
 /// Keeps long work to a bandwidth.
 pub(crate) struct Pacer {
     bytes_per_second: u64,

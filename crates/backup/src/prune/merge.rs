@@ -19,11 +19,9 @@ use super::staging::Staging;
 use crate::checked::{CheckedFile, Links};
 use crate::checksum::Checksum;
 use crate::layer::{Layer, layers, read_layers};
-use crate::manifest::{plain_name, stem};
+use crate::manifest::stem;
 use crate::stored::{ClusterFile, sync_directory};
-use crate::{
-    BaseName, CLUSTER, Disk, Error, ErrorKind, ListedFile, Meter, Recipients, Stored, Tell, qcow2,
-};
+use crate::{CLUSTER, Disk, Error, ErrorKind, ListedFile, Meter, Recipients, Stored, Tell, qcow2};
 
 const STEP: &str = "merging backups";
 /// A full qcow2 image is written anew once it is no more than this many times its increments.
@@ -62,10 +60,7 @@ pub(super) fn merge(merger: &Merger<'_>, options: &Prune, tell: Tell<'_>) -> Res
             staging.manifest.disks[index] = work.merge_disk(&layers(&chain, disk), staging)?;
         }
         let is_increment = staging.manifest.disks.iter().any(|it| it.increment);
-        staging.manifest.base = merger.floor.filter(|_| is_increment).map(|it| BaseName {
-            id: it.manifest.id,
-            directory: it.name(),
-        });
+        staging.manifest.base = merger.floor.filter(|_| is_increment).map(Stored::base_name);
         Ok(())
     })
 }
@@ -86,10 +81,7 @@ impl Work<'_> {
         let upper_bytes = (upper.iter().map(|it| it.file.bytes)).fold(0, u64::saturating_add);
         disk.increment = bottom.disk.increment;
         let backing = if disk.increment {
-            self.floor.and_then(|floor| {
-                let file = plain_name(&floor.manifest.disk(&disk.serial)?.file);
-                Some(format!("../{}/{file}", floor.name()))
-            })
+            self.floor.and_then(|it| it.backing_name(&disk.serial))
         } else if bottom.is_raw() || bottom.file.bytes / REWRITE_RATIO > upper_bytes {
             let ending = if bottom.is_raw() { "raw" } else { "full.qcow2" };
             let name = format!("{}.{ending}", stem(&disk.file));

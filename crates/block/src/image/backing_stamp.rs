@@ -52,7 +52,7 @@ impl BackingStamp {
 
 impl Image {
     pub(super) fn layers_below(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(self.backing(), |image| image.backing())
+        self.chain().skip(1)
     }
 
     fn metadata(&self) -> io::Result<Metadata> {

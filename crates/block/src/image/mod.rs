@@ -239,6 +239,11 @@ impl Image {
         }
     }
 
+    /// This image, and then each one below it.
+    pub fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |image| image.backing())
+    }
+
     /// The sectors that the format records or implies. Raw and qcow2 images have none.
     pub fn sectors(&self) -> Option<Sectors> {
         self.layout()?.sectors()
@@ -252,7 +257,7 @@ impl Image {
     /// All that the disk is read from: this file, its parts, and then those of each image below it.
     pub fn files(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
-        for image in std::iter::successors(Some(self), |image| image.backing()) {
+        for image in self.chain() {
             files.push(image.path().into());
             if let Body::Vmdk(vmdk) = &image.0.body {
                 files.extend_from_slice(&vmdk.paths);

@@ -155,10 +155,4 @@ impl MirrorHandle {
         let (done, total) = self.progress();
         total - done
     }
-
-    /// Whether the mirror has caught up with the guest, and not failed since.
-    pub fn is_ready(&self) -> bool {
-        let state = self.0.state.lock();
-        state.has_been_ready && !state.has_ended()
-    }
 }

@@ -35,7 +35,7 @@ const EXTENDED_L2: u64 = 1 << 4;
 /// Of the features that a writer without them clears.
 const BITMAPS: u64 = 1 << 0;
 
-pub(super) const BACKING_FORMAT_EXTENSION: u32 = 0xe279_2aca;
+pub(crate) const BACKING_FORMAT_EXTENSION: u32 = 0xe279_2aca;
 /// As QEMU calls them.
 pub(super) const FORMAT_NAMES: [(Format, &str); 5] = [
     (Format::Raw, "raw"),

@@ -26,6 +26,7 @@ use crate::mapped::{
 };
 use crate::{Format, OpenErrorKind};
 pub(crate) use create::create;
+pub(crate) use header::BACKING_FORMAT_EXTENSION;
 use header::Header;
 use refcounts::Refcounts;
 

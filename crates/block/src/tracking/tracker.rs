@@ -50,14 +50,7 @@ impl Tracker {
 
     /// The operation must fit the disk.
     pub(crate) fn note(&self, operation: &Operation, data_length: u64) {
-        match operation {
-            Operation::Write { offset, .. } => self.mark(*offset..offset + data_length),
-            Operation::WriteZeroes { range, .. } | Operation::Fill { range, .. } => {
-                self.mark(range.clone());
-            }
-            Operation::Discard { ranges } => ranges.iter().for_each(|it| self.mark(it.clone())),
-            Operation::Read { .. } | Operation::Flush | Operation::Call(_) => {}
-        }
+        operation.changes(data_length).for_each(|it| self.mark(it));
     }
 
     fn mark(&self, range: Range<u64>) {

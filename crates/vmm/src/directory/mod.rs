@@ -7,7 +7,6 @@ mod lock;
 mod whereabouts;
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 pub(crate) use generation::Generation;
@@ -65,7 +64,7 @@ impl VmDirectory {
 
     /// It stays true if the directory is renamed.
     pub fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/.", self.handle.as_raw_fd()).into()
+        crate::files::path_of(&self.handle)
     }
 
     pub fn acquire(&mut self) -> Result<(), Error> {

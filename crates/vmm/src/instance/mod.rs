@@ -6,10 +6,11 @@ mod monitor;
 mod overview;
 mod pending;
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Instant;
 
-use stent_block::CopyHandle;
+use stent_block::{CopyHandle, Image};
 use stent_registry::Registration;
 
 pub(crate) use build::Context;
@@ -21,7 +22,8 @@ use crate::lifecycle::{Halt, Hold, Lifecycle, Request};
 use crate::machine::Machine;
 use crate::plan::Blueprint;
 use crate::resources::Resources;
-use crate::{Config, Error, Exit};
+use crate::spec::DiskSpec;
+use crate::{Config, Error, ErrorKind, Exit};
 use hardware::RealHardware;
 use monitor::Monitor;
 use pending::PendingResources;
@@ -97,6 +99,26 @@ impl Instance {
         let spec = &mut self.overview.config.lock().spec;
         drives.spell_out(spec);
         network.spell_out(&mut spec.nets);
+    }
+
+    /// Gives the held guest another image with the same contents. This does no I/O.
+    pub fn switch_disk(
+        &mut self,
+        serial: &str,
+        image: &Image,
+        spec: DiskSpec,
+    ) -> Result<(), Error> {
+        self.resources.drives.switch(serial, image.clone(), spec)?;
+        self.resources.tracking.switch(serial, image);
+        self.note_change();
+        Ok(())
+    }
+
+    /// For a change that may not be durable, on which the guest must not build.
+    pub fn pause_until_mended(&mut self, problem: impl Display) -> Error {
+        _ = self.apply(Request::Pause);
+        let message = format_args!("{problem}. The VM is paused; resume it once that is mended");
+        Error::new(ErrorKind::Host, message)
     }
 
     /// It holds for as long as no drive comes, goes or grows, and no tap changes its VLANs.

@@ -7,7 +7,7 @@ use stent_block::{DirtyMap, Image, Tracker};
 use uuid::Uuid;
 
 use super::history::{DiskHistory, unwritable};
-use super::layer::{self, LayerStamp, chain};
+use super::layer::{self, LayerStamp};
 use super::seal::Seal;
 use super::store::TrackingStore;
 use super::watch::{FileWatch, Watcher};
@@ -95,14 +95,16 @@ impl TrackedDisk {
     }
 
     fn check_flushes(&mut self) {
-        if chain(&self.image).any(Image::has_lost_writes) {
+        if self.image.chain().any(Image::has_lost_writes) {
             let path = self.image.path().display();
             (self.history).lose(format!("the host has failed to flush writes to {path}"));
         }
     }
 
     fn fixed_images(&self) -> impl Iterator<Item = &Image> {
-        chain(&self.image).skip(usize::from(!self.image.is_read_only()))
+        self.image
+            .chain()
+            .skip(usize::from(!self.image.is_read_only()))
     }
 
     /// Takes the layers that the guest only reads to be right as they are now.

@@ -157,11 +157,6 @@ impl LayerStamp {
     }
 }
 
-/// An image, and then each that lies below it.
-pub(super) fn chain(image: &Image) -> impl Iterator<Item = &Image> {
-    std::iter::successors(Some(image), |it| it.backing())
-}
-
 pub(super) fn check_all<'a>(
     layers: &[LayerStamp],
     images: impl Iterator<Item = &'a Image>,

@@ -68,7 +68,7 @@ struct TrackedDisks {
 impl TrackedDisks {
     /// It stays true if the directory is renamed.
     fn directory(&self) -> Option<PathBuf> {
-        self.directory.as_ref().map(store::path_of)
+        self.directory.as_ref().map(crate::files::path_of)
     }
 
     fn find_store(&self, serial: &str) -> io::Result<Option<TrackingStore>> {

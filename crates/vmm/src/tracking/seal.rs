@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use stent_block::Image;
 
 use super::history::{DiskHistory, unreadable};
-use super::layer::{self, LayerStamp, Time, chain};
+use super::layer::{self, LayerStamp, Time};
 use super::store::TrackingStore;
 
 /// Every run of any version writes to this file of the VM's directory.
@@ -78,9 +78,9 @@ fn make_durable(image: &Image) -> io::Result<()> {
 impl Seal {
     /// It returns once any later write would break the seal.
     pub fn new(directory: &Path, image: &Image, earlier: Option<&Self>) -> io::Result<Self> {
-        chain(image).try_for_each(make_durable)?;
+        image.chain().try_for_each(make_durable)?;
         let mut earlier = earlier.into_iter().flat_map(|it| &it.layers);
-        let layers = chain(image).map(|it| LayerStamp::of(it, earlier.next()));
+        let layers = image.chain().map(|it| LayerStamp::of(it, earlier.next()));
         let layers = layers.collect::<io::Result<Vec<_>>>()?;
         // A server's clock may differ from ours, so the file's age doesn't shorten this.
         thread::sleep(
@@ -98,7 +98,7 @@ impl Seal {
     }
 
     fn check(&self, directory: &Path, image: &Image) -> Result<(), String> {
-        layer::check_all(&self.layers, chain(image))?;
+        layer::check_all(&self.layers, image.chain())?;
         let path = image.path().display();
         if self.format != image.format().to_string() {
             return Err(format!("{path} is used in another format than it was"));

@@ -7,12 +7,13 @@ use std::collections::HashMap;
 use std::fmt::Write as _;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use stent_block::DirtyMap;
 use uuid::Uuid;
+
+use crate::files::path_of;
 
 pub(super) const DIRECTORY: &str = "tracking";
 const STATE: &str = "state";
@@ -165,10 +166,6 @@ fn name_of(serial: &str) -> String {
 
 fn changes_name(id: u128) -> String {
     format!("{id:032x}{CHANGES}")
-}
-
-pub(super) fn path_of(directory: &File) -> PathBuf {
-    format!("/proc/self/fd/{}/.", directory.as_raw_fd()).into()
 }
 
 /// It follows no link, as root may be at work in another user's directory.

@@ -198,7 +198,6 @@ fn rename_backing(host: &Host, sector: &[u8], backing: &BackingFile) -> io::Resu
     const NAME_LENGTH: usize = 16;
     const HEADER_LENGTH: usize = 100;
     const CLUSTER_BITS: usize = 20;
-    const FORMAT_EXTENSION: u32 = 0xe279_2aca;
     const PLACES: [u64; 2] = [2048, 3072];
     let word = |at: usize| Some(u32::from_be_bytes(*sector.get(at..)?.first_chunk()?));
     let (name, format) = (backing.name.as_os_str().as_bytes(), backing.format);
@@ -208,7 +207,7 @@ fn rename_backing(host: &Host, sector: &[u8], backing: &BackingFile) -> io::Resu
     };
     // Both stent and QEMU put the format first, and each of its names takes eight bytes.
     let extension = word(HEADER_LENGTH).unwrap_or(0) as usize;
-    let has_room = word(extension) == Some(FORMAT_EXTENSION)
+    let has_room = word(extension) == Some(crate::qcow2::BACKING_FORMAT_EXTENSION)
         && word(extension + 4).is_some_and(|length| (1..=8).contains(&length))
         && word(extension + 12).is_some()
         && word(CLUSTER_BITS) >= Some(12)

@@ -50,7 +50,7 @@ impl Watch {
         };
         let is_wanted = shared.as_ref().and_then(|shared| {
             let disk = &shared.state.lock().disks[index];
-            let mut ranges = changed_by(operation, length());
+            let mut ranges = operation.changes(length());
             (disk.passed < disk.size).then(|| ranges.any(|it| disk.first_wanted(&it).is_some()))
         });
         if is_wanted.is_none() {
@@ -80,18 +80,6 @@ impl Watch {
     }
 }
 
-fn changed_by(operation: &Operation, length: u64) -> impl Iterator<Item = Range<u64>> {
-    let (one, many) = match operation {
-        Operation::Write { offset, .. } => (Some(*offset..offset + length), &[][..]),
-        Operation::Discard { ranges } => (None, &ranges[..]),
-        Operation::WriteZeroes { range, .. } | Operation::Fill { range, .. } => {
-            (Some(range.clone()), &[][..])
-        }
-        Operation::Read { .. } | Operation::Flush | Operation::Call(_) => (None, &[][..]),
-    };
-    one.into_iter().chain(many.iter().cloned())
-}
-
 impl Watched {
     fn first_wanted(&self, range: &Range<u64>) -> Option<u64> {
         self.shared.state.lock().disks[self.disk].first_wanted(range)
@@ -103,13 +91,13 @@ impl Watched {
         let deadline = Instant::now() + self.shared.backlog.patience;
         let wanted = |range| self.wanted(image, range, keeps_holes);
         if is_discard {
-            let chunks = changed_by(operation, length).flat_map(wanted);
+            let chunks = operation.changes(length).flat_map(wanted);
             let mut chunks = chunks.take(MOST_CHUNKS_DISCARDED + 1);
             if chunks.try_fold(0, |count, it| it.map(|_| count + 1))? > MOST_CHUNKS_DISCARDED {
                 return Ok(false);
             }
         }
-        for range in changed_by(operation, length) {
+        for range in operation.changes(length) {
             for offset in wanted(range.clone()) {
                 self.take(image, offset?..range.end, deadline)?;
             }

@@ -1,7 +1,6 @@
 //! Taking hold of a machine's storage and settings at one instant.
 
 use std::fs;
-use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -14,7 +13,7 @@ use uuid::Uuid;
 
 use super::freeze::{Freeze, Frozen};
 use crate::instance::Instance;
-use crate::progress::detached;
+use crate::progress::within;
 use crate::resources::{Resources, STORE_NAME, TPM_DIRECTORY, Tpm};
 use crate::tracking::{Interval, Tracking};
 use crate::{BackedUpDisk, Backup, Consistency, DriveInfo, Error, Pause};
@@ -212,10 +211,9 @@ fn read_tpm(instance: &Instance) -> Result<Option<Vec<u8>>, Error> {
     let directory = (instance.resources.directory.as_ref())
         .map_or(named.clone(), |it| it.path().join(TPM_DIRECTORY));
     let name = named.join(Swtpm::STATE_FILE);
-    let read = move |_: &_| {
+    let read = move || {
         fs::read(directory.join(Swtpm::STATE_FILE))
             .map_err(|error| Error::unreadable("TPM's state", &name, &error))
     };
-    let go_on = &mut |_| ControlFlow::Continue(());
-    detached(&named, TPM_PATIENCE, go_on, read).map(Some)
+    within(&named, TPM_PATIENCE, read).map(Some)
 }

@@ -68,8 +68,7 @@ pub(super) fn create(
     for disk in config.spec.disks.iter().filter(|it| !it.readonly) {
         let top = site.top(disk)?;
         // A merge that failed may have left one of these with more to write.
-        let mut below = std::iter::successors(top.image.backing(), |it| it.backing());
-        (below.try_for_each(|it| {
+        (top.image.chain().skip(1).try_for_each(|it| {
             if it.is_read_only() {
                 Ok(())
             } else {

@@ -104,7 +104,7 @@ fn open_top(site: &Site<'_>, layer: u32) -> Result<Top, Error> {
 }
 
 fn in_chain<'a>(top: &'a Image, path: &Path) -> Option<&'a Image> {
-    std::iter::successors(Some(top), |it| it.backing()).find(|it| is_same_file(it.path(), path))
+    top.chain().find(|it| is_same_file(it.path(), path))
 }
 
 /// A second image of a file that is open would have stale tables, so the top's own are used.
@@ -233,7 +233,7 @@ fn finish_beneath(
         return top.image.record_backing().map_err(failed);
     }
     // The guest doesn't write to these, so it needn't wait for them.
-    let chain = std::iter::successors(top.image.backing(), |it| it.backing());
+    let chain = top.image.chain().skip(1);
     let between = Vec::from_iter(chain.take_while(|it| it.path() != above.path()));
     let under = between
         .into_iter()

@@ -7,7 +7,6 @@ use stent_block::Image;
 use crate::directory::checkpoints::{Base, Layer, LayerKind};
 use crate::files::{Replacement, read_verbatim, with_line_feeds};
 use crate::instance::Instance;
-use crate::lifecycle::Request;
 use crate::plan::Layout;
 use crate::resources::open;
 use crate::spec::{DiskSpec, Spec, SpecFile, read_settings, settings_from, unwritten};
@@ -137,12 +136,7 @@ impl Edit {
 impl Unsynced {
     /// Keeps a held guest from writing what a power cut would leave in the wrong file.
     pub fn pause(self, instance: &mut Instance) -> Error {
-        _ = instance.apply(Request::Pause);
-        let message = format_args!(
-            "{}. The VM is paused; resume it once that is mended",
-            self.0
-        );
-        Error::new(ErrorKind::Host, message)
+        instance.pause_until_mended(self.0)
     }
 
     pub fn into_error(self) -> Error {

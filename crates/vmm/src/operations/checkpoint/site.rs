@@ -215,10 +215,7 @@ impl Top {
         let Some((serial, disk)) = &self.drive else {
             return Ok(());
         };
-        (instance.resources.drives).switch(serial, image.clone(), disk.clone())?;
-        instance.resources.tracking.switch(serial, image);
-        instance.note_change();
-        Ok(())
+        instance.switch_disk(serial, image, disk.clone())
     }
 }
 

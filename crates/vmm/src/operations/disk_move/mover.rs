@@ -16,7 +16,7 @@ use super::device::{self, Headless};
 use super::source::Source;
 use crate::operations::drives::saving::{Draft, SettingsFile};
 use crate::operations::move_note::{self, DiskLocation, MoveNote, NotedFile};
-use crate::progress::detached;
+use crate::progress::{detached, within};
 use crate::{Error, ErrorKind, MovedDisk, Progress};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -47,17 +47,6 @@ pub(super) enum Commitment {
     Durable,
     /// With what to tell. The guest must not write yet, and the old file must stay.
     Unsynced(String),
-}
-
-/// Does work on storage that may hang.
-fn within<T: Send + 'static>(
-    place: &Path,
-    patience: Duration,
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    detached(place, patience, &mut |_| ControlFlow::Continue(()), |_| {
-        work()
-    })
 }
 
 impl Mover {

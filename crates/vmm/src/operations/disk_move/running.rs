@@ -9,7 +9,7 @@ use super::mover::{Commitment, Mover};
 use super::source::{Source, check_movable};
 use crate::instance::Instance;
 use crate::jobs::{Callback, PendingJob};
-use crate::lifecycle::{Hold, Request};
+use crate::lifecycle::Hold;
 use crate::{Error, ErrorKind, Job, JobKind, MovedDisk, Progress, Vm};
 
 impl Vm {
@@ -90,19 +90,13 @@ fn switch(instance: &mut Instance, serial: &str, mover: &mut Mover) -> Result<Mo
     let (began, mut switched) = (Instant::now(), None);
     let released = instance.holding(Hold::Instant, |held| {
         let instance = held?;
-        let drives = &mut instance.resources.drives;
-        let (_, old) = drives.find_disk(serial)?;
+        let (_, old) = instance.resources.drives.find_disk(serial)?;
         let commitment = mover.commit(&old)?;
         let new = mover.destination();
-        let outcome = drives.switch(serial, new.image.clone(), new.spec.clone());
+        let outcome = instance.switch_disk(serial, &new.image, new.spec.clone());
         outcome.expect("the mirror and the destination have checked the size");
-        instance.resources.tracking.switch(serial, &new.image);
-        instance.note_change();
         if let Commitment::Unsynced(problem) = commitment {
-            _ = instance.apply(Request::Pause);
-            let message =
-                format_args!("{problem}. The VM is paused; resume it once that is mended");
-            return Err(Error::new(ErrorKind::Host, message));
+            return Err(instance.pause_until_mended(problem));
         }
         switched = Some(mover.retire_source());
         Ok(())

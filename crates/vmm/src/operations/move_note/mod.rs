@@ -6,7 +6,6 @@
 
 use std::fs::{self, Metadata};
 use std::io;
-use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,7 +15,7 @@ use uuid::Uuid;
 
 use crate::files::{read_text, sync_directory_of, write_whole};
 use crate::operations::drives::saving::SettingsFile;
-use crate::progress::detached;
+use crate::progress::within;
 
 const FILE_NAME: &str = ".moving.json";
 const VERSION: u32 = 1;
@@ -111,7 +110,7 @@ pub(crate) fn settle(directory: &Path) {
         return;
     }
     let own = directory.to_owned();
-    let settle = move |_: &_| {
+    let settle = move || {
         let text = read_text("note of a move", &own.join(FILE_NAME))?;
         let loser = MoveNote::parse(&text).and_then(|note| note.loser(&own));
         if let Some(file) = loser.and_then(|it| it.file) {
@@ -122,8 +121,7 @@ pub(crate) fn settle(directory: &Path) {
         }
         Ok(fs::remove_file(own.join(FILE_NAME)).is_ok())
     };
-    let (place, go_on) = ("its storage".as_ref(), &mut |_| ControlFlow::Continue(()));
-    if let Err(error) = detached(place, PATIENCE, go_on, settle) {
+    if let Err(error) = within("its storage".as_ref(), PATIENCE, settle) {
         tracing::warn!("a disk's move may have left a stale copy: {error}");
     }
 }

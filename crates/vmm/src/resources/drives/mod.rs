@@ -179,8 +179,7 @@ impl Drives {
     }
 
     /// Gives a disk another image with the same contents, and returns the old one. The guest must
-    /// be held, and sees no change. This does no I/O. Follow it with `Tracking::switch` and
-    /// `Instance::note_change`.
+    /// be held, and sees no change. `Instance::switch_disk` does the whole of it.
     pub fn switch(&mut self, serial: &str, new: Image, spec: DiskSpec) -> Result<Image, Error> {
         let old = self.check_switch(serial, &new)?;
         if let Some(drive) = self.list.iter_mut().find(|it| it.unit.serial() == serial) {
