@@ -1,12 +1,13 @@
 //! `stent checkpoint`.
 
 use stent::control::Client;
-use stent::control::api::{self, Checkpoint, Checkpoints, Consistency, NewCheckpoint};
+use stent::control::api::{Checkpoint, Checkpoints, Consistency, NewCheckpoint};
 use stent::{Config, checkpoint};
 use stent_vmm::{directory_is_borrowed, directory_is_in_use};
 
 use crate::control::Question;
 use crate::failure::{Failure, bail};
+use crate::freeze::Freeze;
 use crate::{jobs, progress, sandbox};
 
 /// Take checkpoints of a running or a stopped VM, go back to them, and delete them
@@ -31,8 +32,8 @@ enum Command {
         #[arg(long)]
         memory: bool,
         /// Whether the guest's agent freezes its file systems
-        #[arg(long, value_parser = ["auto", "required", "off"], default_value = "auto")]
-        freeze: String,
+        #[arg(long, value_enum, default_value_t = Freeze::Auto)]
+        freeze: Freeze,
         #[command(flatten)]
         wait: Wait,
     },
@@ -81,12 +82,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
             wait,
         } => {
             let (client, mut new) = (vm.target.client()?, NewCheckpoint::default());
-            (new.name, new.memory) = (name, memory);
-            new.freeze = match &*freeze {
-                "required" => api::Freeze::Required,
-                "off" => api::Freeze::Off,
-                _ => api::Freeze::Auto,
-            };
+            (new.name, new.memory, new.freeze) = (name, memory, freeze.into());
             let taken = match stopped(&client)? {
                 _ if wait.detach => {
                     return jobs::print_id(&client.start_checkpoint(&new)?, vm.json);

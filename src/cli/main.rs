@@ -16,6 +16,7 @@ mod doctor;
 mod dump;
 mod events;
 mod failure;
+mod freeze;
 mod generate;
 mod import;
 mod jobs;

@@ -18,7 +18,7 @@ use crate::status::row;
 
 pub fn run(arguments: &Arguments, client: &Client, socket: &Path) -> Result<(), Failure> {
     let mut export = Export::new(absolute(socket));
-    (export.freeze, export.disks) = (arguments.freeze(), arguments.disks.clone());
+    (export.freeze, export.disks) = (arguments.freeze.into(), arguments.disks.clone());
     export.idle_seconds = arguments.idle_timeout.map(|it| it.as_secs());
     export.base = arguments.base.as_deref().map(|base| {
         match Uuid::try_parse(&base.to_string_lossy()).is_ok() && !base.exists() {

@@ -14,6 +14,7 @@ use stent_host::text::printable;
 use crate::control::Target;
 use crate::create::follow;
 use crate::failure::{Failure, bail};
+use crate::freeze::Freeze;
 use crate::status::row;
 use crate::{jobs, output, progress, sandbox};
 
@@ -68,16 +69,6 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Freeze {
-    /// If it can
-    Auto,
-    /// Or else fail
-    Required,
-    /// Don't ask the guest
-    Off,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     /// A sparse file that is as long as the disk
     Raw,
@@ -91,14 +82,6 @@ fn idle_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Arguments {
-    fn freeze(&self) -> api::Freeze {
-        match self.freeze {
-            Freeze::Auto => api::Freeze::Auto,
-            Freeze::Required => api::Freeze::Required,
-            Freeze::Off => api::Freeze::Off,
-        }
-    }
-
     /// The sandbox for a VM that this process has to back up itself, as it doesn't run.
     fn stopped(&self, client: &Client) -> Result<Option<Sandbox>, Failure> {
         let directory = client.directory();
@@ -134,7 +117,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 
 fn back_up(arguments: &Arguments, client: &Client, directory: &Path) -> Result<(), Failure> {
     let mut backup = Backup::new(absolute(directory));
-    (backup.freeze, backup.disks) = (arguments.freeze(), arguments.disks.clone());
+    (backup.freeze, backup.disks) = (arguments.freeze.into(), arguments.disks.clone());
     backup.base = arguments.base.as_deref().map(absolute);
     backup.bandwidth = arguments.bandwidth.map(Size::bytes);
     if !arguments.encrypt_to.is_empty() {

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use crate::{Error, ErrorKind};
 
 /// It holds the name of the host that last took it.
-pub(super) const RUNNING: &str = ".lock";
+pub(crate) const RUNNING: &str = ".lock";
 /// A migration's destination has it, so that the directory is never seen free in a handover.
 const ARRIVING: &str = ".arriving";
 /// Work on a stopped VM has it, and names itself there.

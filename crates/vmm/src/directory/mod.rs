@@ -10,6 +10,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 pub(crate) use generation::Generation;
+pub(crate) use lock::RUNNING as RUNNING_LOCK;
 pub use lock::{directory_is_borrowed, directory_is_in_use};
 pub(crate) use whereabouts::{Absence, SavedGuest, absence, has_shut_down};
 

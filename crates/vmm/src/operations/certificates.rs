@@ -9,7 +9,7 @@ use super::backup;
 use crate::confined::confined;
 use crate::directory::VmDirectory;
 use crate::error::Explain;
-use crate::resources::{store_path, template};
+use crate::resources::{store_path, template, used_store_path};
 use crate::{Config, Error, Sandbox};
 
 impl Config {
@@ -94,7 +94,7 @@ impl CertificateUpdate {
 
 /// Gives nothing for a VM that has no store, as before its first start.
 fn trusted(config: &Config) -> Result<Option<(PathBuf, Trusted)>, Error> {
-    let store = store_path(config).filter(|_| config.spec.boots_uefi());
+    let store = used_store_path(config);
     let Some(store) = store.filter(|path| !matches!(path.try_exists(), Ok(false))) else {
         return Ok(None);
     };

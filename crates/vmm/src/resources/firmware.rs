@@ -66,6 +66,11 @@ pub(crate) fn store_path(config: &Config) -> Option<PathBuf> {
     (copy.or_else(|| config.spec.uefi_vars.clone())).or_else(in_directory)
 }
 
+/// The same, unless the VM boots without UEFI, and so leaves the store alone.
+pub(crate) fn used_store_path(config: &Config) -> Option<PathBuf> {
+    store_path(config).filter(|_| config.spec.boots_uefi())
+}
+
 /// What a new store starts as, unless that is the firmware's own template.
 pub(crate) fn template(spec: &Spec) -> Option<&Path> {
     qcow2_store(spec).or(spec.uefi_vars_template.as_deref())

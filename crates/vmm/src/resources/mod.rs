@@ -32,13 +32,13 @@ use stent_devices::virtio::vhost_user::Controller;
 use stent_host::RomImage;
 
 pub(crate) use drives::{Drive, DriveSpec, Drives, open};
-pub(crate) use firmware::{STORE_NAME, Uefi, store_path, template};
+pub(crate) use firmware::{STORE_NAME, Uefi, store_path, template, used_store_path};
 pub use host::cpu_plan;
 pub(crate) use host::{ThisHost, cpu_set, pin_this_thread};
 pub(crate) use kernel::Kernel;
 pub(crate) use network::{EarlierPort, Network, Nic, SourceNetwork};
 pub(crate) use stamp::{GRACE, Proof, Stamp};
-pub(crate) use tpm::{TPM_DIRECTORY, Tpm};
+pub(crate) use tpm::{REPLACED_TPM_DIRECTORY, TPM_DIRECTORY, Tpm};
 
 use crate::directory::VmDirectory;
 use crate::error::Explain;

@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind};
 
 pub(crate) const TPM_DIRECTORY: &str = "tpm";
 const INCOMING: &str = "tpm.incoming";
-const REPLACED: &str = "tpm.replaced";
+pub(crate) const REPLACED_TPM_DIRECTORY: &str = "tpm.replaced";
 
 pub(crate) struct Tpm {
     swtpm: Swtpm,
@@ -85,7 +85,7 @@ impl Tpm {
     /// Puts an awaited state in the usual place. It can't be undone.
     pub fn install_state(&self) -> Result<(), Error> {
         let [usual, incoming, replaced] =
-            [TPM_DIRECTORY, INCOMING, REPLACED].map(|name| self.parent.join(name));
+            [TPM_DIRECTORY, INCOMING, REPLACED_TPM_DIRECTORY].map(|name| self.parent.join(name));
         let install = || -> io::Result<()> {
             if !is_missing(&usual) {
                 _ = fs::remove_dir_all(&replaced);
@@ -104,7 +104,7 @@ impl Tpm {
     /// The slow part of [`Self::install_state`], for when the guest runs again.
     pub fn tidy_state(&self) {
         _ = sync_directory_of(&self.state());
-        _ = fs::remove_dir_all(self.parent.join(REPLACED));
+        _ = fs::remove_dir_all(self.parent.join(REPLACED_TPM_DIRECTORY));
     }
 }
 
@@ -119,7 +119,7 @@ fn place(parent: &Path, is_awaited: bool) -> PathBuf {
     }
     // A destination was killed between its two renames.
     if is_missing(&usual) {
-        _ = fs::rename(parent.join(REPLACED), &usual);
+        _ = fs::rename(parent.join(REPLACED_TPM_DIRECTORY), &usual);
     }
     usual
 }

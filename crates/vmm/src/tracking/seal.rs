@@ -14,9 +14,7 @@ use stent_block::Image;
 use super::history::{DiskHistory, unreadable};
 use super::layer::{self, LayerStamp, Time};
 use super::store::TrackingStore;
-
-/// Every run of any version writes to this file of the VM's directory.
-const LOCK: &str = ".lock";
+use crate::directory::RUNNING_LOCK;
 
 /// A disk that no guest is writing.
 #[derive(Debug, Serialize, Deserialize)]
@@ -59,10 +57,11 @@ fn since_1970(time: SystemTime) -> Option<Time> {
     Some((age.as_secs().cast_signed(), age.subsec_nanos()))
 }
 
+/// Every run of any version writes to the directory's lock.
 fn last_run(directory: &Path, image: &Image) -> Option<Time> {
     let lock = image
         .is_device()
-        .then(|| fs::metadata(directory.join(LOCK)))?;
+        .then(|| fs::metadata(directory.join(RUNNING_LOCK)))?;
     // A start makes it, but writes to it only once its guest is about to run.
     since_1970(lock.ok().filter(|it| it.len() != 0)?.modified().ok()?)
 }

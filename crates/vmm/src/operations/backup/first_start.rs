@@ -127,7 +127,7 @@ fn check_later_start(settings: &mut Config, directory: &Path) -> Result<(), Erro
 /// A disk or a TPM may have been taken out of the settings, and its file removed.
 fn is_needed(listed: &ListedFile, settings: &Config, directory: &Path) -> bool {
     let path = directory.join(&listed.file);
-    let store = resources::store_path(settings).filter(|_| settings.spec.boots_uefi());
+    let store = resources::used_store_path(settings);
     settings.spec.tpm && listed.file == tpm_file()
         || store.as_ref() == Some(&path)
         || settings.spec.disks.iter().any(|disk| disk.path == path)

@@ -138,7 +138,8 @@ impl StoppedVm {
             .or(spec.uefi_vars.clone())
             .filter(|_| spec.boots_uefi());
         // A migration's destination that was killed may have left it under the second name.
-        let places = [TPM_DIRECTORY, "tpm.replaced"].map(|it| self.directory.join(it));
+        let places =
+            [TPM_DIRECTORY, resources::REPLACED_TPM_DIRECTORY].map(|it| self.directory.join(it));
         let tpm = places.into_iter().find(|it| spec.tpm && it.exists());
         let tpm = tpm.map(|it| it.join(Swtpm::STATE_FILE));
         let mut found = Vec::new();

@@ -25,7 +25,7 @@ use crate::lifecycle::Hold;
 use crate::operations::backup::state_files;
 use crate::operations::snapshot::CheckpointMemory;
 use crate::progress::{self, Relay};
-use crate::resources::{STORE_NAME, Tpm, store_path};
+use crate::resources::{STORE_NAME, Tpm, used_store_path};
 use crate::spec::{Spec, SpecFile};
 use crate::{Checkpoint, Config, Consistency, Error, Freeze, Vm};
 
@@ -280,7 +280,7 @@ pub(super) fn make_overlay(below: &Image, path: &Path, size: u64) -> Result<Imag
 
 impl Instant {
     fn take_stopped(self, config: &Config) -> Result<(), Error> {
-        let store = store_path(config).filter(|_| config.spec.boots_uefi());
+        let store = used_store_path(config);
         let tpm = config.spec.tpm.then(|| Tpm::state_file(&self.directory));
         for (kind, path) in [(VARIABLES, store), (TPM, tpm)] {
             self.keep(kind, path.as_deref().map(read_state).transpose()?.flatten())?;

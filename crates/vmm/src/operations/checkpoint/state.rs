@@ -7,7 +7,7 @@ use super::{find, settings};
 use crate::directory::SavedGuest;
 use crate::directory::checkpoints::{CheckpointTree, MEMORY, Point, SETTINGS, TPM, VARIABLES};
 use crate::files::give_away;
-use crate::resources::{Tpm, store_path};
+use crate::resources::{Tpm, used_store_path};
 use crate::{Error, Snapshot};
 
 /// The checkpoint to go back to.
@@ -40,7 +40,7 @@ pub(super) fn restore_state(
     let point = choose(state, None)?;
     let kept = |kind| directory.join(point.file(kind));
     let (config, _) = settings::read_saved(&kept(SETTINGS), file)?;
-    let store = store_path(&config).filter(|_| config.spec.boots_uefi());
+    let store = used_store_path(&config);
     let tpm = config.spec.tpm.then(|| Tpm::state_file(directory));
     let restore = |kind, path: &Path| match read_state(&kept(kind))? {
         Some(contents) => put(directory, path, &contents),

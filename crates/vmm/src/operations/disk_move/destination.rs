@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
-use stent_block::{Direct, Format, Image, MakeError, NewImage, OpenOptions};
+use stent_block::{Fencing, Format, Image, MakeError, NewImage, OpenOptions};
 use tempfile::TempPath;
 use uuid::Uuid;
 
@@ -15,9 +15,9 @@ use crate::carry::stale;
 use crate::directory::leftovers::{self, Leftover};
 use crate::files::sync_directory_of;
 use crate::operations::move_note::{DiskLocation, NotedFile};
-use crate::resources::Drive;
+use crate::resources::{Drive, open};
 use crate::spec::DiskSpec;
-use crate::{Error, ErrorKind, Explain, Fencing};
+use crate::{Error, ErrorKind, Explain};
 
 /// Dropping it removes the file, unless it has been [kept](Self::keep).
 pub(super) struct Destination {
@@ -222,13 +222,9 @@ fn open_like(partial: &Path, source: &Source, home: Option<&Path>) -> io::Result
 fn open(file: Option<File>, spec: &DiskSpec, read_only: bool) -> Result<Image, Error> {
     let options = OpenOptions {
         read_only,
-        direct: spec.direct.unwrap_or(Direct::Auto),
-        format: spec.format,
-        fencing: match spec.fencing.unwrap_or_default() {
-            Fencing::Auto => stent_block::Fencing::Auto,
-            Fencing::External => stent_block::Fencing::External,
-        },
-        ..OpenOptions::default()
+        backing: false,
+        shared: false,
+        ..open::options(spec, false, Fencing::Auto)
     };
     Image::open_with(file, &spec.path, &options).map_err(Explain::explain)
 }

@@ -98,7 +98,12 @@ pub(crate) fn layer(
     is_awaited: bool,
     fencing: Fencing,
 ) -> Result<Image, Error> {
-    let options = OpenOptions {
+    let options = options(disk, is_awaited, fencing);
+    Image::open_with(descriptors.file(disk.file)?, &disk.path, &options).map_err(Explain::explain)
+}
+
+pub(crate) fn options(disk: &DiskSpec, is_awaited: bool, fencing: Fencing) -> OpenOptions {
+    OpenOptions {
         read_only: disk.readonly,
         direct: disk.direct.unwrap_or(Direct::Auto),
         format: disk.format,
@@ -109,8 +114,7 @@ pub(crate) fn layer(
             crate::Fencing::Auto => fencing,
             crate::Fencing::External => Fencing::External,
         },
-    };
-    Image::open_with(descriptors.file(disk.file)?, &disk.path, &options).map_err(Explain::explain)
+    }
 }
 
 pub(crate) fn disk(
