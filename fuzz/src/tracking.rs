@@ -119,7 +119,7 @@ fn migrate(input: &mut Input<'_>, source: Vm, directory: &Path, is_honest: &mut 
     let leaving = source.tracking.depart();
     let vm = open(directory, true);
     vm.tracking.await_disk(SERIAL, &vm.image).unwrap();
-    let mut parts = Vec::from_iter(leaving.history());
+    let mut parts = Vec::from_iter(leaving.history(|_| true));
     parts.extend(leaving.rest());
     input.reach_if(parts.len() > 2, "a migration");
     for mut part in parts {

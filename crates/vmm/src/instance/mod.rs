@@ -101,7 +101,7 @@ impl Instance {
         network.spell_out(&mut spec.nets);
     }
 
-    /// Gives the held guest another image with the same contents. This does no I/O.
+    /// Gives the held guest another image with the same contents. This reads one page at most.
     pub fn switch_disk(
         &mut self,
         serial: &str,

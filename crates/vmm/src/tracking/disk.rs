@@ -6,6 +6,8 @@ use std::path::Path;
 use stent_block::{DirtyMap, Image, Tracker};
 use uuid::Uuid;
 
+use super::beneath::WatchedLayer;
+use super::canary::Canary;
 use super::history::{DiskHistory, unwritable};
 use super::layer::{self, LayerStamp};
 use super::seal::Seal;
@@ -21,8 +23,9 @@ pub(super) struct TrackedDisk {
     watch: Result<Option<FileWatch>, String>,
     /// The layers that the guest only reads, once they have been looked at.
     fixed: Option<Vec<LayerStamp>>,
-    /// stent itself is at work on the files.
-    pub is_changing: bool,
+    canary: Option<Canary>,
+    /// While stent itself is at work on the checkpoints.
+    changing: Option<Vec<WatchedLayer>>,
 }
 
 impl TrackedDisk {
@@ -37,12 +40,19 @@ impl TrackedDisk {
             store: None,
             watch: watcher.add(image),
             fixed: None,
-            is_changing: false,
+            canary: None,
+            changing: None,
         }
     }
 
     pub fn watch(&self) -> Option<FileWatch> {
         self.watch.clone().ok().flatten()
+    }
+
+    pub fn watches(&self) -> Vec<FileWatch> {
+        let beneath = self.changing.iter().flatten();
+        let beneath = beneath.filter_map(WatchedLayer::watch);
+        beneath.chain(self.watch()).collect()
     }
 
     pub fn fixed(&self) -> &[LayerStamp] {
@@ -73,7 +83,6 @@ impl TrackedDisk {
     pub fn check_writers(&mut self, watcher: &mut Watcher) {
         let verdict = match self.watch.clone() {
             Ok(None) => Ok(()),
-            Ok(Some(watch)) if self.is_changing => watcher.check_closes(watch, &self.image),
             Ok(Some(watch)) => watcher.check(watch, &self.image),
             Err(reason) => {
                 self.watch = watcher.add(&self.image);
@@ -81,7 +90,29 @@ impl TrackedDisk {
             }
         };
         self.heed(verdict);
+        for layer in self.changing.iter().flatten() {
+            if let Err(reason) = layer.check(watcher) {
+                self.history.lose(reason);
+            }
+        }
         self.check_flushes();
+    }
+
+    /// From now on, stent may write to the layers beneath the disk's checkpoints.
+    pub fn begin_change(&mut self, watcher: &mut Watcher) {
+        let mut beneath = WatchedLayer::all_beneath(&self.image, watcher);
+        beneath.iter_mut().for_each(WatchedLayer::make_canary);
+        self.check_fixed();
+        self.changing = Some(beneath);
+    }
+
+    pub fn end_change(&mut self, watcher: &mut Watcher) {
+        self.check_fixed();
+        // The stamps come first, so that no write falls between them and the watches.
+        self.accept_fixed();
+        self.check_writers(watcher);
+        let beneath = self.changing.take().into_iter().flatten();
+        watcher.remove(beneath.filter_map(|it| it.watch()));
     }
 
     /// The part of that which holds while a migration's destination has the file open.
@@ -109,12 +140,19 @@ impl TrackedDisk {
 
     /// Takes the layers that the guest only reads to be right as they are now.
     pub fn accept_fixed(&mut self) {
+        self.canary = self.canary.take().or_else(|| Canary::of(&self.image));
         let layers = self.fixed_images().map(|image| LayerStamp::of(image, None));
         self.fixed = layers.collect::<io::Result<_>>().ok();
     }
 
     fn fixed_verdict(&self) -> Result<(), String> {
+        self.canary
+            .iter()
+            .try_for_each(|it| it.check(&self.image))?;
         match &self.fixed {
+            Some(layers) if self.changing.is_some() => (layers.iter().zip(self.fixed_images()))
+                .filter(|(_, image)| image.is_read_only())
+                .try_for_each(|(layer, image)| layer.check(image)),
             Some(layers) => layer::check_all(layers, self.fixed_images()),
             None if self.fixed_images().next().is_none() => Ok(()),
             None => Err("the disk's read-only files could not be examined".into()),
@@ -124,6 +162,7 @@ impl TrackedDisk {
     pub fn check_fixed(&mut self) {
         if let Err(reason) = self.fixed_verdict() {
             self.history.lose(reason);
+            self.canary = None;
             self.accept_fixed();
         }
     }
@@ -137,7 +176,11 @@ impl TrackedDisk {
 
     /// What [`Self::begin`] has no time for. Nothing has been copied yet.
     pub fn finish(&mut self, directory: Option<&Path>, serial: &str) {
-        if let Err(reason) = self.fixed_verdict() {
+        // The file may have grown. The new one comes first, so that no cut falls between the two.
+        let canary = Canary::of(&self.image);
+        let verdict = self.fixed_verdict();
+        self.canary = canary;
+        if let Err(reason) = verdict {
             self.history.lose_earlier(reason);
             self.accept_fixed();
         }
@@ -161,12 +204,23 @@ impl TrackedDisk {
     pub fn switch(mut self, image: &Image, watcher: &mut Watcher) -> Self {
         self.collect(Tracker::take_at_rest);
         self.check_writers(watcher);
-        if !self.is_changing {
-            self.check_fixed();
-        }
-        watcher.remove(self.watch());
+        self.check_fixed();
+        let (earlier, top) = (self.watches(), self.watch());
         let mut next = Self::new(image, self.history, watcher);
-        (next.store, next.is_changing) = (self.store, self.is_changing);
+        next.store = self.store;
+        if let Some(layers) = self.changing {
+            let canaries = layers.into_iter().map(|it| (it.watch(), it.canary));
+            let mut canaries = Vec::from_iter(canaries.chain([(top, self.canary)]));
+            let mut beneath = WatchedLayer::all_beneath(image, watcher);
+            for layer in beneath.iter_mut().filter(|it| it.watch().is_some()) {
+                let own = canaries.iter_mut().find(|it| it.0 == layer.watch());
+                layer.canary = own.and_then(|it| it.1.take());
+            }
+            next.changing = Some(beneath);
+        }
+        // A file that both images have stays watched throughout.
+        let kept = next.watches();
+        watcher.remove(earlier.into_iter().filter(|it| !kept.contains(it)));
         next.forget_marks();
         next.accept_fixed();
         next
@@ -182,7 +236,7 @@ impl TrackedDisk {
         let seal = Seal::new(directory, &self.image, None)?;
         // Last, so that no write falls between the watch and the seal.
         self.check_writers(watcher);
-        watcher.remove(self.watch());
+        watcher.remove(self.watches());
         if let Err(error) = self.save(Some(directory), serial) {
             self.history.lose(unwritable(error));
         }

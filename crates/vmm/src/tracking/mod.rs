@@ -2,9 +2,11 @@
 //!
 //! A *point* is a backup's id. A disk is known by its serial, and is tracked from its first backup
 //! on. Whenever there is doubt, its `history` ends with a reason, so that the next backup is full.
-//! While a guest runs, `watch` looks out for other writers. Otherwise a `seal` does, which is removed
-//! before the guest's first write. So a kill or a crash leaves none.
+//! While a guest runs, `watch` and `canary` look out for other writers. Otherwise a `seal` does, which
+//! is removed before the guest's first write. So a kill or a crash leaves none.
 
+mod beneath;
+mod canary;
 mod disk;
 mod history;
 mod layer;
@@ -78,8 +80,9 @@ impl TrackedDisks {
     }
 
     fn remove(&mut self, serial: &str) {
-        let watch = self.disks.remove(serial).and_then(|disk| disk.watch());
-        self.watcher.remove(watch);
+        if let Some(disk) = self.disks.remove(serial) {
+            self.watcher.remove(disk.watches());
+        }
     }
 
     fn seal(&mut self, serial: &str) {
@@ -87,9 +90,9 @@ impl TrackedDisks {
         let Some((directory, disk)) = directory.zip(self.disks.remove(serial)) else {
             return;
         };
-        let (path, watch) = (disk.image.path().to_owned(), disk.watch());
+        let (path, watches) = (disk.image.path().to_owned(), disk.watches());
         if let Err(error) = disk.seal(&directory, serial, &mut self.watcher) {
-            self.watcher.remove(watch);
+            self.watcher.remove(watches);
             warn_of(&path, &error);
         }
     }
@@ -163,7 +166,7 @@ impl Tracking {
         }
     }
 
-    /// Goes on with what was received for the disk. It does no I/O.
+    /// Goes on with what was received for the disk. It reads one page at most.
     pub fn adopt(&self, serial: &str, image: &Image) {
         if let Some(mut this) = self.lock()
             && let Some(mut disk) = this.arrivals.take(serial)
@@ -211,14 +214,12 @@ impl Tracking {
         }
     }
 
-    /// While the guard lasts, stent may open the disk's file again, and write to its backing files.
+    /// While the guard lasts, stent may write to the layers beneath the disk's checkpoints.
     pub fn own_change(&self, serial: &str) -> OwnChange {
         if let Some(this) = self.lock().as_deref_mut()
             && let Some(disk) = this.disks.get_mut(serial)
         {
-            disk.check_writers(&mut this.watcher);
-            disk.check_fixed();
-            disk.is_changing = true;
+            disk.begin_change(&mut this.watcher);
         }
         OwnChange(self.clone(), serial.into())
     }
@@ -268,11 +269,10 @@ pub struct OwnChange(Tracking, String);
 
 impl Drop for OwnChange {
     fn drop(&mut self) {
-        if let Some(mut this) = self.0.lock()
+        if let Some(this) = self.0.lock().as_deref_mut()
             && let Some(disk) = this.disks.get_mut(&self.1)
         {
-            disk.is_changing = false;
-            disk.accept_fixed();
+            disk.end_change(&mut this.watcher);
         }
     }
 }

@@ -1,6 +1,8 @@
+use std::ffi::CString;
 use std::fs;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 
+use rustix::fs::FallocateFlags;
 use stent_block::{GRANULE, OpenOptions};
 use stent_testkit::{assert_has, names_in};
 use tempfile::TempDir;
@@ -64,9 +66,22 @@ impl Home {
         Vec::from_iter(names_in(&directory).iter().map(|it| directory.join(it)))
     }
 
+    fn writer(&self, name: &str) -> File {
+        File::options().write(true).open(self.path(name)).unwrap()
+    }
+
+    /// Unlike the program of that name, the system call opens nothing.
+    #[expect(unsafe_code, reason = "rustix has no truncate")]
+    fn truncate(&self, length: u64) {
+        let path = CString::new(self.path("disk.raw").into_os_string().into_encoded_bytes());
+        // SAFETY: the path is a C string.
+        let status = unsafe { libc::truncate(path.unwrap().as_ptr(), length as i64) };
+        assert_eq!(status, 0);
+    }
+
     /// As `dd` and then `touch -r` do.
     fn scribble(&self, name: &str) {
-        let file = File::options().write(true).open(self.path(name)).unwrap();
+        let file = self.writer(name);
         let time = file.metadata().unwrap().modified().unwrap();
         file.write_all_at(b"outside", SIZE / 2).unwrap();
         file.set_modified(time).unwrap();
@@ -105,10 +120,20 @@ impl Running {
     /// Gives the destination. `meanwhile` runs between the bulk and the pause.
     fn migrate(self, home: &Home, to: Option<&Path>, meanwhile: impl FnOnce(&Self)) -> Self {
         let leaving = self.tracking.depart();
+        self.go_on(&leaving, home, to, meanwhile)
+    }
+
+    fn go_on(
+        self,
+        leaving: &transfer::Leaving,
+        home: &Home,
+        to: Option<&Path>,
+        meanwhile: impl FnOnce(&Self),
+    ) -> Self {
         let (tracking, image) = (Tracking::new(to), home.open("disk.raw", true));
         tracking.await_disk(SERIAL, &image).unwrap();
         let receive = |part: Vec<u8>| tracking.receive(&part, |_| Some(image.clone()));
-        leaving.history().for_each(receive);
+        leaving.history(|_| true).for_each(receive);
         meanwhile(&self);
         leaving.rest().into_iter().for_each(receive);
         self.tracking.set_handed_over(true);
@@ -188,6 +213,78 @@ fn a_write_while_it_runs_shows_after_a_restart() {
 }
 
 #[test]
+fn a_cut_shows_although_the_file_is_extended_again() {
+    for lengths in [&[SIZE - 1][..], &[SIZE - 4096, SIZE], &[0, SIZE]] {
+        for has_restarted in [false, true] {
+            let home = Home::new();
+            let mut vm = home.start();
+            vm.full(1);
+            if has_restarted {
+                vm.tracking.end();
+                drop(vm);
+                vm = home.start();
+            }
+            lengths.iter().for_each(|&it| home.truncate(it));
+            vm.doubts("cut");
+        }
+    }
+}
+
+#[test]
+fn the_guests_own_changes_to_the_end_are_no_cut() {
+    let home = Home::stopped();
+    let vm = home.start();
+    vm.write(255);
+    vm.image.write_at(SIZE - 4096, &[2; 4096]).unwrap();
+    vm.image.zero_at(SIZE - GRANULE..SIZE).unwrap();
+    let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    rustix::fs::fallocate(vm.image.descriptor(), hole, SIZE - GRANULE, GRANULE).unwrap();
+    assert_eq!(vm.increment(2, 1), Ok(vec![3, 255]));
+    assert_eq!(
+        fs::read(home.path("disk.raw")).unwrap()[SIZE as usize - 4096..],
+        [0; 4096]
+    );
+}
+
+/// Takes a checkpoint and merges it. Another program writes at one step, of the first five.
+fn checkpoint_and_merge(step: usize, disturb: fn(&Home)) {
+    let home = Home::stopped();
+    let mut vm = home.start();
+    let at = |now: usize| (now == step).then(|| disturb(&home));
+    let (base, change) = (vm.image.clone(), vm.tracking.own_change(SERIAL));
+    let path = home.path(&Image::checkpoint_overlay_name(base.path(), 1));
+    base.create_overlay(&path, SIZE).unwrap();
+    at(0);
+    vm.image = base.open_overlay(&path).unwrap();
+    vm.tracking.switch(SERIAL, &vm.image);
+    at(1);
+    drop(change);
+    at(2);
+    vm.write(4);
+    let change = vm.tracking.own_change(SERIAL);
+    base.write_at(4 * GRANULE, &[1; 512]).unwrap();
+    at(3);
+    vm.image = base;
+    vm.tracking.switch(SERIAL, &vm.image);
+    at(4);
+    drop(change);
+    match step {
+        ..5 => vm.doubts("disk.raw"),
+        _ => assert_eq!(vm.increment(2, 1), Ok(vec![3, 4])),
+    }
+}
+
+#[test]
+fn a_write_beneath_a_checkpoint_shows_at_any_step_and_a_merges_own_does_not() {
+    for step in 0..=5 {
+        checkpoint_and_merge(step, |home| home.scribble("disk.raw"));
+        checkpoint_and_merge(step, |home| {
+            [0, SIZE].into_iter().for_each(|it| home.truncate(it))
+        });
+    }
+}
+
+#[test]
 fn a_disk_that_was_replaced_shows() {
     let home = Home::stopped();
     fs::copy(home.path("disk.raw"), home.path("other.raw")).unwrap();
@@ -207,6 +304,10 @@ fn a_backing_file_that_changes_under_the_guest_shows() {
     vm.full(1);
     home.scribble("disk.raw");
     vm.doubts("disk.raw");
+    let change = vm.tracking.own_change(SERIAL);
+    home.scribble("disk.raw");
+    drop(change);
+    assert_has(vm.increment(4, 3).unwrap_err(), &["disk.raw"]);
 }
 
 #[test]
@@ -294,10 +395,30 @@ fn a_writer_is_not_taken_for_the_other_side_of_a_migration() {
 #[test]
 fn nor_is_one_who_keeps_the_file_open_through_it() {
     let (home, mut writer) = (Home::stopped(), None);
-    let open = |_: &_| writer = File::options().write(true).open(home.path("disk.raw")).ok();
+    let open = |_: &_| writer = Some(home.writer("disk.raw"));
     let vm = home.start().migrate(&home, Some(home.0.path()), open);
     drop(writer);
     vm.doubts("while the VM migrated");
+}
+
+#[test]
+fn nor_is_one_who_opens_it_just_as_the_destination_does() {
+    let home = Home::stopped();
+    let vm = home.start();
+    let (leaving, writer) = (vm.tracking.depart(), home.writer("disk.raw"));
+    let vm = vm.go_on(&leaving, &home, Some(home.0.path()), |_| ());
+    drop(writer);
+    vm.doubts("while the VM migrated");
+}
+
+#[test]
+fn nor_is_any_if_the_destination_is_another_host() {
+    let home = Home::stopped();
+    let vm = home.start();
+    let (leaving, writer) = (vm.tracking.depart(), home.writer("disk.raw"));
+    assert!(leaving.history(|_| false).count() > 0);
+    drop((leaving, writer));
+    vm.doubts("open for writing");
 }
 
 #[test]

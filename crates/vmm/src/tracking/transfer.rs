@@ -88,7 +88,12 @@ impl Tracking {
     /// Comes before the destination opens the disks.
     pub fn depart(&self) -> Leaving {
         if let Some(TrackedDisks { disks, watcher, .. }) = self.lock().as_deref_mut() {
-            (disks.values_mut()).for_each(|disk| disk.check_writers(watcher));
+            for disk in disks.values_mut() {
+                if disk.watch().is_some() {
+                    watcher.count_opens(&disk.image);
+                }
+                disk.check_writers(watcher);
+            }
         }
         Leaving(self.clone())
     }
@@ -96,10 +101,15 @@ impl Tracking {
 
 impl Leaving {
     /// What to send while the guest runs. Call it as soon as the destination has the disks open, and
-    /// go through it as late as possible.
-    pub fn history(&self) -> impl Iterator<Item = Vec<u8>> {
+    /// go through it as late as possible. `is_shared` tells by a disk's serial whether the destination
+    /// is on this host, and has that disk's file open.
+    pub fn history<F: Fn(&str) -> bool>(
+        &self,
+        is_shared: F,
+    ) -> impl Iterator<Item = Vec<u8>> + use<'_, F> {
         if let Some(TrackedDisks { disks, watcher, .. }) = self.0.lock().as_deref_mut() {
-            for disk in disks.values() {
+            watcher.stop_counting_opens();
+            for (_, disk) in disks.iter().filter(|(serial, _)| is_shared(serial)) {
                 (disk.watch().into_iter()).for_each(|it| watcher.find_peer(it, &disk.image));
             }
         }
@@ -135,6 +145,14 @@ impl Leaving {
             }
         }
         all
+    }
+}
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        if let Some(mut this) = self.0.lock() {
+            this.watcher.stop_counting_opens();
+        }
     }
 }
 

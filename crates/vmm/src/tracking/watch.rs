@@ -8,9 +8,9 @@
 #![expect(unsafe_code, reason = "rustix has no leases")]
 
 use std::collections::HashMap;
-use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::{fs, io};
 
 use rustix::fs::FsWord;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -27,10 +27,12 @@ const REMOTE: [FsWord; 3] = [0x6969, 0xFF53_4D42, 0xFE53_4D42];
 pub(super) struct Watcher {
     inotify: Option<OwnedFd>,
     files: HashMap<i32, Seen>,
+    /// The watches that [`Self::count_opens`] has made.
+    folders: Vec<i32>,
 }
 
 /// A file that is watched.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct FileWatch {
     number: i32,
     is_remote: bool,
@@ -90,16 +92,37 @@ impl Watcher {
         };
         let (inotify, file) = (self.inotify.insert(inotify), image.descriptor());
         let is_remote = REMOTE.contains(&rustix::fs::fstatfs(file)?.f_type);
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        let number = inotify::add_watch(&*inotify, path, WatchFlags::OPEN | WatchFlags::CLOSE)?;
+        let events = WatchFlags::OPEN | WatchFlags::CLOSE;
+        let number = inotify::add_watch(&*inotify, link_to(image), events)?;
         self.files.entry(number).or_default();
         Ok(FileWatch { number, is_remote })
     }
 
-    pub fn remove(&mut self, watch: Option<FileWatch>) {
-        if let (Some(inotify), Some(FileWatch { number, .. })) = (&self.inotify, watch) {
-            _ = inotify::remove_watch(inotify, number);
+    pub fn remove(&mut self, watches: impl IntoIterator<Item = FileWatch>) {
+        for FileWatch { number, .. } in watches {
+            self.unwatch(number);
             self.files.remove(&number);
+        }
+    }
+
+    fn unwatch(&self, number: i32) {
+        if let Some(inotify) = &self.inotify {
+            _ = inotify::remove_watch(inotify, number);
+        }
+    }
+
+    /// Keeps two opens in a row from being merged, as the folder's event comes between them.
+    pub fn count_opens(&mut self, image: &Image) {
+        let file = fs::read_link(link_to(image)).unwrap_or_default();
+        if let (Some(inotify), Some(folder)) = (&self.inotify, file.parent()) {
+            (self.folders).extend(inotify::add_watch(inotify, folder, WatchFlags::OPEN));
+        }
+    }
+
+    /// The folders' other files would fill the queue.
+    pub fn stop_counting_opens(&mut self) {
+        for number in std::mem::take(&mut self.folders) {
+            self.unwatch(number);
         }
     }
 
@@ -185,6 +208,10 @@ impl Watcher {
         }
         self.files.entry(watch.number).or_default()
     }
+}
+
+fn link_to(image: &Image) -> String {
+    format!("/proc/self/fd/{}", image.descriptor().as_raw_fd())
 }
 
 /// Whether nobody else on this host has the file open. Only its owner may ask.

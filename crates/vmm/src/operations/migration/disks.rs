@@ -48,11 +48,20 @@ pub(super) struct Terms {
     /// The disks that it doesn't reach.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wanted: Vec<Wanted>,
+    /// Its host's boot id. An older destination doesn't say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    boot: Option<String>,
 }
 
 impl Terms {
     pub fn copies(&self, serial: &str) -> bool {
         self.wanted.iter().any(|it| it.serial == serial)
+    }
+
+    /// Whether the destination is on this host, and uses the source's own file for the disk.
+    pub fn shares_here(&self, serial: &str) -> bool {
+        let is_here = |boot: &String| stent_host::boot_id().is_ok_and(|own| own == *boot);
+        self.boot.as_ref().is_none_or(is_here) && !self.copies(serial)
     }
 }
 
@@ -130,6 +139,7 @@ pub(super) fn accept(
 ) -> Result<Agreement, Error> {
     let mut terms = Terms {
         wanted,
+        boot: stent_host::boot_id().ok(),
         ..Terms::default()
     };
     let mut witnesses = Vec::new();

@@ -73,7 +73,7 @@ pub(super) fn send(vm: &Vm, migration: Migration, watch: &Arc<Watch>) -> Result<
         }
         let terms = propose(&mut link, &offer, &blueprint, timeout)?;
         // At once, as this takes whoever has just opened a disk for the destination.
-        let past = tracking.history();
+        let past = tracking.history(|serial| terms.shares_here(serial));
         let offered = if copies_disks { images } else { Vec::new() };
         let mirrors = Mirrors::start(&link, &offered, &terms.wanted);
         let mut mirrors = mirrors.inspect_err(|error| link.refuse(error))?;
