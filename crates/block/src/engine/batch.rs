@@ -71,6 +71,14 @@ impl WriteBatch {
         self.writes.push(write);
     }
 
+    /// Comes before the batch is started. A large disk's bits are seldom in the cache, and one miss
+    /// after another would take 3% of the writes' time.
+    pub fn mark(&self) {
+        for Write { job, .. } in &self.writes {
+            job.image.mark(&job.operation, job.length);
+        }
+    }
+
     /// Hands `next` back, unless it has become part of this one.
     pub fn join(&mut self, mut next: Self) -> Option<Self> {
         let count = self.writes.len() + next.writes.len();

@@ -184,7 +184,7 @@ impl Engine {
             }
         }
         let length = total_length(&list);
-        let checked = image.check(&operation, length);
+        let checked = image.validate(&operation, length);
         let job = Job {
             token,
             period: self.watchdog.begin(),
@@ -197,14 +197,19 @@ impl Engine {
         if let Err(error) = checked {
             return self.refused.push((job, error));
         }
-        match (Write::of(job), &mut self.waiter) {
-            (Ok(write), _) => self.pool.gather(write),
-            (Err(job), Waiter::Ring(ring)) => {
+        let job = match Write::of(job) {
+            // It is marked with its batch.
+            Ok(write) => return self.pool.gather(write),
+            Err(job) => job,
+        };
+        image.mark(&job.operation, length);
+        match &mut self.waiter {
+            Waiter::Ring(ring) => {
                 if let Some(declined) = ring.offer(job) {
                     self.pool.submit(declined);
                 }
             }
-            (Err(job), Waiter::Poller(_)) => self.pool.submit(job),
+            Waiter::Poller(_) => self.pool.submit(job),
         }
     }
 

@@ -83,6 +83,7 @@ impl Pool {
             return;
         }
         for batch in std::mem::take(&mut self.gathered) {
+            batch.mark();
             let mut backlog = self.shared.backlog.lock();
             if let Some(later) = backlog.later_batches.get_mut(&batch.file) {
                 let apart = match later.back_mut() {

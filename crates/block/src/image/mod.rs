@@ -312,9 +312,16 @@ impl Image {
         self.raw().has_lost_writes()
     }
 
-    /// Refuses an operation that would reach outside the disk or change a read-only one. Every
-    /// request passes here before it has any effect, and again if it is retried.
+    /// Every request passes [`Self::validate`] and [`Self::mark`] before it has any effect, and again
+    /// if it is retried.
     pub(crate) fn check(&self, operation: &Operation, data_length: u64) -> io::Result<()> {
+        self.validate(operation, data_length)?;
+        self.mark(operation, data_length);
+        Ok(())
+    }
+
+    /// Refuses an operation that would reach outside the disk or change a read-only one.
+    pub(crate) fn validate(&self, operation: &Operation, data_length: u64) -> io::Result<()> {
         if operation.writes() {
             self.check_writable()?;
         }
@@ -327,10 +334,15 @@ impl Image {
                 "the range is not whole sectors within the disk",
             ));
         }
+        Ok(())
+    }
+
+    /// Tracks what a valid operation changes.
+    #[inline]
+    pub(crate) fn mark(&self, operation: &Operation, data_length: u64) {
         if let Some(tracker) = self.0.tracker.get() {
             tracker.note(operation, data_length);
         }
-        Ok(())
     }
 
     fn check_writable(&self) -> io::Result<()> {

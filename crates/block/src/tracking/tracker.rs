@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{BITS, DirtyMap, LEAF_BITS, LEAF_WORDS, bit_at, ones, words_of};
+use super::{BITS, DirtyMap, GRANULE, LEAF_BITS, LEAF_WORDS, bit_at, ones, words_of};
 use crate::Operation;
 
 const WORDS: usize = (BITS / 64) as usize;
@@ -48,8 +48,24 @@ impl Tracker {
         unsafe { std::slice::from_raw_parts(self.0, LENGTH / size_of::<u64>()) }.split_at(WORDS)
     }
 
-    /// The operation must fit the disk.
+    /// The operation must fit the disk. This is short for a small write to a granule that is marked,
+    /// so that the cache misses of several overlap.
+    #[inline]
     pub(crate) fn note(&self, operation: &Operation, data_length: u64) {
+        match *operation {
+            Operation::Write { offset, .. }
+                if offset % GRANULE + data_length <= GRANULE && self.is_marked(offset) => {}
+            _ => self.note_all(operation, data_length),
+        }
+    }
+
+    fn is_marked(&self, offset: u64) -> bool {
+        let bit = bit_at(offset);
+        self.parts().0[(bit / 64) as usize].load(SeqCst) & 1 << (bit % 64) != 0
+    }
+
+    #[inline(never)]
+    fn note_all(&self, operation: &Operation, data_length: u64) {
         operation.changes(data_length).for_each(|it| self.mark(it));
     }
 

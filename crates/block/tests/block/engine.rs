@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::thread;
 
 use rustix::event::{EventfdFlags, eventfd};
-use stent_block::{Backend, Engine, Event, Image, Operation};
+use stent_block::{Backend, DirtyMap, Engine, Event, GRANULE, Image, Operation};
 
 use crate::{DIRECT, READ_ONLY, Scratch, WRITABLE, drain, engines, pattern, run, write};
 
@@ -69,6 +69,28 @@ fn dropping_an_engine_waits_for_its_requests() {
         unsafe { engine.submit(&image, write(0), [data.as_mut_slice().into()], 0) };
         drop(engine);
         assert!(fs::read(&path).unwrap() == data);
+    }
+}
+
+#[test]
+fn every_write_is_tracked_although_it_begins_in_a_marked_granule() {
+    for options in [WRITABLE, DIRECT] {
+        for mut engine in engines() {
+            let scratch = Scratch::new();
+            let path = scratch.file("disk.raw", &vec![0; 8 * GRANULE as usize]);
+            let image = Image::open(&path, &options).unwrap();
+            let (tracker, mut data) = (image.track().unwrap(), [1; 1024]);
+            let offsets = [GRANULE, 2 * GRANULE - 512, 6 * GRANULE - 1024, 5 * GRANULE];
+            for (token, offset) in (0..).zip(offsets) {
+                // SAFETY: `data` is left alone until the engine has drained.
+                unsafe { engine.submit(&image, write(offset), [(&mut data[..]).into()], token) };
+            }
+            assert_eq!(drain(&mut engine).iter().flatten().count(), 4);
+            let mut map = DirtyMap::new(image.size());
+            tracker.take_at_rest(&mut map);
+            let granules = map.ranges().map(|it| it.start / GRANULE..it.end / GRANULE);
+            assert_eq!(Vec::from_iter(granules), [1..3, 5..6]);
+        }
     }
 }
 
