@@ -23,6 +23,8 @@ use crate::{
 pub struct NewDisk {
     pub serial: String,
     pub source: PathBuf,
+    /// A guest is using `source` meanwhile.
+    pub is_in_use: bool,
     pub size: u64,
     /// It holds only what has changed since the draft's base.
     pub increment: bool,
@@ -197,8 +199,16 @@ impl Draft {
             full_because: new.full_because,
         };
         self.disk_count += 1;
-        DiskWriter::create(&path, disk, backing, self.recipients.as_ref())
-            .map_err(|error| self.explain(&error))
+        let device = |path: &Path| path.metadata().ok().map(|it| it.dev());
+        let is_beside_a_guest = new.is_in_use && device(&new.source) == device(&self.path);
+        DiskWriter::create(
+            &path,
+            disk,
+            backing,
+            self.recipients.as_ref(),
+            is_beside_a_guest,
+        )
+        .map_err(|error| self.explain(&error))
     }
 
     /// Makes it durable, and returns the length of its file.

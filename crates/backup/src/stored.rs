@@ -4,6 +4,7 @@ use std::fs::{File, Metadata, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::time::Instant;
 
 use rustix::fs::Advice;
 use stent_block::data_runs;
@@ -15,6 +16,8 @@ use crate::{CLUSTER, ListedFile, Recipients};
 /// Dirty pages are written out at this interval, so that the progress is true, and a slow
 /// destination is not taken for one that hangs.
 const SYNC_INTERVAL: usize = 32 << 20;
+/// The least, on storage that a guest is using. Its requests wait for each sync to end.
+const SHORT_SYNC_INTERVAL: usize = 1 << 20;
 /// Appended bytes are written this many at a time.
 const BATCH: usize = 1 << 20;
 
@@ -27,6 +30,8 @@ pub(crate) struct NewFile {
     file: File,
     checksum: Checksum,
     unsynced: usize,
+    /// When the next short interval may end, if it has those.
+    early_sync: Option<Instant>,
 }
 
 impl NewFile {
@@ -41,7 +46,14 @@ impl NewFile {
             file,
             checksum: Checksum::default(),
             unsynced: 0,
+            early_sync: None,
         })
+    }
+
+    /// Has it sync little and often, or not.
+    pub fn beside_a_guest(mut self, is_so: bool) -> Self {
+        self.early_sync = is_so.then(Instant::now);
+        self
     }
 
     /// Gives it the owner and the mode of another file, as far as this user may.
@@ -56,14 +68,21 @@ impl NewFile {
             (self.file).write_all_at(&bytes[run.clone()], offset + run.start as u64)?;
             self.unsynced += run.len();
         }
-        match self.unsynced >= SYNC_INTERVAL {
+        let interval = match self.early_sync {
+            Some(time) if time <= Instant::now() => SHORT_SYNC_INTERVAL,
+            _ => SYNC_INTERVAL,
+        };
+        match self.unsynced >= interval {
             true => self.sync(),
             false => Ok(()),
         }
     }
 
     fn sync(&mut self) -> io::Result<()> {
+        let start = Instant::now();
         self.file.sync_data()?;
+        // Where even a small sync is slow, it gathers more for each, or it would never end.
+        self.early_sync = (self.early_sync).map(|_| Instant::now() + start.elapsed() / 4);
         self.unsynced = 0;
         // Nobody is about to read it, and others need the host's memory.
         _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);

@@ -24,11 +24,14 @@ impl DiskWriter {
         disk: Disk,
         backing: Option<String>,
         recipients: Option<&Recipients>,
+        is_beside_a_guest: bool,
     ) -> io::Result<Self> {
+        let create =
+            |length| NewFile::create(path, length).map(|it| it.beside_a_guest(is_beside_a_guest));
         let target = match disk.file.ends_with(".raw") {
-            true => Target::Raw(NewFile::create(path, disk.bytes)?),
+            true => Target::Raw(create(disk.bytes)?),
             false => {
-                let file = ClusterFile::new(NewFile::create(path, 0)?, recipients)?;
+                let file = ClusterFile::new(create(0)?, recipients)?;
                 Target::Qcow2(qcow2::Writer::new(file, disk.bytes, backing).into())
             }
         };

@@ -119,6 +119,7 @@ fn fill(
         writers.push(draft.add_disk(NewDisk {
             serial: disk.serial.clone(),
             source: disk.source.clone(),
+            is_in_use: source.is_running(),
             size: disk.size,
             increment: basis.changes().is_some(),
             qcow2: options.format == BackupFormat::Qcow2,

@@ -85,6 +85,10 @@ impl Subject<'_> {
 }
 
 impl BackupSource {
+    pub fn is_running(&self) -> bool {
+        matches!(self.origin, InstantOrigin::Running(..))
+    }
+
     pub fn directory(&self) -> Option<&Path> {
         self.home.as_ref().map(|it| it.is.as_path())
     }
