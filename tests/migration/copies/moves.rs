@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use stent::{Config, Incoming, Migration, Serial, Vm};
-use stent_testkit::wait_until;
+use stent_testkit::{in_private_network, wait_until};
 
 use super::*;
 
@@ -44,6 +44,25 @@ fn a_guest_moves_with_its_holes_and_back_over_its_stale_copy() {
     // The operator may give up the other copy.
     fs::remove_file(site.path("b/disk.raw.stale")).unwrap();
     site.spawn("run b --take-over").console.until("ready");
+}
+
+#[test]
+fn disks_are_copied_over_tls_too() {
+    in_private_network(|| {
+        let Some(site) = Apart::new() else { return };
+        if site.certify("tls", "cluster", "IP:127.0.0.1").is_none() {
+            return;
+        }
+        let (mut source, link) = (site.boot(), "127.0.0.1:4780 --tls tls --copy-disks");
+        let mut destination = site.await_guest(&format!("b --incoming {link}"));
+        site.expect("pause a", 0, &[]);
+        site.expect(&format!("migrate a {link}"), 0, &["of disks"]);
+        source.expect(0, &["is now a stale copy"]);
+        site.status_of(&destination, "b");
+        site.qemu_img("compare -U -f raw -F raw a/disk.raw b/disk.raw");
+        site.expect("resume b", 0, &[]);
+        check(&mut destination);
+    });
 }
 
 #[test]
