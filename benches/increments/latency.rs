@@ -24,7 +24,7 @@ pub fn measure(bench: &Bench) -> bool {
 }
 
 fn compare(bench: &Bench, depth: usize, rate: Option<u64>) -> bool {
-    let (boots, turns) = if bench.is_quick { (1, 1) } else { (3, 3) };
+    let (boots, turns) = if bench.is_quick { (1, 1) } else { (7, 1) };
     let mut names = bench.names();
     // Each guest, and whether it is backed up.
     let mut field = Vec::from_iter((0..names.len()).map(|vmm| (vmm, true)));

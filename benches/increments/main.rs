@@ -1,6 +1,6 @@
-//! Changed-block tracking and backups of a working guest, beside QEMU's bitmaps and fleecing.
+//! Changed-block tracking, backups and checkpoints of a working guest, beside QEMU's bitmaps and fleecing.
 //!
-//!     cargo bench --bench increments [-- [--quick] [tracking] [increment] [latency]]
+//!     cargo bench --bench increments [-- [--quick] [tracking] [increment] [latency] [checkpoint]]
 //!
 //! `docs/performance.md` gives the method. The run fails if stent clearly misses a target.
 
@@ -9,6 +9,7 @@ extern crate alloc;
 #[path = "../support/arguments.rs"]
 #[expect(dead_code, reason = "this benchmark passes stent no flags")]
 mod arguments;
+mod checkpoint;
 #[path = "../support/cpus.rs"]
 #[expect(dead_code, reason = "the host has no turn here")]
 mod cpus;
@@ -38,10 +39,11 @@ use scene::Bench;
 
 type Part = (&'static str, fn(&Bench) -> bool);
 
-const PARTS: [Part; 3] = [
+const PARTS: [Part; 4] = [
     ("tracking", tracking::measure),
     ("increment", increment::measure),
     ("latency", latency::measure),
+    ("checkpoint", checkpoint::measure),
 ];
 
 fn main() -> ExitCode {

@@ -119,7 +119,7 @@ impl Vmm for Peer {
         self.add(json!({ "driver": "snapshot-access", "node-name": "instant", "file": "filter" }));
         let job = json!({
             "job-id": "job", "device": "instant", "target": "target", "sync": "full", "speed": rate.unwrap_or(0),
-            // With its default of 64 workers, a write waits far longer.
+            // Its default of 64 workers would fill the disk's queue ahead of the guest.
             "x-perf": { "max-workers": 2, "max-chunk": 1 << 20 },
         });
         self.monitor.execute("blockdev-backup", job);

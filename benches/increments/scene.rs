@@ -126,7 +126,7 @@ impl Disk {
         self.size / self.places / GRANULE * GRANULE
     }
 
-    fn create(&self, path: &Path) {
+    pub fn create(&self, path: &Path) {
         let file = File::create_new(path).unwrap();
         file.set_len(self.size).unwrap();
         let data = noise(self.filled);
