@@ -279,6 +279,31 @@ fn part_of_a_lun_needs_lvmlockd_or_external_fencing_and_a_cluster_shares_a_whole
     expect_holder(LUN, None);
 }
 
+fn increments_go_on_between_nfs_clients(hosts: &Hosts) {
+    let settings = hosts.path("a/vm.toml");
+    let uuid = "uuid = '00000000-0000-4000-8000-000000002049'\n".to_owned();
+    fs::write(&settings, uuid + &fs::read_to_string(&settings).unwrap()).unwrap();
+    let add_increment = |number: u32| {
+        let command = format!("backup b backup{number} --base backup{}", number - 1);
+        let disk = &hosts.json(&command)["per_disk"][0];
+        assert_eq!(disk["incremental"], true, "{disk}");
+    };
+    let on_a = hosts.boot("a");
+    hosts.expect("backup a backup0", 0, &[]);
+    let on_b = hosts.migrate(on_a, "a", "b");
+    add_increment(1);
+    hosts.expect("checkpoint create b point", 0, &[]);
+    hosts.expect("checkpoint delete b point", 0, &[]);
+    add_increment(2);
+    hosts.stop("b", on_b);
+    add_increment(3);
+    hosts.expect("restore backup3 restored.raw --disk ledger", 0, &[]);
+    let [restored, disk] = ["restored.raw", "b/disk.img"].map(|it| fs::read(hosts.path(it)));
+    assert!(restored.unwrap() == disk.unwrap());
+    // The lab's hosts are one, on which no two VMs may run with the same UUID.
+    hosts.give("a", "disk.img", "");
+}
+
 #[test]
 #[ignore = "it needs the lab"]
 fn a_guest_moves_between_two_nfs_clients_and_has_one_writer() {
@@ -306,6 +331,7 @@ fn a_guest_moves_between_two_nfs_clients_and_has_one_writer() {
     hosts.expect("run c", 2, &["nfs with `nolock`", UNFENCED]);
 
     hosts.stop("b", hosts.migrate(on_a, "a", "b"));
+    increments_go_on_between_nfs_clients(&hosts);
     for (directory, host) in [("c", "a"), ("d", "b")] {
         let disk = path(host, "nolock/vm/disk.img");
         hosts.give(directory, disk, "fencing = \"external\"");
